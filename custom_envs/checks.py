@@ -1,0 +1,102 @@
+"""Turn what a user passed into numbers and matrices, or raise a ValueError that names it."""
+
+import math
+from numbers import Integral, Real
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Array = NDArray[np.float64]
+
+MAX_DIMENSION = 1024
+
+
+def number(name: str, value: object, *, positive: bool = False, finite: bool = True) -> float:
+    """A real number >= 0, or > 0 if `positive`."""
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, Real) and not isinstance(value, bool):
+        result = float(value)
+        if (result > 0 if positive else result >= 0) and not (finite and math.isinf(result)):
+            return result
+    kind = "a finite number" if finite else "a number"
+    raise ValueError(f"{name} must be {kind} {'> 0' if positive else '>= 0'}, got {_brief(value)}")
+
+
+def integer(name: str, value: object, low: int, high: float = math.inf) -> int:
+    """An integer in [low, high]."""
+    if isinstance(value, Integral) and not isinstance(value, bool) and low <= int(value) <= high:
+        return int(value)
+    allowed = f">= {low}" if math.isinf(high) else f"from {low} to {high:,}"
+    raise ValueError(f"{name} must be an integer {allowed}, got {_brief(value)}")
+
+
+def real_array(name: str, value: ArrayLike) -> Array:
+    """A finite float64 copy of `value`."""
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise ValueError(f"{name} is ragged: its rows differ in length") from None
+    if array.dtype.kind not in "iuf":
+        raise ValueError(f"{name} must hold real numbers, got {_brief(value)}")
+    if not np.isfinite(array).all():
+        raise ValueError(f"{name} must be finite, but holds NaN or inf")
+    return array.astype(np.float64, order="C")
+
+
+def vector(name: str, value: ArrayLike, size: int) -> Array:
+    """A (size,) vector. A scalar applies to every coordinate."""
+    array = real_array(name, value)
+    if array.shape not in ((), (size,)):
+        raise ValueError(f"{name} must be a scalar or have shape ({size},), got {array.shape}")
+    return np.full(size, array)
+
+
+def matrix(name: str, array: Array, rows: int, columns: int) -> Array:
+    """A (rows, columns) matrix. A scalar is that multiple of the identity, a vector a diagonal."""
+    if array.ndim == 0:
+        return array * np.eye(rows, columns)
+    result = np.diag(array) if array.ndim == 1 else array
+    if result.shape != (rows, columns):
+        raise ValueError(f"{name} must have shape ({rows}, {columns}), got {array.shape}")
+    return result
+
+
+def cost_matrix(name: str, array: Array, size: int) -> Array:
+    """A symmetric positive semidefinite matrix, forgiving the rounding of how it was computed."""
+    result = matrix(name, array, size, size)
+    single_precision = np.abs(result).max() < 1e38 and (result == result.astype(np.float32)).all()
+    tolerance = (1e-6 if single_precision else 1e-10) * np.abs(result).max()
+    if np.abs(result - result.T).max() > tolerance:
+        raise ValueError(f"{name} must be symmetric")
+    result = result / 2 + result.T / 2
+    lowest = np.linalg.eigvalsh(result)[0]
+    if lowest < -tolerance or np.diag(result).min() < -1e-15 * np.abs(result).max():
+        raise ValueError(
+            f"{name} must be positive semidefinite, as it is a cost; it has eigenvalue {lowest:.3g}"
+        )
+    return result
+
+
+def common_size(name: str, given: int | None, sizes: dict[str, int], default: int) -> int:
+    """The dimension `name`, on which `given` and all the arrays' `sizes` must agree."""
+    if given is not None:
+        sizes = {name: integer(name, given, 1, MAX_DIMENSION), **sizes}
+    first, size = next(iter(sizes.items()), (name, default))
+    for other, other_size in sizes.items():
+        if other_size != size:
+            raise ValueError(f"sizes differ: {other} has size {other_size}, but {first} has {size}")
+    return integer(f"the size of {first}", size, 1, MAX_DIMENSION)
+
+
+def states_and_times(s: ArrayLike, t: ArrayLike, state_dim: int) -> tuple[Array, Array]:
+    """The arguments of a policy or a value function, as (N, d) states and (N,) times."""
+    states = real_array("s", s)
+    if states.ndim != 2 or states.shape[1] != state_dim:
+        raise ValueError(f"s must have shape (N, {state_dim}), got {states.shape}")
+    return states, vector("t", t, len(states))
+
+
+def _brief(value: object) -> str:
+    text = " ".join(repr(value).split())
+    return text if len(text) <= 60 else text[:57] + "..."

@@ -1,0 +1,161 @@
+"""A control-affine SDE and its one Euler-Maruyama step, on a batch of states.
+
+    s' = s + [g(s) + h(s) (clip(a) + b)] dt + sigma(s) sqrt(dt) z,      z ~ N(0, I)
+
+The exploration noise b is added after the clip, which would erase it as dt falls.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Literal, NamedTuple, get_args
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from custom_envs import checks
+from custom_envs.checks import Array
+
+Exploration = Literal["white", "merged", "wiener"]
+
+MAX_STEPS = 1_000_000
+
+
+class DivergenceError(FloatingPointError):
+    """A state or reward overflowed. `copies` lists the rows of the batch in which it did."""
+
+    def __init__(self, message: str, copies: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.copies = [int(copy) for copy in copies]
+
+
+class Transition(NamedTuple):
+    """One step of N copies."""
+
+    state: Array  # (N, d), after the step
+    reward: Array  # (N,): r(s, clip(a)) dt, without the terminal reward
+    wiener: Array  # (N, m): the exploration's Wiener path after the step
+    info: dict[str, Array]
+
+
+def episode_steps(T: float, dt: float) -> int:
+    """T / dt: the nearest integer if it is within rounding error (float32's), else the floor."""
+    ratio = checks.number("T", T, positive=True) / checks.number("dt", dt, positive=True)
+    if ratio >= MAX_STEPS + 0.5:
+        raise ValueError(f"T / dt = {ratio:.3g} steps, above the limit of {MAX_STEPS:,}")
+    steps = round(ratio) if math.isclose(ratio, round(ratio), rel_tol=2e-7) else math.floor(ratio)
+    if steps == 0:
+        raise ValueError(f"T = {T} is shorter than one step of dt = {dt}")
+    return steps
+
+
+class ControlAffineSystem(ABC):
+    """The coefficients of ds = (g(s) + h(s) a) dt + sigma(s) dw, and how it is simulated.
+
+    Every coefficient takes a batch: `state` is (N, d) and `action` (N, m).
+    """
+
+    rewards_are_costs = False  # True where no reward is positive, so a ratio of returns has meaning
+
+    def __init__(
+        self,
+        *,
+        state_dim: int,
+        action_dim: int,
+        dt: float,
+        T: float,
+        x0_mean: ArrayLike,
+        x0_std: ArrayLike,
+        u_max: float,
+        exp_noise: float,
+        exploration: Exploration = "white",
+    ) -> None:
+        self.state_dim = checks.integer("state_dim", state_dim, 1, checks.MAX_DIMENSION)
+        self.action_dim = checks.integer("action_dim", action_dim, 1, checks.MAX_DIMENSION)
+        self.steps = episode_steps(T, dt)
+        self.dt, self.T = float(dt), float(T)
+        self.x0_mean = checks.vector("x0_mean", x0_mean, self.state_dim)
+        self.x0_std = checks.vector("x0_std", x0_std, self.state_dim)
+        if self.x0_std.min() < 0:
+            raise ValueError(f"x0_std must be >= 0, got {self.x0_std.min()}")
+        self.u_max = checks.number("u_max", u_max, positive=True, finite=False)
+        self.exp_noise = checks.number("exp_noise", exp_noise)
+        schemes = get_args(Exploration)
+        if exploration not in schemes:
+            raise ValueError(f"exploration must be one of {schemes}, got {exploration!r}")
+        self.exploration = exploration
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # A parent's closed-form dr/da is wrong for a subclass with a reward of its own.
+        if "reward_rate" in vars(cls) and "reward_action_gradient" not in vars(cls):
+            cls.reward_action_gradient = ControlAffineSystem.reward_action_gradient  # type: ignore[method-assign]
+
+    @abstractmethod
+    def drift(self, state: Array) -> Array:
+        """g(s), of shape (N, d)."""
+
+    @abstractmethod
+    def control_matrix(self, state: Array) -> Array:
+        """h(s), of shape (N, d, m)."""
+
+    @abstractmethod
+    def diffusion(self, state: Array) -> Array:
+        """sigma(s), of shape (N, d, d)."""
+
+    @abstractmethod
+    def reward_rate(self, state: Array, action: Array) -> Array:
+        """r(s, a), of shape (N,)."""
+
+    def terminal_reward(self, state: Array) -> Array:
+        """The reward for ending in s, of shape (N,)."""
+        return np.zeros(len(state))
+
+    def reward_action_gradient(self, state: Array, action: Array) -> Array:
+        """dr/da, of shape (N, m), by central differences."""
+        gradient = np.empty_like(action)
+        for component, unit in enumerate(np.eye(self.action_dim)):
+            offset = 1e-5 * (1 + np.abs(action)) * unit
+            above = self.reward_rate(state, action + offset)
+            below = self.reward_rate(state, action - offset)
+            gradient[:, component] = (above - below) / (2 * offset[:, component])
+        return gradient
+
+
+def euler_maruyama_step(
+    system: ControlAffineSystem, state: Array, action: Array, normals: Array, wiener: Array
+) -> Transition:
+    """Advance N copies by dt, given (N, m + d) standard `normals`: exploration's, then sigma's.
+
+    Products go row by row (`matvec`), so a copy's path does not depend on the size of the batch.
+    """
+    dt, root_dt = system.dt, math.sqrt(system.dt)
+    action = np.minimum(np.maximum(action, -system.u_max), system.u_max)
+    xi, z = normals[:, : system.action_dim], normals[:, system.action_dim :]
+    gain, diffusion = system.control_matrix(state), system.diffusion(state)
+    info = {"reward_action_gradient": system.reward_action_gradient(state, action)}
+
+    if system.exploration == "merged":
+        control = action
+        diffusion = _merged_diffusion(gain, diffusion, system.exp_noise)
+    else:
+        if system.exploration == "white":
+            noise = system.exp_noise / root_dt * xi  # b ~ N(0, exp_noise^2 / dt), section 3
+        else:
+            noise, wiener = system.exp_noise * wiener, wiener + root_dt * xi  # section 7.1
+        info["exploration_noise"] = noise
+        control = action + noise
+
+    velocity = system.drift(state) + np.matvec(gain, control)
+    next_state = state + velocity * dt + np.matvec(diffusion, z) * root_dt
+    return Transition(next_state, system.reward_rate(state, action) * dt, wiener, info)
+
+
+def _merged_diffusion(gain: Array, diffusion: Array, exp_noise: float) -> Array:
+    """The symmetric root of exp_noise^2 h h' + sigma sigma' (equation 4), which may be singular."""
+    if gain.strides[0] == diffusion.strides[0] == 0:  # one matrix, broadcast: factor it once
+        gain, diffusion = gain[:1], diffusion[:1]
+    # From the SVD of the factors: squaring them first would lose half the digits.
+    axes, scales, _ = np.linalg.svd(np.concat([exp_noise * gain, diffusion], axis=2), False)
+    root: Array = (axes * scales[:, None, :]) @ axes.mT
+    return root

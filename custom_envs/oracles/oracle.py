@@ -1,0 +1,68 @@
+"""What every oracle offers, whatever method is behind it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from custom_envs import checks
+from custom_envs.checks import Array
+from custom_envs.control_affine import ControlAffineSystem
+
+MAX_TABLE_ENTRIES = 2**26  # 512 MiB for what a solver keeps of all its steps
+
+
+class NoOracleError(ValueError):
+    """The optimum of this env cannot be computed. The message says why."""
+
+
+class Oracle(ABC):
+    """The optimal policy and value of a system.
+
+    Attributes:
+        expected_return: The optimal J, averaged over the start.
+        exact: False where `expected_return` is only an upper bound, which `policy` falls short of.
+        grid_error: An estimate of the absolute error of `expected_return`; 0 for a closed form.
+    """
+
+    expected_return: float
+    exact: bool
+    grid_error: float
+
+    def __init__(self, system: ControlAffineSystem) -> None:
+        self._dt, self._steps, self._horizon = system.dt, system.steps, system.T
+        self._state_dim, self._action_dim = system.state_dim, system.action_dim
+
+    def policy(self, s: ArrayLike, t: ArrayLike) -> Array:
+        """The optimal actions (N, m), within the clip, in states (N, d) at one time or (N,)."""
+        return self._by_step(self._action_at, s, t, self._steps - 1, (self._action_dim,))
+
+    def value(self, s: ArrayLike, t: ArrayLike) -> Array:
+        """The optimal return (N,) from (s, t), discounted to t. At T it is the terminal reward."""
+        return self._by_step(self._value_at, s, t, self._steps, ())
+
+    @abstractmethod
+    def _action_at(self, state: Array, step: int) -> Array: ...
+
+    @abstractmethod
+    def _value_at(self, state: Array, step: int) -> Array: ...
+
+    def _by_step(
+        self,
+        function: Callable[[Array, int], Array],
+        s: ArrayLike,
+        t: ArrayLike,
+        last_step: int,
+        shape: tuple[int, ...],
+    ) -> Array:
+        states, times = checks.states_and_times(s, t, self._state_dim)
+        if np.any((times < 0) | (times > self._horizon * (1 + 1e-6))):
+            raise ValueError(f"t must lie in [0, {self._horizon}]")
+        # A time that is a rounding error (float32's) short of a step belongs to that step.
+        steps = np.minimum((times / self._dt * (1 + 2e-7)).astype(np.intp), last_step)
+        result = np.empty((len(states), *shape))
+        for step in np.unique(steps).tolist():
+            rows = steps == step
+            result[rows] = function(states[rows], step)
+        return result

@@ -1,0 +1,113 @@
+"""The running episodes behind both the single and the vector env: states, clocks and noise."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from custom_envs import checks
+from custom_envs.checks import Array
+from custom_envs.control_affine import ControlAffineSystem, DivergenceError, euler_maruyama_step
+
+Rows = slice | NDArray[np.intp]
+ALL: Rows = slice(None)
+
+# A copy draws about this many normals at a time. The block must not depend on the number of
+# copies, or a generator would stand elsewhere in a vector env than in a single one.
+BLOCK_NORMALS = 4096
+MAX_BATCH_NORMALS = 2**29  # 4 GiB
+LARGEST_OBSERVATION = float(np.finfo(np.float32).max)
+
+
+class Paths:
+    """`count` independent paths of `system`, each with its own generator and clock."""
+
+    def __init__(self, system: ControlAffineSystem, count: int, observe_time: bool) -> None:
+        channels = system.action_dim + system.state_dim
+        self._block = min(system.steps, BLOCK_NORMALS // channels)
+        checks.integer("num_envs", count, 1, MAX_BATCH_NORMALS // (self._block * channels + 128))
+        self.system, self.observe_time = system, observe_time
+        self.state = np.zeros((count, system.state_dim))
+        self.step_index = np.zeros(count, dtype=np.intp)
+        self._wiener = np.zeros((count, system.action_dim))
+        self._normals = np.zeros((count, self._block, channels))
+        self._copies = np.arange(count)
+
+    def observe(self) -> NDArray[np.float32]:
+        """A fresh (count, d) array, or (count, d + 1) with the time."""
+        if self.observe_time:
+            return np.column_stack([self.state, self.time()]).astype(np.float32)
+        return self.state.astype(np.float32)
+
+    def time(self) -> Array:
+        return self.step_index * self.system.dt
+
+    def requested_start(self, options: dict[str, Any]) -> Array | None:
+        """The (count, d) states that `reset` was asked to start from, if any."""
+        if unknown := options.keys() - {"state"}:
+            raise ValueError(f"unknown reset option {unknown.pop()!r}; did you mean 'state'?")
+        if options.get("state") is None:
+            return None
+        start = checks.real_array("options['state']", options["state"])
+        if start.shape not in ((), self.state.shape[1:], self.state.shape):
+            raise ValueError(
+                f"options['state'] must have shape {self.state.shape[1:]}, got {start.shape}"
+            )
+        return np.broadcast_to(start, self.state.shape)
+
+    def restart(
+        self, rows: Rows, generators: Sequence[np.random.Generator], start: Array | None = None
+    ) -> None:
+        """Begin a new episode in `rows`. `generators` and `start` cover all the copies."""
+        system, copies = self.system, self._copies[rows].tolist()
+        # Drawn even if `start` is given, so that the noise that follows is the same either way.
+        draws = np.array([generators[copy].standard_normal(system.state_dim) for copy in copies])
+        self.state[rows] = system.x0_mean + system.x0_std * draws if start is None else start[rows]
+        self.step_index[rows] = 0
+        self._wiener[rows] = 0
+        self._draw_blocks(copies, generators)
+
+    def advance(
+        self, rows: Rows, generators: Sequence[np.random.Generator], action: Array
+    ) -> tuple[Array, NDArray[np.bool_], dict[str, Array]]:
+        """Step `rows`, and return their reward, termination and info. An error changes nothing."""
+        system, copies, action = self.system, self._copies[rows], action[rows]
+        if not np.isfinite(action).all():
+            raise ValueError("the action must be finite, but holds NaN or inf")
+        slot = self.step_index[rows] % self._block
+        step_index = self.step_index[rows] + 1
+        terminated = step_index == system.steps
+
+        with np.errstate(over="ignore", invalid="ignore"):
+            state, reward, wiener, info = euler_maruyama_step(
+                system, self.state[rows], action, self._normals[copies, slot], self._wiener[rows]
+            )
+            if np.count_nonzero(terminated):
+                reward[terminated] += system.terminal_reward(state[terminated])
+        representable, finite = np.abs(state) <= LARGEST_OBSERVATION, np.isfinite(reward)
+        if np.count_nonzero(representable) + np.count_nonzero(finite) < state.size + reward.size:
+            raise DivergenceError(
+                "the state or its reward overflowed: use a smaller dt, or a tighter clip (u_max)",
+                copies[~(representable.all(axis=1) & finite)],
+            )
+
+        self.state[rows], self._wiener[rows], self.step_index[rows] = state, wiener, step_index
+        if self._block < system.steps:
+            self._draw_blocks(copies[(slot + 1 == self._block) & ~terminated].tolist(), generators)
+        info["time"] = step_index * system.dt
+        return reward, terminated, info
+
+    def _draw_blocks(self, copies: list[int], generators: Sequence[np.random.Generator]) -> None:
+        for copy in copies:
+            generators[copy].standard_normal(out=self._normals[copy])
+
+
+def as_action(action: ArrayLike, shape: tuple[int, ...]) -> Array:
+    """`action` in float64. Nothing is broadcast: a wrong shape is nearly always a bug."""
+    array = np.asarray(action)
+    if array.shape != shape or array.dtype.kind not in "iuf":
+        raise ValueError(
+            f"the action must be real with shape {shape}, got {array.dtype} with shape {array.shape}"
+        )
+    return array.astype(np.float64, order="C")
