@@ -1,0 +1,161 @@
+"""The flags that every agent has."""
+
+import json
+import math
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args, get_origin, get_type_hints
+
+import tyro
+
+from ct_core.network import Sizes
+from custom_envs import checks
+
+MAX_WIDTH = 2**24
+MAX_SEEDS = 4096
+MAX_EPISODES = 10**9
+MAX_SEED = 2**32 - 1  # one word of a SeedSequence; a longer seed would run into the update's word
+
+
+def _json_object(words: list[str]) -> dict[str, Any]:
+    try:
+        value = json.loads(words[0])
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"not valid JSON ({error})") from None
+    if not isinstance(value, dict):
+        raise ValueError('expected a JSON object, such as {"B": -1}')
+    return value
+
+
+JsonObject = Annotated[
+    dict[str, Any],
+    tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="JSON",
+        instance_from_str=_json_object,
+        is_instance=lambda value: isinstance(value, dict),
+        str_from_instance=lambda value: [json.dumps(value)],
+    ),
+]
+
+
+def flag(name: str) -> str:
+    """The command-line spelling of a field."""
+    return "--" + name.replace("_", "-")
+
+
+@dataclass
+class CommonArgs:
+    """An agent's `Args` subclasses this, adds its own flags and fills in the defaults."""
+
+    exp_name: str = "experiment"
+    """the name of this experiment, used in the names of its run folders"""
+    seed: int = 1
+    """the first seed"""
+    num_seeds: int = 1
+    """train the seeds seed, seed + 1, ... as one batch"""
+    episodes: int | None = None
+    """episodes per seed, rounded up to whole updates; None follows the agent's rule"""
+    width: int = 1024
+    """the number of hidden units n of each network"""
+    learning_rate: float | None = None
+    """the step eta; None follows the agent's rule"""
+    beta: float = 0.1
+    """the discount rate: the reward at time t counts exp(-beta t)"""
+
+    env_id: str = "LQRd-v1"
+    """a Gymnasium id; module:Name-v0 imports the module first, also from the working directory"""
+    env_kwargs: JsonObject = field(default_factory=dict)
+    """the env's keywords; the flags below take precedence, and their None leaves the env as it is"""
+    data_dim: int | None = None
+    """the state dimension d (keyword state_dim)"""
+    action_dim: int | None = None
+    """the action dimension m (keyword action_dim)"""
+    reward_scale: float | None = None
+    """the state cost, as a multiple of the identity (keyword Q)"""
+    process_noise: float | None = None
+    """the diffusion, as a multiple of the identity (keyword Sigma)"""
+    exploration_noise: float | None = None
+    """the strength of the exploration noise (keyword exp_noise)"""
+    u_max: float | None = None
+    """the clip on each component of the action; may be inf"""
+    dt: float | None = None
+    """the time step"""
+    horizon: float | None = None
+    """the length of an episode in time (keyword T)"""
+
+    runs_dir: Path = Path("runs")
+    """where each seed gets its run folder"""
+    resume: Annotated[list[Path] | None, tyro.conf.arg(metavar="FOLDER...")] = None
+    """continue these seed folders, with the flags in their config.json"""
+    checkpoint_seconds: float = 30.0
+    """the time between checkpoints"""
+    eval_episodes: int = 1000
+    """fresh episodes on which the final policy is scored"""
+    track: bool = False
+    """also log each seed to Weights & Biases"""
+    wandb_project_name: str = "ticks-to-flows"
+    """the Weights & Biases project"""
+    wandb_entity: str | None = None
+    """the Weights & Biases team or user"""
+
+    backend: Literal["auto", "fused", "torch"] = "auto"
+    """fused: Numba kernels on the CPU; torch: the agent file's forward; auto: fused if they agree"""
+    cuda: bool = False
+    """run the torch backend on a GPU"""
+    threads: int | None = None
+    """the most threads that torch and Numba use; None means one per core"""
+
+    @property
+    def episodes_per_update(self) -> int:
+        """An agent that plays several episodes per seed for each update overrides this."""
+        return 1
+
+    @property
+    def updates(self) -> int:
+        assert self.episodes is not None, "with_defaults() sets the episodes"
+        return math.ceil(self.episodes / self.episodes_per_update)
+
+    def with_defaults(self, sizes: Sizes) -> Self:
+        """A copy in which `episodes`, `learning_rate` and the agent's own flags are not None."""
+        raise NotImplementedError
+
+    def validate(self) -> None:
+        """Raise a ValueError that names the first flag out of its range."""
+        self.check_integer("seed", 0, MAX_SEED)
+        self.check_integer("num_seeds", 1, min(MAX_SEEDS, MAX_SEED + 1 - self.seed))
+        self.check_integer("episodes", 1, MAX_EPISODES)
+        self.check_integer("width", 1, MAX_WIDTH)
+        self.check_integer("data_dim", 1, checks.MAX_DIMENSION)
+        self.check_integer("action_dim", 1, checks.MAX_DIMENSION)
+        self.check_integer("eval_episodes", 2, 10**6)
+        self.check_integer("threads", 1, 2**16)
+        for name in ("learning_rate", "beta", "reward_scale", "process_noise", "exploration_noise"):
+            self.check_number(name)
+        self.check_number("dt", positive=True)
+        self.check_number("horizon", positive=True)
+        self.check_number("u_max", positive=True, finite=False)
+        self.check_number("checkpoint_seconds", finite=False)
+
+        hints = get_type_hints(type(self))
+        for name in (item.name for item in fields(self)):
+            value, hint = getattr(self, name), hints[name]
+            kind = get_origin(hint) or hint
+            if kind is Literal and value not in get_args(hint):
+                raise ValueError(f"{flag(name)} must be one of {get_args(hint)}, got {value!r}")
+            if kind in (str, bool, dict) and not isinstance(value, kind):
+                raise ValueError(f"{flag(name)} must be a {kind.__name__}, got {value!r}")
+            if kind in (int, float) and value is None:
+                raise ValueError(f"{flag(name)} must be a number, got None")
+        if self.cuda and self.backend == "fused":
+            raise ValueError("--backend fused runs on the CPU: drop it, or drop --cuda")
+
+    def check_integer(self, name: str, low: int, high: int) -> None:
+        """The flag must be None or an integer in [low, high]."""
+        if (value := getattr(self, name)) is not None:
+            checks.integer(flag(name), value, low, high)
+
+    def check_number(self, name: str, *, positive: bool = False, finite: bool = True) -> None:
+        """The flag must be None or a number >= 0 (> 0 if `positive`), and not NaN."""
+        if (value := getattr(self, name)) is not None:
+            checks.number(flag(name), value, positive=positive, finite=finite)

@@ -1,0 +1,50 @@
+"""An agent's command line: parse the flags, train, and turn the outcome into an exit status."""
+
+import contextlib
+import io
+import re
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn, TypeVar
+
+import tyro
+from rich.text import Text
+
+from ct_core.errors import BadInputError, StorageError
+from ct_core.scoring import Result
+
+ArgsT = TypeVar("ArgsT")
+
+DIVERGED, BAD_INPUT, STORAGE_FAILED, INTERRUPTED = 1, 2, 74, 130
+
+
+def main(
+    args_class: type[ArgsT],
+    train: Callable[[ArgsT], Sequence[Result]],
+    argv: Sequence[str] | None = None,
+) -> NoReturn:
+    """Run `train` on the flags in `argv` (default: the command line's) and exit."""
+    try:
+        results = train(parse_flags(args_class, argv))
+    except (BadInputError, StorageError) as error:
+        print("error:", *str(error).split(), file=sys.stderr)
+        sys.exit(BAD_INPUT if isinstance(error, BadInputError) else STORAGE_FAILED)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    sys.exit(DIVERGED if any(result.summary["status"] == "diverged" for result in results) else 0)
+
+
+def parse_flags(args_class: type[ArgsT], argv: Sequence[str] | None = None) -> ArgsT:
+    """`tyro.cli`, with its boxed complaints cut down to the message of a `BadInputError`."""
+    with contextlib.redirect_stderr(io.StringIO()) as complaint:
+        try:
+            return tyro.cli(args_class, args=argv)
+        except SystemExit as stop:
+            if not stop.code:  # --help
+                raise
+    # The box has a title, then the cause, then hints, with rules between them.
+    _, _, box = Text.from_ansi(complaint.getvalue()).plain.partition("\n")
+    cause, _, hints = box.replace("│", " ").partition("──")
+    guess = re.search(r"Perhaps you meant:\s*(--[\w-]+)", hints)
+    cause = " ".join(cause.partition("Got errors:")[0].split())
+    raise BadInputError(f"{cause} (did you mean {guess[1]}?)" if guess else cause)

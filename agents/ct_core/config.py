@@ -1,0 +1,83 @@
+"""config.json: from a run's flags to the file, and from files back to the flags of a batch."""
+
+import platform
+import uuid
+from dataclasses import asdict, fields, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ct_core.args import CommonArgs, flag
+from ct_core.errors import BadInputError
+from ct_core.run_folder import RunFolder
+
+ArgsT = TypeVar("ArgsT", bound=CommonArgs)
+Config = dict[str, Any]
+
+# What a resumed run may change: how long and where it runs, but not what it computes.
+ADJUSTABLE = (
+    *("episodes", "eval_episodes", "checkpoint_seconds", "backend", "cuda", "threads"),
+    *("track", "wandb_project_name", "wandb_entity"),
+)
+# What may differ between the folders of one batch.
+_PER_FOLDER = ("seed", "num_seeds", "exp_name", "runs_dir", "resume")
+_PACKAGES = ("ticks-to-flows", "gymnasium", "numba", "numpy", "scipy", "torch")
+
+
+def new_configs(agent: str, args: CommonArgs, env_keywords: dict[str, Any]) -> list[Config]:
+    """One config for each seed of a new run."""
+    versions = {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES}
+    shared = {"agent": agent, **asdict(args), "env_keywords": env_keywords, "versions": versions}
+    seeds = range(args.seed, args.seed + args.num_seeds)
+    return [shared | {"seed": seed, "run_id": uuid.uuid4().hex} for seed in seeds]
+
+
+def stored_args(args_class: type[ArgsT], folder: RunFolder) -> ArgsT:
+    """The flags in `folder`. One that was added to the agent since takes its default."""
+    config = folder.read_json(folder.config)
+    try:
+        for key in ("agent", "run_id", "seed", "width", "episodes", "runs_dir"):
+            if config.get(key) is None:
+                raise ValueError(f"it has no {key!r}")
+        stored = {
+            item.name: config[item.name] for item in fields(args_class) if item.name in config
+        }
+        args = args_class(**stored | {"runs_dir": Path(str(config["runs_dir"])), "num_seeds": 1})
+        args.validate()
+    except ValueError as error:
+        raise BadInputError(f"cannot read {folder.config}: {error}") from error
+    return replace(args, num_seeds=config.get("num_seeds", 1))
+
+
+def resumed_args(given: ArgsT, agent: str) -> tuple[ArgsT, list[RunFolder]]:
+    """The flags and the folders of the batch that `given.resume` names."""
+    if not given.resume:
+        raise BadInputError("--resume needs at least one seed folder")
+    paths = {Path(path).resolve(): Path(path) for path in given.resume}
+    folders = [RunFolder(path) for path in paths.values()]
+    for folder in folders:
+        if not folder.config.is_file():
+            raise BadInputError(f"--resume {folder.path}: not a seed folder (no config.json)")
+        if (trained_by := folder.read_json(folder.config).get("agent")) not in (agent, None):
+            raise BadInputError(f"--resume {folder.path}: it was trained by {trained_by}.py")
+    stored = [stored_args(type(given), folder) for folder in folders]
+
+    defaults, changes = type(given)(), {}
+    for name in (item.name for item in fields(given) if item.name != "resume"):
+        value, values = getattr(given, name), [getattr(args, name) for args in stored]
+        if value != getattr(defaults, name):
+            if name in ADJUSTABLE:
+                changes[name] = value
+                continue
+            if value not in values:
+                raise BadInputError(
+                    f"{flag(name)} {value} cannot change a resumed run, which has {values[0]}"
+                )
+        if name not in _PER_FOLDER and (name not in ADJUSTABLE or name == "episodes"):
+            for folder, other in zip(folders, values, strict=True):
+                if other != values[0]:
+                    raise BadInputError(
+                        f"--resume: {folders[0].path} and {folder.path} differ in {flag(name)}, "
+                        "so resume them separately"
+                    )
+    return replace(stored[0], **changes, num_seeds=len(folders), seed=0), folders

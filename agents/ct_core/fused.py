@@ -1,0 +1,109 @@
+"""The fused backend: a `Network`'s operations by the Numba kernels, if they are the same layer."""
+
+import copy
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from ct_core import kernels
+from ct_core.kernels import Floats
+from ct_core.network import Network
+
+# (scale of the inputs, scale of the trained weights). The trained weights start at zero, where
+# they would hide an edit to their term; the large scales bring out a clamp.
+_PROBE_SCALES = ((0.1, 1.0), (1.0, 0.01), (1.0, 1000.0), (30.0, 1.0))
+_TOLERANCE = 2e-4
+
+
+class FusedLayer:
+    """Runs the kernels on a network's `first_layer` (W), `displacement` (D) and `head` (C)."""
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._scale = np.float32(network.width**-0.5)
+
+    def output(self, x: Tensor) -> Tensor:
+        points, W, D, C, unrolled = self._operands(x)
+        out = np.zeros((*points.shape[:2], C.shape[1]), np.float32)
+        kernels.output(points, W, D, C, unrolled, out)
+        return torch.from_numpy(out * self._scale)
+
+    def output_and_derivative(self, x: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
+        points, W, D, C, unrolled = self._operands(x)
+        along = _floats(direction.expand(1, W.shape[1]))
+        out, rate = np.zeros((2, *points.shape[:2], C.shape[1]), np.float32)
+        kernels.output_and_derivative(points, along, W, D, C, unrolled, out, rate)
+        return torch.from_numpy(out * self._scale), torch.from_numpy(rate * self._scale)
+
+    def weight_gradient(self, x: Tensor, coefficients: Tensor) -> Tensor:
+        points, W, _, C, unrolled = self._operands(x)
+        scaled = _floats(coefficients.expand(*points.shape[:2], C.shape[1])) * self._scale
+        gradient = torch.zeros(W.shape, dtype=torch.float32, device="cpu")
+        kernels.weight_gradient(points, scaled, W, C, unrolled, gradient.numpy())
+        return gradient
+
+    def _operands(self, x: Tensor) -> tuple[Floats, Floats, Floats, Floats, kernels.Unrolled]:
+        # Looked up at every call, since an update rule may replace a tensor.
+        buffers, parameters = self._network._buffers, self._network._parameters
+        W, C = _floats(buffers["first_layer"]), _floats(buffers["head"])
+        D, points = _floats(parameters["displacement"]), _floats(x)
+        # The kernels check no bounds.
+        if points.ndim != 3 or points.shape[::2] != W.shape[:2]:
+            raise ValueError(f"x must be ({len(W)}, points, {W.shape[1]}), got {points.shape}")
+        if D.shape != W.shape or C.shape[::2] != W.shape[::2]:
+            raise ValueError(f"W, D and C do not fit together: {W.shape}, {D.shape}, {C.shape}")
+        return points, W, D, C, kernels.unrolled_for(W.shape[1], C.shape[1])
+
+
+def _floats(tensor: Tensor | None) -> Floats:
+    assert tensor is not None
+    return np.ascontiguousarray(tensor.numpy(force=True), np.float32)
+
+
+def set_threads(threads: int) -> None:
+    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+
+
+def difference_from_kernels(network: Network, input_dim: int) -> str | None:
+    """How a one-seed CPU `network` differs from the kernels' layer, or None if it does not."""
+    name = type(network).__name__
+    trained = [key for key, weight in network.named_parameters() if weight.requires_grad]
+    frozen = dict(network.named_buffers())
+    if trained != ["displacement"] or len(list(network.parameters())) > 1:
+        return f"{name} has other parameters than `displacement`"
+    if not {"first_layer", "head"} <= frozen.keys():
+        return f"{name} lacks the buffers `first_layer` and `head`"
+    if frozen["first_layer"].shape != (1, input_dim, network.width):
+        return f"{name}.first_layer is not of shape (seeds, inputs, width)"
+
+    plain = copy.deepcopy(network)
+    plain.fused, fused = None, FusedLayer(plain)
+    displacement = plain.get_parameter("displacement")
+    generator = np.random.default_rng(0)
+
+    def normal(*shape: int) -> Tensor:
+        return torch.from_numpy(generator.standard_normal(shape, np.float32))
+
+    for input_scale, weight_scale in _PROBE_SCALES:
+        displacement.data = weight_scale * normal(*displacement.shape)
+        x, direction = input_scale * normal(1, 2, input_dim), normal(input_dim)
+        x = torch.cat([x, -x], dim=1)
+        output, rate = plain.output_and_derivative(x, direction)
+        coefficients = normal(*output.shape)
+        fused_output, fused_rate = fused.output_and_derivative(x, direction)
+        # Rounding is relative to the terms of the sum over units, which may cancel.
+        term = float(frozen["head"].abs().max())
+        unit = 1 + weight_scale * float(x.norm(dim=-1).max())
+        gradient = plain.weight_gradient(x, coefficients)[0]
+        comparisons = (
+            (output, fused.output(x), term * unit),
+            (output, fused_output, term * unit),
+            (rate, fused_rate, term * (unit + weight_scale) * float(direction.norm())),
+            (gradient, fused.weight_gradient(x, coefficients), term * float(x.norm())),
+        )
+        for expected, actual, size in comparisons:
+            if not torch.allclose(actual, expected, rtol=0, atol=_TOLERANCE * size):
+                return f"{name}.forward is not the linearized tanh layer"
+    return None

@@ -1,0 +1,100 @@
+"""The base class of actors and critics: three operations on a layer, on either backend."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from ct_core.fused import FusedLayer
+
+State = Mapping[str, Tensor]
+
+# The torch backend takes the points in chunks, so that seeds x points x width stays below this.
+CHUNK_UNITS = {"cpu": 2**20, "cuda": 2**26}
+
+
+class Sizes(NamedTuple):
+    state_dim: int
+    action_dim: int
+
+
+class Network(nn.Module):
+    """One network per seed. A subclass defines `inputs` and `forward`.
+
+    Every parameter and buffer has the seed as its first axis. `output`, `output_and_derivative` and
+    `weight_gradient` use `forward` and autograd, unless the run has attached the fused kernels.
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+        self.fused: FusedLayer | None = None
+
+    def inputs(self, states: Tensor, times: Tensor) -> Tensor:
+        """x, from states (seeds, points, d) and times that broadcast to (seeds, points)."""
+        raise NotImplementedError
+
+    def forward(self, x: Tensor) -> Tensor:
+        """f(x): (seeds, points, inputs) -> (seeds, points, outputs)."""
+        raise NotImplementedError
+
+    def output(self, x: Tensor) -> Tensor:
+        """f(x), without a graph."""
+        if self.fused is not None:
+            return self.fused.output(x)
+        with torch.no_grad():
+            return torch.cat([self(chunk) for (chunk,) in self._chunks(x)], dim=1)
+
+    def output_and_derivative(self, x: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
+        """f(x), and its derivative as x moves along `direction`, of shape (inputs,)."""
+        if self.fused is not None:
+            return self.fused.output_and_derivative(x, direction)
+        outputs, rates = [], []
+        for (chunk,) in self._chunks(x.detach()):
+            with torch.enable_grad():
+                output = self(chunk.requires_grad_())
+                # Each output depends on its own point alone, so a sum gives every point's slope.
+                slopes = [
+                    torch.autograd.grad(component.sum(), chunk, retain_graph=True)[0]
+                    for component in output.unbind(dim=-1)
+                ]
+            outputs.append(output.detach())
+            rates.append(torch.stack(slopes, dim=-2) @ direction)
+        return torch.cat(outputs, dim=1), torch.cat(rates, dim=1)
+
+    def weight_gradient(self, x: Tensor, coefficients: Tensor) -> list[Tensor]:
+        """The gradient of sum(coefficients * f(x)) in each of `parameters()`.
+
+        `coefficients` is (seeds, points, outputs), or (seeds, points, 1) for all outputs alike.
+        """
+        if self.fused is not None:
+            return [self.fused.weight_gradient(x, coefficients)]
+        totals = {weight: torch.zeros_like(weight) for weight in self.parameters()}
+        trained = [weight for weight in totals if weight.requires_grad]
+        for chunk, chunk_coefficients in self._chunks(x, coefficients):
+            with torch.enable_grad():
+                objective = (chunk_coefficients * self(chunk)).sum()
+            gradients = torch.autograd.grad(objective, trained, materialize_grads=True)
+            for weight, gradient in zip(trained, gradients, strict=True):
+                totals[weight] += gradient
+        return list(totals.values())
+
+    def seed_state(self, index: int) -> dict[str, Tensor]:
+        """A CPU copy of one seed's tensors, each with a first axis of length 1."""
+        return {
+            name: tensor[index : index + 1].to("cpu", copy=True)
+            for name, tensor in self.state_dict().items()
+        }
+
+    def set_seeds(self, states: Sequence[State], device: torch.device) -> None:
+        """Become the batch of these `seed_state`s, on `device`."""
+        self.to(device)
+        for name, tensor in self.state_dict(keep_vars=True).items():
+            tensor.data = torch.cat([state[name] for state in states]).to(device)
+
+    def _chunks(self, x: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        units = CHUNK_UNITS["cuda" if x.is_cuda else "cpu"]
+        points = max(1, units // (len(x) * self.width))
+        return zip(*(tensor.split(points, dim=1) for tensor in (x, *others)), strict=True)

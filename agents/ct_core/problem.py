@@ -1,0 +1,127 @@
+"""From the env flags to the env that a run trains on."""
+
+import inspect
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, _find_spec, load_env_creator
+
+import custom_envs
+from ct_core.args import CommonArgs, flag
+from ct_core.errors import BadInputError
+from ct_core.network import Sizes
+
+ENV_FLAGS = {
+    "data_dim": "state_dim",
+    "action_dim": "action_dim",
+    "reward_scale": "Q",
+    "process_noise": "Sigma",
+    "exploration_noise": "exp_noise",
+    "u_max": "u_max",
+    "dt": "dt",
+    "horizon": "T",
+}
+_GYM_KEYWORDS = {"max_episode_steps", "disable_env_checker"}
+
+
+@dataclass(frozen=True)
+class Problem:
+    """An env, and all that the plumbing needs to know of it."""
+
+    env: gym.Env[Any, Any]
+    spec: EnvSpec
+    given_keywords: dict[str, Any]
+    resolved_keywords: dict[str, Any]  # with the env's defaults; for config.json
+    sizes: Sizes
+    dt: float
+    steps: int
+
+    def make_env(self) -> gym.Env[Any, Any]:
+        return gym.make(self.spec, **self.given_keywords)
+
+
+def make_problem(args: CommonArgs) -> Problem:
+    spec, defaults, open_ended = _look_up(args.env_id)
+    keywords = dict(args.env_kwargs)
+    sources = dict.fromkeys(keywords, "--env-kwargs")
+    for name, keyword in ENV_FLAGS.items():
+        if (value := getattr(args, name)) is not None:
+            keywords[keyword], sources[keyword] = value, f"{flag(name)} {value}"
+    for keyword, source in sources.items():
+        if not (open_ended or keyword in defaults or keyword in _GYM_KEYWORDS):
+            raise BadInputError(f"{source}: {spec.id} has no keyword {keyword!r}")
+
+    culprits = " ".join(dict.fromkeys(sources.values())) or f"--env-id {args.env_id}"
+    if keywords.get("render_mode") is not None:
+        raise BadInputError("--env-kwargs: an agent trains without a render_mode")
+    try:
+        env = gym.make(spec, **keywords)
+    except (ValueError, TypeError, gym.error.Error) as error:
+        raise BadInputError(f"{culprits}: {error}") from error
+    try:
+        sizes, dt, steps = _measure(env)
+    except ValueError as error:
+        raise BadInputError(f"--env-id {args.env_id}: {error}") from error
+
+    resolved = defaults | spec.kwargs | keywords
+    resolved |= {name: size for name, size in sizes._asdict().items() if name in resolved}
+    storable = {name: value for name, value in resolved.items() if _is_storable(value)}
+    return Problem(env, spec, keywords, storable, sizes, dt, steps)
+
+
+def _look_up(env_id: str) -> tuple[EnvSpec, dict[str, Any], bool]:
+    """The env's spec, its keywords' defaults, and whether it takes further keywords."""
+    if ":" in env_id and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        spec = _find_spec(env_id)  # unlike gym.spec, it imports the module of "module:Name-v0"
+        entry = spec.entry_point
+        creator = load_env_creator(entry) if isinstance(entry, str) else entry
+    except (gym.error.Error, ImportError, ValueError, TypeError) as error:
+        raise BadInputError(f"--env-id {env_id}: {error}") from error
+
+    # A constructor that takes **keywords hands them on to its parent's.
+    functions = [creator]
+    if isinstance(creator, type):
+        functions = [vars(cls)["__init__"] for cls in creator.mro()[:-1] if "__init__" in vars(cls)]
+    defaults: dict[str, Any] = {}
+    for function in filter(None, functions):
+        parameters = inspect.signature(function).parameters.values()
+        named = (p for p in parameters if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD))
+        defaults = {p.name: p.default for p in named if p.name != "self"} | defaults
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+            return spec, defaults, False
+    return spec, defaults, True
+
+
+def _measure(env: gym.Env[Any, Any]) -> tuple[Sizes, float, int]:
+    """The env's sizes, time step and number of steps."""
+    shapes = []
+    for kind, space in (("observation", env.observation_space), ("action", env.action_space)):
+        if not isinstance(space, gym.spaces.Box) or len(space.shape) != 1:
+            raise ValueError(f"the {kind} space must be a one-dimensional Box, got {space}")
+        shapes.append(space.shape[0])
+    if not (env.has_wrapper_attr("dt") and env.has_wrapper_attr("T")):
+        raise ValueError("a continuous-time agent needs the env's attributes dt and T")
+    dt = env.get_wrapper_attr("dt")
+    steps = custom_envs.episode_steps(env.get_wrapper_attr("T"), dt)
+    limit = env.spec.max_episode_steps if env.spec else None
+    if limit is not None and limit < steps:
+        raise ValueError(
+            f"max_episode_steps={limit} cuts its {steps}-step episodes short, and the agent learns "
+            "from whole episodes: shorten --horizon instead"
+        )
+    observe_time = bool(getattr(env.unwrapped, "observe_time", False))
+    return Sizes(shapes[0] - observe_time, shapes[1]), float(dt), steps
+
+
+def _is_storable(value: object) -> bool:
+    try:
+        json.dumps(value, default=lambda array: array.tolist())
+    except (AttributeError, TypeError):
+        return False
+    return True

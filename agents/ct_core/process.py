@@ -1,0 +1,58 @@
+"""The settings of the whole process that a run changes, and puts back."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+import torch
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[threading.Event]:
+    """Turn SIGINT and SIGTERM into an event, so that a run can stop between two updates.
+
+    A second signal stops it at once, unless it comes within a second: `timeout` and some
+    schedulers signal both the process and its group.
+    """
+    requested, first = threading.Event(), 0.0
+
+    def handle(*_: object) -> None:
+        nonlocal first
+        if not requested.is_set():
+            first = time.monotonic()
+            requested.set()
+        elif time.monotonic() > first + 1:
+            raise KeyboardInterrupt
+
+    with contextlib.ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                undo.callback(signal.signal, number, signal.signal(number, handle))
+        yield requested
+
+
+@contextlib.contextmanager
+def torch_threads(limit: int | None) -> Iterator[int]:
+    """Give torch `limit` threads, at most one per core; None leaves its own choice."""
+    before = torch.get_num_threads()
+    threads = before if limit is None else min(limit, os.cpu_count() or 1)
+    torch.set_num_threads(threads)
+    try:
+        yield threads
+    finally:
+        torch.set_num_threads(before)
+
+
+def allow_open_files(count: int) -> None:
+    """Make room for `count` more open files, where the soft limit is low (256 on macOS)."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < count + 256:
+            wanted = count + 256 if hard < 0 else min(count + 256, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,281 @@
+"""A training run: everything around an agent's loop."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Generic, Self, TypeVar, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ct_core import config, process, report
+from ct_core.config import ArgsT
+from ct_core.dashboards import log_in_to_wandb
+from ct_core.env_batch import EnvBatch
+from ct_core.errors import BadInputError, StorageError
+from ct_core.network import Network, Sizes
+from ct_core.problem import make_problem
+from ct_core.run_folder import RunFolder
+from ct_core.scoring import Result, Scorer, Status
+from ct_core.seed_batch import SeedBatch
+from ct_core.seed_log import FIRST_COLUMNS, SeedLog
+from custom_envs import DivergenceError
+
+ActorT = TypeVar("ActorT", bound=Network)
+CriticT = TypeVar("CriticT", bound=Network)
+
+FULL_LOG_EVERY = 10  # updates
+FLUSH_SECONDS = 1.0
+REDRAW_SECONDS = 0.2
+
+
+class Run(Generic[ArgsT, ActorT, CriticT]):
+    """Trains a batch of seeds, new or resumed:
+
+        with Run(args, AGENT, Actor, Critic) as run:
+            while run.training:
+                with run.next_update():
+                    ...  # play an episode in run.envs; change run.actor and run.critic
+                    run.log(td_error=...)
+            return run.finish()
+
+    `run.args` has the defaults filled in. The batch may change between updates: a seed that
+    diverges leaves it, and one resumed from a later checkpoint joins when the others get there.
+    """
+
+    def __init__(
+        self,
+        args: ArgsT,
+        agent: str,
+        actor_class: Callable[[ArgsT, Sizes, Sequence[int]], ActorT],
+        critic_class: Callable[[ArgsT, Sizes, Sequence[int]], CriticT],
+    ) -> None:
+        self.args, self._agent = args, agent
+        self._classes = {"actor": actor_class, "critic": critic_class}
+        self._logs: list[SeedLog] = []
+        self._seconds, self._steps_taken = 0.0, 0
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as self._cleanup:
+            folders = self._prepare()
+            self._stop = self._cleanup.enter_context(process.stop_requests())
+            self._open_logs(folders)
+            self._progress = self._cleanup.enter_context(report.progress_bar())
+            self._bar = self._progress.add_task("episodes", total=self._total_episodes, note="")
+            self._flushed_at = self._saved_at = self._drawn_at = self._clock = time.perf_counter()
+            self._cleanup = self._cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._cleanup:
+            for log in self._logs:
+                with contextlib.suppress(StorageError):  # rows are left only if an error is pending
+                    log.flush()
+
+    @property
+    def actor(self) -> ActorT:
+        return cast(ActorT, self._batch.networks["actor"])
+
+    @property
+    def critic(self) -> CriticT:
+        return cast(CriticT, self._batch.networks["critic"])
+
+    @property
+    def envs(self) -> EnvBatch:
+        return self._batch.envs
+
+    @property
+    def training(self) -> bool:
+        """Whether a seed has updates left, and nobody asked to stop."""
+        return not self._stop.is_set() and bool(self._due())
+
+    @contextlib.contextmanager
+    def next_update(self) -> Iterator[None]:
+        """Frame one update, which must end with `log`.
+
+        If a seed's episode overflows, that seed is dropped and the others replay the update.
+        """
+        if (due := self._due()) != self._batch.members:
+            self._batch.regroup(due)
+        self.envs.update, self._logged = due[0].update, False
+        try:
+            yield
+        except DivergenceError as error:
+            for index in {row // self.args.episodes_per_update for row in error.copies}:
+                self._diverge(due[index], str(error))
+            if not error.copies:
+                raise
+        else:
+            if not self._logged:
+                raise RuntimeError("each next_update() must end with a call to log()")
+        self._between_updates()
+
+    def log(self, **metrics: Tensor) -> None:
+        """Record the update just made. Each metric is (seeds, ...), and is averaged per seed."""
+        members, steps, self._logged = self._batch.members, self._problem.steps, True
+        update = self.envs.update + 1
+        episode = update * self.args.episodes_per_update
+        gradient_time = update * cast(float, self.args.learning_rate)
+        self._steps_taken += len(members) * self.args.episodes_per_update * steps
+        with np.errstate(all="ignore"):
+            columns = [self.envs.returns(self.args.beta), self.envs.returns(0.0)]
+            for metric in metrics.values():
+                by_seed = metric.numpy(force=True).reshape(len(members), -1)
+                columns.append(np.ascontiguousarray(by_seed, np.float64).mean(axis=1))
+        header = ",".join([*FIRST_COLUMNS, *metrics])
+        in_full = update % FULL_LOG_EVERY == 0 or update == self.args.updates
+
+        for member, values in zip(members, np.transpose(columns).tolist(), strict=True):
+            if not all(map(math.isfinite, values)):
+                self._diverge(member, f"its return or {' or '.join(metrics)} is not finite")
+                continue
+            discounted, undiscounted, *others = values
+            scalars = {"charts/episodic_return": undiscounted}
+            if in_full:
+                scalars |= self._charts(discounted, gradient_time)
+                scalars |= {f"losses/{name}": x for name, x in zip(metrics, others, strict=True)}
+            row = ",".join(map(str, [update, episode, gradient_time, *values]))
+            member.record(header, row, episode * steps, scalars)
+        self._latest_returns = columns[0]
+
+    def finish(self, if_worse_than_zero: str = "") -> list[Result]:
+        """Checkpoint, score and report each seed. Raises KeyboardInterrupt if one is unfinished.
+
+        `if_worse_than_zero` is printed if a policy does worse than no action at all.
+        """
+        self._save_members()
+        self._draw_progress()
+        self._progress.stop()
+        self._batch.close()
+        for log in self._logs:
+            if log.summary is None and (self._stop.is_set() or log.update < self.args.updates):
+                self._conclude(log, "interrupted")
+            elif log.summary is None:
+                policy = self._batch.stored_policy(log)
+                try:
+                    log.conclude(self._scorer.scored(log.seed, *self._effort(log), policy))
+                except DivergenceError as error:
+                    self._diverge(log, f"in the evaluation, {error}")
+        results = [Result(log.folder.path, log.summary) for log in self._logs if log.summary]
+        report.print_results(results, if_worse_than_zero)
+        if any(result.summary["status"] == "interrupted" for result in results):
+            raise KeyboardInterrupt
+        return results
+
+    def _prepare(self) -> list[RunFolder]:
+        """Check all that can be checked before a file is written. Returns the folders to resume."""
+        args, folders = self.args, []
+        try:
+            args.validate()
+        except ValueError as error:
+            raise BadInputError(str(error)) from None
+        if args.cuda and not torch.cuda.is_available():
+            raise BadInputError("--cuda: torch finds no CUDA device")
+        if args.resume is not None:
+            args, folders = config.resumed_args(args, self._agent)
+            if args.cuda and not torch.cuda.is_available():
+                report.say("Resuming on the CPU: torch finds no CUDA device.")
+                args = replace(args, cuda=False)
+        self._problem = make_problem(args)
+        self._cleanup.callback(self._problem.env.close)
+        self.args = args = args.with_defaults(self._problem.sizes)
+        self._total_episodes = args.updates * args.episodes_per_update
+        threads = self._cleanup.enter_context(process.torch_threads(args.threads))
+        self._batch = SeedBatch(self._agent, args, self._problem, self._classes, threads)
+        self._cleanup.callback(self._batch.close)
+        self._scorer = Scorer(self._problem, args.beta, args.eval_episodes)
+        if self._scorer.why_no_oracle:
+            report.say(
+                f"Training without a score, for want of an oracle: {self._scorer.why_no_oracle}."
+            )
+        if args.track:
+            log_in_to_wandb()
+        return folders
+
+    def _open_logs(self, folders: Sequence[RunFolder]) -> None:
+        args = self.args
+        process.allow_open_files(args.num_seeds)
+        if folders:
+            changes = {name: getattr(args, name) for name in config.ADJUSTABLE}
+            configs = [folder.read_json(folder.config) | changes for folder in folders]
+        else:
+            configs = config.new_configs(self._agent, args, self._problem.resolved_keywords)
+            names = (Path(args.runs_dir), self._problem.spec.id, args.exp_name)
+            folders = [RunFolder.create(*names, item["seed"]) for item in configs]
+        for folder, item in zip(folders, configs, strict=True):
+            self._logs.append(log := SeedLog(folder, item))
+            self._cleanup.callback(log.close)
+            if folder.checkpoint.exists():
+                log.recover(self._batch.stored_update(log), self._total_episodes)
+            elif folder.metrics.exists() and folder.metrics.stat().st_size:
+                raise BadInputError(f"--resume {folder.path}: it has no checkpoint.pt")
+            if log.update > args.updates:
+                raise BadInputError(f"--episodes {args.episodes}: {folder.path} is beyond that")
+        for log in self._logs:
+            if log.summary is None:
+                log.start(log.update * args.episodes_per_update * self._problem.steps)
+                if not log.folder.checkpoint.exists():
+                    self._batch.save_initial(log)
+
+    def _due(self) -> list[SeedLog]:
+        """The unfinished seeds that are furthest behind."""
+        total = self.args.updates
+        unfinished = [log for log in self._logs if log.summary is None and log.update < total]
+        least = min((log.update for log in unfinished), default=0)
+        return [log for log in unfinished if log.update == least]
+
+    def _charts(self, discounted_return: float, gradient_time: float) -> dict[str, float]:
+        oracle = self._scorer.oracle
+        charts = {
+            "episodic_length": self._problem.steps,
+            "SPS": self._steps_taken / (time.perf_counter() - self._clock),
+            "gradient_time": gradient_time,
+            "discounted_return": discounted_return,
+            "optimal_return": oracle.expected_return if oracle else None,
+            "score": self._scorer.running_score(discounted_return),
+        }
+        return {f"charts/{name}": value for name, value in charts.items() if value is not None}
+
+    def _between_updates(self) -> None:
+        now = time.perf_counter()
+        if now >= self._saved_at + self.args.checkpoint_seconds:
+            self._save_members()
+            self._saved_at = time.perf_counter()
+        if now >= self._flushed_at + FLUSH_SECONDS:
+            for member in self._batch.members:
+                member.flush()
+            self._flushed_at = time.perf_counter()
+        if now >= self._drawn_at + REDRAW_SECONDS:
+            self._draw_progress()
+            self._drawn_at = now
+        self._seconds = time.perf_counter() - self._clock
+
+    def _save_members(self) -> None:
+        for member in self._batch.members:
+            if member.summary is None and not self._batch.save(member):
+                self._diverge(member, "its weights are not finite")
+
+    def _draw_progress(self) -> None:
+        done = max((log.update for log in self._batch.members or self._logs), default=0)
+        note = f"return {np.median(self._latest_returns):.5g}" if self._steps_taken else ""
+        episodes = done * self.args.episodes_per_update
+        self._progress.update(self._bar, completed=episodes, note=note, refresh=True)
+
+    def _diverge(self, log: SeedLog, reason: str) -> None:
+        self._conclude(log, "diverged")
+        self._progress.console.out(
+            f"Seed {log.seed} diverged after {log.update} updates: {reason}. "
+            "A smaller --learning-rate may help.",
+            highlight=False,
+        )
+
+    def _conclude(self, log: SeedLog, status: Status) -> None:
+        log.conclude(self._scorer.unscored(log.seed, status, *self._effort(log)))
+
+    def _effort(self, log: SeedLog) -> tuple[int, float]:
+        """The episodes that a seed has played, and the seconds that its batches took."""
+        return log.update * self.args.episodes_per_update, log.earlier_seconds + self._seconds

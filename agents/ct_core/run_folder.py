@@ -1,0 +1,168 @@
+"""The files in one seed's folder. A write either completes or leaves the file as it was."""
+
+import contextlib
+import io
+import itertools
+import json
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from ct_core.checkpoint import Checkpoint
+from ct_core.errors import BadInputError, StorageError
+
+# Of the whole folder. config.json carries it for metrics.csv too.
+FORMAT_VERSION = 1
+
+_CHECKPOINT_TYPES = {"agent": str, "update": int, "state_dim": int, "action_dim": int}
+_CHECKPOINT_TYPES |= dict.fromkeys(("actor", "critic", "probe"), dict)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.json"
+        self.metrics = path / "metrics.csv"
+        self.checkpoint = path / "checkpoint.pt"
+        self.summary = path / "summary.json"
+
+    @classmethod
+    def create(cls, runs_dir: Path, env_id: str, exp_name: str, seed: int) -> Self:
+        """A new folder, named as CleanRL names its runs. mkdir settles any race for the name."""
+        env, name = (re.sub(r"[^\w-]+", "-", text).strip("-")[:40] for text in (env_id, exp_name))
+        stem = f"{env}__{name}__{seed}__{time.strftime('%Y%m%d-%H%M%S')}"
+        try:
+            runs_dir.mkdir(parents=True, exist_ok=True)
+            for attempt in itertools.count(1):
+                path = runs_dir / (stem if attempt == 1 else f"{stem}_{attempt}")
+                with contextlib.suppress(FileExistsError):
+                    path.mkdir()
+                    break
+        except OSError as error:
+            raise BadInputError(f"--runs-dir {runs_dir}: {error.strerror}") from error
+        return cls(path)
+
+    def write_json(self, file: Path, content: Mapping[str, Any]) -> None:
+        text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2, default=plain)
+        # JSON has no Infinity, but every reader takes 1e999 for it. Strings are passed over.
+        text = re.sub(r'("(?:\\.|[^"\\])*")|Infinity', lambda match: match[1] or "1e999", text)
+        _replace(file, (text + "\n").encode())
+
+    def read_json(self, file: Path) -> dict[str, Any]:
+        with _reading(file):
+            return _of_known_format(json.loads(file.read_bytes()))
+
+    def write_checkpoint(self, checkpoint: Checkpoint) -> None:
+        buffer = io.BytesIO()  # on a file, torch.save would hide the cause of a failed write
+        torch.save({"format_version": FORMAT_VERSION, **checkpoint}, buffer)
+        _replace(self.checkpoint, buffer.getbuffer())
+
+    def read_checkpoint(self) -> Checkpoint:
+        with _reading(self.checkpoint):
+            stream = io.BytesIO(self.checkpoint.read_bytes())
+            try:
+                content = torch.load(stream, map_location="cpu", weights_only=True)
+            except Exception:  # torch raises many kinds on a damaged file
+                raise ValueError("it is damaged, or not a checkpoint") from None
+            checkpoint = _of_known_format(content)
+            for key, kind in _CHECKPOINT_TYPES.items():
+                if not isinstance(checkpoint.get(key), kind):
+                    raise ValueError(f"it has no {key!r}")
+            return checkpoint
+
+    def read_metrics(self, first_columns: Sequence[str], rows: int) -> list[str]:
+        """The header and the first `rows` lines of metrics.csv; nothing if `rows` is 0."""
+        if rows == 0:
+            return []
+        with _reading(self.metrics):
+            lines = self.metrics.read_text(encoding="utf-8-sig").splitlines()[: rows + 1]
+            header = lines[0].split(",") if lines else []
+            if header[: len(first_columns)] != list(first_columns):
+                raise ValueError(f"its header does not begin with {','.join(first_columns)}")
+            if len(lines) <= rows:
+                raise ValueError(f"it has {len(lines) - 1} rows, but the checkpoint has {rows}")
+            for update, line in enumerate(lines[1:], start=1):
+                cells = line.split(",")
+                if cells[0] != str(update) or len(cells) != len(header) or not _are_numbers(cells):
+                    raise ValueError(f"line {update + 1} is not the row of update {update}")
+        return lines
+
+    def replace_metrics(self, lines: Sequence[str]) -> None:
+        _replace(self.metrics, "".join(line + "\n" for line in lines).encode())
+
+
+def plain(value: Any) -> Any:
+    """The JSON form of a path or a NumPy value; anything else is only described."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def append(file: Path, data: bytes, *, sync: bool = False) -> None:
+    """Add all of `data` to `file`, or none of it."""
+    with _writing(file), file.open("ab", buffering=0) as stream:
+        size, remaining = stream.tell(), memoryview(data)
+        try:
+            while remaining:
+                remaining = remaining[stream.write(remaining) :]
+            if sync:
+                os.fsync(stream.fileno())
+        except OSError:
+            stream.truncate(size)
+            raise
+
+
+def _replace(file: Path, data: bytes | memoryview) -> None:
+    partial = file.with_name(file.name + ".partial")
+    with _writing(file):
+        try:
+            with partial.open("wb") as stream:
+                stream.write(data)
+                stream.flush()
+                os.fsync(stream.fileno())
+            partial.replace(file)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _writing(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"cannot write {file}: {error.strerror}. What was written before is intact, and "
+            "--resume continues from the last checkpoint"
+        ) from error
+
+
+@contextlib.contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BadInputError(f"cannot read {file}: {error.strerror}") from error
+    except ValueError as error:
+        raise BadInputError(f"cannot read {file}: {error}") from error
+
+
+def _of_known_format(content: object) -> dict[str, Any]:
+    if not isinstance(content, dict) or "format_version" not in content:
+        raise ValueError("it has no format_version")
+    if (version := content.pop("format_version")) != FORMAT_VERSION:
+        raise ValueError(
+            f"it has format_version {version!r}, and this release reads {FORMAT_VERSION}: "
+            "upgrade ticks-to-flows"
+        )
+    return content
+
+
+def _are_numbers(cells: Sequence[str]) -> bool:
+    try:
+        list(map(float, cells))
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,98 @@
+"""One seed's progress, and its way into metrics.csv, TensorBoard and wandb."""
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+from filelock import FileLock, Timeout
+
+from ct_core.config import Config
+from ct_core.dashboards import EventFile, start_wandb_run
+from ct_core.errors import BadInputError
+from ct_core.run_folder import RunFolder, append
+from ct_core.scoring import Summary
+
+FIRST_COLUMNS = ("update", "episode", "gradient_time", "discounted_return", "episodic_return")
+
+
+class SeedLog:
+    """Holds a seed's folder, locked against other runs until `close`.
+
+    Attributes:
+        update: The number of updates made.
+        summary: Set once the seed has finished or diverged.
+        earlier_seconds: The training time of the commands before this one.
+    """
+
+    def __init__(self, folder: RunFolder, config: Config) -> None:
+        self.folder, self.config = folder, config
+        self.seed: int = config["seed"]
+        self.update, self.earlier_seconds = 0, 0.0
+        self.summary: Summary | None = None
+        self._header: str | None = None
+        self._lines: list[str] = []
+        self._events: EventFile | None = None
+        self._wandb: Any = None
+        self._lock = FileLock(folder.path / ".lock", timeout=0)
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise BadInputError(f"--resume {folder.path}: another run is using it") from None
+        except OSError as error:
+            raise BadInputError(f"cannot write in {folder.path}: {error.strerror}") from error
+
+    def recover(self, update: int, total_episodes: int) -> None:
+        """Take up a stored run whose checkpoint is at `update`. Writes nothing."""
+        self.update = update
+        self._lines = self.folder.read_metrics(FIRST_COLUMNS, update)
+        if self.folder.summary.exists():
+            stored = self.folder.read_json(self.folder.summary)
+            if missing := Summary.__required_keys__ - stored.keys():
+                raise BadInputError(f"cannot read {self.folder.summary}: it has no {min(missing)}")
+            self.earlier_seconds = stored["train_seconds"]
+            complete = stored["status"] == "finished" and stored["episodes"] == total_episodes
+            if complete or stored["status"] == "diverged":
+                self.summary = cast(Summary, stored)
+
+    def start(self, env_steps: int) -> None:
+        """Write the config, and cut the logs back to the checkpoint, which is at `env_steps`."""
+        self.folder.write_json(self.folder.config, self.config)
+        self.folder.replace_metrics(self._lines)
+        self._header, self._lines = self._lines[0] if self._lines else None, []
+        self._events = EventFile(self.folder.path, env_steps and env_steps + 1, self.config)
+        if self.config["track"]:
+            self._wandb = start_wandb_run(self.folder.path, self.config)
+
+    def record(self, header: str, row: str, env_steps: int, scalars: Mapping[str, float]) -> None:
+        """Note one more update: a line of metrics.csv, and the dashboards' `scalars`."""
+        assert self._events is not None
+        if self._header is None:
+            self._header = header
+            self._lines.append(header)
+        elif header != self._header:
+            raise BadInputError(f"{self.folder.metrics} has other columns than {header}")
+        self.update += 1
+        self._lines.append(row)
+        self._events.log(env_steps, scalars)
+        if self._wandb is not None:
+            self._wandb.log({"global_step": env_steps, **scalars}, step=env_steps, commit=True)
+
+    def flush(self, *, sync: bool = False) -> None:
+        """Write what was recorded. With `sync`, metrics.csv will outlast a power cut."""
+        if self._events is not None:
+            data = "".join(line + "\n" for line in self._lines).encode()
+            append(self.folder.metrics, data, sync=sync)
+            self._lines.clear()
+            self._events.flush()
+
+    def conclude(self, summary: Summary) -> None:
+        self.flush()
+        self.folder.write_json(self.folder.summary, summary)
+        self.summary = summary
+        if self._wandb is not None:
+            self._wandb.summary.update(summary)
+
+    def close(self) -> None:
+        if self._wandb is not None:
+            finished = self.summary is not None and self.summary["status"] == "finished"
+            self._wandb.finish(exit_code=0 if finished else 1)
+        self._lock.release()
