@@ -9,8 +9,8 @@ After each episode, with r_k the reward rate at t_k = k dt:
 Use it to study the paper, not to solve a new problem, because the printed rule fails in three ways:
 
 - It is not a policy gradient. The actor's update holds neither the control matrix nor the
-  exploration noise, and as delta < 0 it lowers the action wherever the state has been. That is right
-  for s0 = +1 and B = +1. With either sign flipped it drives the state away.
+  exploration noise, and as delta < 0 it lowers the action wherever the state has been. That is
+  right for s0 = +1 and B = +1. With either sign flipped it drives the state away.
 - It never stops pushing, so the return falls again if training goes on too long.
 - Its critic does not learn the value, and hardly affects the actor.
 
@@ -21,7 +21,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -63,7 +63,7 @@ class Args(ct_core.CommonArgs):
         self.check_number("alpha_critic")
 
     def with_defaults(self, sizes: ct_core.Sizes) -> Self:
-        rule = {
+        rule: dict[str, Any] = {
             "learning_rate": 1 / math.sqrt(self.width),
             # Curves of all widths coincide in gradient time, eta * updates. This fixes its end.
             "episodes": math.ceil(20 * math.sqrt(self.width)),

@@ -122,6 +122,16 @@ class ControlAffineSystem(ABC):
         return gradient
 
 
+def constant(matrix: Array, state: Array) -> Array:
+    """`matrix` for each row of `state`, as a read-only view: `np.broadcast_to`, only quicker."""
+    matrix = np.ascontiguousarray(matrix, np.float64)
+    view: Array = np.ndarray(
+        (len(state), *matrix.shape), np.float64, matrix, 0, (0, *matrix.strides)
+    )
+    view.setflags(write=False)
+    return view
+
+
 def euler_maruyama_step(
     system: ControlAffineSystem, state: Array, action: Array, normals: Array, wiener: Array
 ) -> Transition:

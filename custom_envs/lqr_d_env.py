@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from custom_envs import checks
 from custom_envs.checks import Array
-from custom_envs.control_affine import Exploration
+from custom_envs.control_affine import Exploration, constant
 from custom_envs.single_env import ControlAffineEnv
 from custom_envs.vector_env import ControlAffineVectorEnv
 
@@ -94,10 +94,10 @@ class LQRdEnv(ControlAffineEnv):
         return _times(self.A, state)
 
     def control_matrix(self, state: Array) -> Array:
-        return np.broadcast_to(self.B, (len(state), *self.B.shape))
+        return constant(self.B, state)
 
     def diffusion(self, state: Array) -> Array:
-        return np.broadcast_to(self.Sigma, (len(state), *self.Sigma.shape))
+        return constant(self.Sigma, state)
 
     def reward_rate(self, state: Array, action: Array) -> Array:
         return -(_quadratic(self.Q, state) + _quadratic(self.R, action))

@@ -1,7 +1,7 @@
 """The plumbing that agents share: flags, envs, backends, run folders and reports."""
 
 from ct_core.args import CommonArgs
-from ct_core.cli import main
+from ct_core.cli import exit_status_for_errors, main, parse_flags
 from ct_core.env_batch import EnvBatch
 from ct_core.errors import BadInputError, StorageError
 from ct_core.loading import load_critic, load_policy
@@ -20,8 +20,10 @@ __all__ = [
     "Sizes",
     "StorageError",
     "Summary",
+    "exit_status_for_errors",
     "initial_weights",
     "load_critic",
     "load_policy",
     "main",
+    "parse_flags",
 ]

@@ -66,7 +66,7 @@ class CommonArgs:
     env_id: str = "LQRd-v1"
     """a Gymnasium id; module:Name-v0 imports the module first, also from the working directory"""
     env_kwargs: JsonObject = field(default_factory=dict)
-    """the env's keywords; the flags below take precedence, and their None leaves the env as it is"""
+    """the env's keywords; a flag below takes precedence unless it is None"""
     data_dim: int | None = None
     """the state dimension d (keyword state_dim)"""
     action_dim: int | None = None
@@ -100,7 +100,7 @@ class CommonArgs:
     """the Weights & Biases team or user"""
 
     backend: Literal["auto", "fused", "torch"] = "auto"
-    """fused: Numba kernels on the CPU; torch: the agent file's forward; auto: fused if they agree"""
+    """fused: Numba kernels; torch: the agent file's forward; auto: fused if the two agree"""
     cuda: bool = False
     """run the torch backend on a GPU"""
     threads: int | None = None

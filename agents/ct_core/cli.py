@@ -4,7 +4,7 @@ import contextlib
 import io
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn, TypeVar
 
 import tyro
@@ -24,14 +24,21 @@ def main(
     argv: Sequence[str] | None = None,
 ) -> NoReturn:
     """Run `train` on the flags in `argv` (default: the command line's) and exit."""
-    try:
+    with exit_status_for_errors():
         results = train(parse_flags(args_class, argv))
+    sys.exit(DIVERGED if any(result.summary["status"] == "diverged" for result in results) else 0)
+
+
+@contextlib.contextmanager
+def exit_status_for_errors() -> Iterator[None]:
+    """Exit with one line and no traceback on bad input, a failed write or an interrupt."""
+    try:
+        yield
     except (BadInputError, StorageError) as error:
         print("error:", *str(error).split(), file=sys.stderr)
         sys.exit(BAD_INPUT if isinstance(error, BadInputError) else STORAGE_FAILED)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
-    sys.exit(DIVERGED if any(result.summary["status"] == "diverged" for result in results) else 0)
 
 
 def parse_flags(args_class: type[ArgsT], argv: Sequence[str] | None = None) -> ArgsT:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ct_core.args import CommonArgs, flag
-from ct_core.errors import BadInputError
+from ct_core.errors import BadInputError, as_bad_input
 from ct_core.run_folder import RunFolder
 
 ArgsT = TypeVar("ArgsT", bound=CommonArgs)
@@ -35,18 +35,17 @@ def new_configs(agent: str, args: CommonArgs, env_keywords: dict[str, Any]) -> l
 def stored_args(args_class: type[ArgsT], folder: RunFolder) -> ArgsT:
     """The flags in `folder`. One that was added to the agent since takes its default."""
     config = folder.read_json(folder.config)
-    try:
+    with as_bad_input(f"cannot read {folder.config}"):
         for key in ("agent", "run_id", "seed", "width", "episodes", "runs_dir"):
             if config.get(key) is None:
                 raise ValueError(f"it has no {key!r}")
         stored = {
             item.name: config[item.name] for item in fields(args_class) if item.name in config
         }
-        args = args_class(**stored | {"runs_dir": Path(str(config["runs_dir"])), "num_seeds": 1})
-        args.validate()
-    except ValueError as error:
-        raise BadInputError(f"cannot read {folder.config}: {error}") from error
-    return replace(args, num_seeds=config.get("num_seeds", 1))
+        stored["runs_dir"] = Path(str(config["runs_dir"]))
+        args = args_class(**stored)
+        replace(args, num_seeds=1).validate()
+    return args
 
 
 def resumed_args(given: ArgsT, agent: str) -> tuple[ArgsT, list[RunFolder]]:

@@ -39,7 +39,7 @@ class EnvBatch:
             self._envs = ControlAffineVectorEnv(plain_system(problem.env), count)
         except NotPlainError:
             self._envs = gym.vector.SyncVectorEnv(
-                [lambda row=row: _Guard(problem.make_env(), row) for row in range(count)]  # type: ignore[misc]
+                [lambda row=row: _Guard(problem.make_env(), row) for row in range(count)]
             )
 
     def reset(self) -> Tensor:
@@ -82,10 +82,10 @@ class EnvBatch:
 
     def _states(self, observations: NDArray[Any]) -> Tensor:
         by_seed = observations.reshape(len(self._seeds), self._copies, -1)
-        return self._tensor(by_seed[..., : self._problem.sizes.state_dim])
+        return self._tensor(by_seed[..., : self._problem.sizes.state_dim])  # without any time
 
     def _tensor(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(array).to(self._device, torch.float32)
+        return torch.as_tensor(array, dtype=torch.float32, device=self._device)
 
 
 class _Guard(gym.Wrapper[Any, Any, Any, Any]):

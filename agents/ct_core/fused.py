@@ -2,7 +2,6 @@
 
 import copy
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -59,11 +58,8 @@ class FusedLayer:
 
 def _floats(tensor: Tensor | None) -> Floats:
     assert tensor is not None
-    return np.ascontiguousarray(tensor.numpy(force=True), np.float32)
-
-
-def set_threads(threads: int) -> None:
-    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+    detached = tensor.detach() if tensor.requires_grad else tensor
+    return np.ascontiguousarray(detached.numpy(), np.float32)
 
 
 def difference_from_kernels(network: Network, input_dim: int) -> str | None:

@@ -14,7 +14,8 @@ Indices into the units are unsigned, since Numba's check for negative ones block
 Everything compiled is in this one file, as Numba's cache notices no edit in another.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numba import njit, prange
@@ -22,16 +23,12 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 Unrolled = tuple[int, ...] | None
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 TILE = 512  # hidden units
 BLOCK = 8  # points
 GROUP = 8  # rows of weights that a matrix product reads at once
 
-# Without "arcp": a true division has a unit of its own, and leaves the multipliers free.
-_OPTIONS: dict[str, Any] = {
-    "fastmath": {"contract", "reassoc", "nnan", "nsz"},
-    "error_model": "numpy",
-}
 _ZERO, _ONE, _TWO = np.float32(0), np.float32(1), np.float32(2)
 
 # tanh(u) ~ u P(u^2) / Q(u^2): a minimax fit of the relative error on [0, 7.5].
@@ -40,12 +37,18 @@ _Q = tuple(np.array([0.46302125804, 2.4005997009e-2, 2.4537731134e-4, 2.62937563
 _LARGEST_SQUARE = np.float32(7.5**2)
 
 
+def _compiled(**options: bool) -> Callable[[Function], Function]:
+    # Without "arcp": a true division has a unit of its own, and leaves the multipliers free.
+    fastmath = {"contract", "reassoc", "nnan", "nsz"}
+    return cast(Any, njit)(fastmath=fastmath, error_model="numpy", **options)  # type: ignore[no-any-return]
+
+
 def unrolled_for(inputs: int, outputs: int) -> Unrolled:
     """Which path a layer takes. The narrow one computes tanh anew for each output."""
     return (0,) * inputs if inputs <= 4 and outputs <= 2 else None
 
 
-@njit(**_OPTIONS)
+@_compiled()
 def tanh(u: np.float32) -> np.float32:
     """Within 7e-7 of tanh, and exactly +-1 beyond 7.6. A call to libm would not vectorise."""
     z = min(u * u, _LARGEST_SQUARE)
@@ -55,13 +58,13 @@ def tanh(u: np.float32) -> np.float32:
     return max(min(ratio, _ONE), -_ONE)
 
 
-@njit(**_OPTIONS)
+@_compiled()
 def _unit(u: np.float32, v: np.float32) -> np.float32:
     h = tanh(u)
     return np.float32(h + v * (_ONE - h * h))
 
 
-@njit(**_OPTIONS)
+@_compiled()
 def _unit_and_rate(
     u: np.float32, v: np.float32, du: np.float32, dv: np.float32
 ) -> tuple[np.float32, np.float32]:
@@ -71,7 +74,7 @@ def _unit_and_rate(
     return h + v * slope, slope * (du + dv - _TWO * h * v * du)
 
 
-@njit(**_OPTIONS)
+@_compiled()
 def _multiply(x: Floats, weights: Floats, first: int, count: int, out: Floats) -> None:
     """out[p, :count] = x[p] @ weights[:, first : first + count]."""
     grouped = len(weights) - len(weights) % GROUP
@@ -91,7 +94,7 @@ def _multiply(x: Floats, weights: Floats, first: int, count: int, out: Floats) -
                 out[p, k] += x[p, row] * weights[row, first + k]
 
 
-@njit(**_OPTIONS)
+@_compiled()
 def _add_readout(hidden: Floats, head: Floats, first: int, count: int, out: Floats) -> None:
     """out[p] += head[:, first : first + count] @ hidden[p, :count]."""
     for j in range(len(head)):
@@ -102,12 +105,12 @@ def _add_readout(hidden: Floats, head: Floats, first: int, count: int, out: Floa
             out[p, j] += total
 
 
-@njit(**_OPTIONS)
+@_compiled()
 def _tile(start: int, width: int) -> tuple[Any, Any]:
     return np.uint64(start), np.uint64(min(TILE, width - start))
 
 
-@njit(**_OPTIONS)
+@_compiled()
 def _output(x: Floats, W: Floats, D: Floats, C: Floats, unrolled: Unrolled, out: Floats) -> None:
     if unrolled is None:
         us, vs = np.empty((BLOCK, TILE), np.float32), np.empty((BLOCK, TILE), np.float32)
@@ -135,7 +138,7 @@ def _output(x: Floats, W: Floats, D: Floats, C: Floats, unrolled: Unrolled, out:
                     out[p, j] += total
 
 
-@njit(**_OPTIONS)
+@_compiled()
 def _output_and_derivative(
     x: Floats,
     direction: Floats,
@@ -179,7 +182,7 @@ def _output_and_derivative(
                     rate[p, j] += total_rate
 
 
-@njit(**_OPTIONS)
+@_compiled()
 def _weight_gradient(
     x: Floats, coefficients: Floats, W: Floats, C: Floats, unrolled: Unrolled, out: Floats
 ) -> None:
@@ -210,7 +213,7 @@ def _weight_gradient(
                             out[i, first + k] += x[p, i] * share
 
 
-@njit(**_OPTIONS)
+@_compiled()
 def _add_outer(x: Floats, signal: Floats, first: int, count: int, out: Floats) -> None:
     """out[:, first : first + count] += x' @ signal[:, :count]."""
     for i in range(len(out)):
@@ -226,14 +229,14 @@ def _add_outer(x: Floats, signal: Floats, first: int, count: int, out: Floats) -
                     out[i, first + k] += x[p, i] * signal[p, k]
 
 
-@njit(parallel=True, cache=True, **_OPTIONS)
+@_compiled(parallel=True, cache=True)
 def output(x: Floats, W: Floats, D: Floats, C: Floats, unrolled: Unrolled, out: Floats) -> None:
     """Write f(x) into `out`, zeros of shape (seeds, points, outputs)."""
     for seed in prange(len(x)):
         _output(x[seed], W[seed], D[seed], C[seed], unrolled, out[seed])
 
 
-@njit(parallel=True, cache=True, **_OPTIONS)
+@_compiled(parallel=True, cache=True)
 def output_and_derivative(
     x: Floats,
     direction: Floats,
@@ -251,7 +254,7 @@ def output_and_derivative(
         )
 
 
-@njit(parallel=True, cache=True, **_OPTIONS)
+@_compiled(parallel=True, cache=True)
 def weight_gradient(
     x: Floats, coefficients: Floats, W: Floats, C: Floats, unrolled: Unrolled, out: Floats
 ) -> None:

@@ -38,7 +38,7 @@ def load_policy(
 def load_critic(
     run_folder: str | PathLike[str], agent_file: str | PathLike[str] | None = None
 ) -> StateFunction:
-    """The checkpoint's critic as critic(s, t): (N, d) -> (N,). The arguments are `load_policy`'s."""
+    """The checkpoint's critic as critic(s, t): (N, d) -> (N,). See `load_policy`."""
     values = _load("critic", Path(run_folder), agent_file)
     return lambda s, t: values(s, t)[:, 0]
 

@@ -12,7 +12,7 @@ from gymnasium.envs.registration import EnvSpec, _find_spec, load_env_creator
 
 import custom_envs
 from ct_core.args import CommonArgs, flag
-from ct_core.errors import BadInputError
+from ct_core.errors import BadInputError, as_bad_input
 from ct_core.network import Sizes
 
 ENV_FLAGS = {
@@ -62,10 +62,8 @@ def make_problem(args: CommonArgs) -> Problem:
         env = gym.make(spec, **keywords)
     except (ValueError, TypeError, gym.error.Error) as error:
         raise BadInputError(f"{culprits}: {error}") from error
-    try:
+    with as_bad_input(f"--env-id {args.env_id}"):
         sizes, dt, steps = _measure(env)
-    except ValueError as error:
-        raise BadInputError(f"--env-id {args.env_id}: {error}") from error
 
     resolved = defaults | spec.kwargs | keywords
     resolved |= {name: size for name, size in sizes._asdict().items() if name in resolved}

@@ -1,13 +1,13 @@
 """The settings of the whole process that a run changes, and puts back."""
 
 import contextlib
-import os
 import signal
 import sys
 import threading
 import time
 from collections.abc import Iterator
 
+import numba
 import torch
 
 
@@ -36,15 +36,18 @@ def stop_requests() -> Iterator[threading.Event]:
 
 
 @contextlib.contextmanager
-def torch_threads(limit: int | None) -> Iterator[int]:
-    """Give torch `limit` threads, at most one per core; None leaves its own choice."""
-    before = torch.get_num_threads()
-    threads = before if limit is None else min(limit, os.cpu_count() or 1)
-    torch.set_num_threads(threads)
+def thread_limit(limit: int | None) -> Iterator[None]:
+    """Give torch and Numba `limit` threads, at most one per core; None leaves torch's choice."""
+    # In this order: Numba's first call resets the OpenMP runtime that it shares with torch.
+    torch_before, numba_before = torch.get_num_threads(), numba.get_num_threads()
+    threads = min(limit or torch_before, numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
     try:
-        yield threads
+        numba.set_num_threads(threads)
+        torch.set_num_threads(threads)
+        yield
     finally:
-        torch.set_num_threads(before)
+        numba.set_num_threads(numba_before)
+        torch.set_num_threads(torch_before)
 
 
 def allow_open_files(count: int) -> None:

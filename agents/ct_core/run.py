@@ -16,7 +16,7 @@ from ct_core import config, process, report
 from ct_core.config import ArgsT
 from ct_core.dashboards import log_in_to_wandb
 from ct_core.env_batch import EnvBatch
-from ct_core.errors import BadInputError, StorageError
+from ct_core.errors import BadInputError, StorageError, as_bad_input
 from ct_core.network import Network, Sizes
 from ct_core.problem import make_problem
 from ct_core.run_folder import RunFolder
@@ -150,7 +150,6 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
         self._save_members()
         self._draw_progress()
         self._progress.stop()
-        self._batch.close()
         for log in self._logs:
             if log.summary is None and (self._stop.is_set() or log.update < self.args.updates):
                 self._conclude(log, "interrupted")
@@ -168,11 +167,9 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
 
     def _prepare(self) -> list[RunFolder]:
         """Check all that can be checked before a file is written. Returns the folders to resume."""
-        args, folders = self.args, []
-        try:
+        args, folders = self.args, list[RunFolder]()
+        with as_bad_input():
             args.validate()
-        except ValueError as error:
-            raise BadInputError(str(error)) from None
         if args.cuda and not torch.cuda.is_available():
             raise BadInputError("--cuda: torch finds no CUDA device")
         if args.resume is not None:
@@ -184,8 +181,8 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
         self._cleanup.callback(self._problem.env.close)
         self.args = args = args.with_defaults(self._problem.sizes)
         self._total_episodes = args.updates * args.episodes_per_update
-        threads = self._cleanup.enter_context(process.torch_threads(args.threads))
-        self._batch = SeedBatch(self._agent, args, self._problem, self._classes, threads)
+        self._cleanup.enter_context(process.thread_limit(args.threads))
+        self._batch = SeedBatch(self._agent, args, self._problem, self._classes)
         self._cleanup.callback(self._batch.close)
         self._scorer = Scorer(self._problem, args.beta, args.eval_episodes)
         if self._scorer.why_no_oracle:

@@ -14,7 +14,7 @@ from typing import Any, Self
 import torch
 
 from ct_core.checkpoint import Checkpoint
-from ct_core.errors import BadInputError, StorageError
+from ct_core.errors import BadInputError, StorageError, as_bad_input
 
 # Of the whole folder. config.json carries it for metrics.csv too.
 FORMAT_VERSION = 1
@@ -142,11 +142,10 @@ def _writing(file: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def _reading(file: Path) -> Iterator[None]:
     try:
-        yield
+        with as_bad_input(f"cannot read {file}"):
+            yield
     except OSError as error:
         raise BadInputError(f"cannot read {file}: {error.strerror}") from error
-    except ValueError as error:
-        raise BadInputError(f"cannot read {file}: {error}") from error
 
 
 def _of_known_format(content: object) -> dict[str, Any]:

@@ -97,7 +97,7 @@ class Scorer:
     def _luck(self, seed: int) -> np.ndarray | float:
         """What each episode's noise adds to the optimal policy's return: a control variate.
 
-        Its mean is zero, so subtracting it biases nothing, and a good policy shares nearly all of it.
+        Its mean is zero, so subtracting it adds no bias, and a good policy shares nearly all of it.
         """
         if self.oracle is None or not self.oracle.exact:
             return 0.0

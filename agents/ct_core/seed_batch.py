@@ -4,9 +4,10 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numba
 import torch
 
-from ct_core import checkpoint
+from ct_core import checkpoint, fused
 from ct_core.args import CommonArgs
 from ct_core.env_batch import EnvBatch
 from ct_core.errors import BadInputError
@@ -33,11 +34,10 @@ class SeedBatch:
         args: CommonArgs,
         problem: Problem,
         classes: Mapping[str, NetworkClass],
-        threads: int,
     ) -> None:
         _check_size(args, problem)
         self._agent, self._args, self._problem, self._classes = agent, args, problem, classes
-        self._threads = threads
+        self._threads = numba.get_num_threads()
         self._device = torch.device("cuda" if args.cuda else "cpu")
         self.members: list[SeedLog] = []
         # One seed on the CPU and the torch backend: checkpoints go in and out through these.
@@ -54,7 +54,8 @@ class SeedBatch:
         seeds = [member.seed for member in members]
         self.envs = EnvBatch(self._problem, seeds, self._args.episodes_per_update, self._device)
         self.members = list(members)
-        self._limit_kernel_threads(len(members))
+        # Seeds are all that the kernels share out, and an idle thread would spin.
+        numba.set_num_threads(min(self._threads, len(members)))
 
     def save_initial(self, log: SeedLog) -> None:
         self._write(log, self._initial_networks(log.seed))
@@ -76,14 +77,13 @@ class SeedBatch:
         return int(stored["update"])
 
     def stored_policy(self, log: SeedLog) -> StateFunction:
-        """A seed's checkpointed actor, on this batch's backend."""
+        """A seed's checkpointed actor, on this batch's backend. It becomes the only member."""
         self.regroup([log])
         return as_function(self.networks["actor"], self._problem.sizes.state_dim, self._device)
 
     def close(self) -> None:
         if self.members:
             self.envs.close()
-            self.members = []
 
     def _states_of(self, log: SeedLog) -> dict[str, Any]:
         if log not in self.members:
@@ -108,9 +108,7 @@ class SeedBatch:
     def _choose_backend(self) -> str:
         if self._args.cuda or self._args.backend == "torch":
             return "torch"
-        from ct_core import fused  # only here: Numba is slow to import
 
-        fused.set_threads(1)
         state = torch.zeros(1, 1, self._problem.sizes.state_dim, device="cpu")
         for network in self._single.values():
             input_dim = network.inputs(state, state[..., 0]).shape[-1]
@@ -122,12 +120,6 @@ class SeedBatch:
         for network in self.networks.values():
             network.fused = fused.FusedLayer(network)
         return "fused"
-
-    def _limit_kernel_threads(self, seeds: int) -> None:
-        if self.backend == "fused":
-            from ct_core import fused
-
-            fused.set_threads(min(self._threads, seeds))
 
 
 def _check_size(args: CommonArgs, problem: Problem) -> None:

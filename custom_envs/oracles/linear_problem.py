@@ -17,7 +17,7 @@ Indices = NDArray[np.intp]
 
 @dataclass(frozen=True, eq=False)
 class LinearProblem:
-    """Minimise the discounted sum of s'Qs + a'Ra, where s' = F s + G a + N(0, W), |a_j| <= u_max."""
+    """Minimise the discounted sum of s'Qs + a'Ra, for s -> F s + G a + N(0, W), |a_j| <= u_max."""
 
     F: Array
     G: Array

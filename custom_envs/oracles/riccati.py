@@ -72,7 +72,7 @@ class RiccatiSolution:
 
 
 def _solve_semidefinite(matrix: Array, right: Array) -> Array:
-    """A solution of `matrix` x = `right`; scaled first, so that the actions' units do not matter."""
+    """A solution of `matrix` x = `right`, scaled first so that the actions' units cancel."""
     scale = np.sqrt(np.maximum(np.diag(matrix), 0))[:, None]
     scale[scale == 0] = 1
     solution = np.linalg.lstsq(matrix / scale / scale.T, right / scale, rcond=1e-12)[0]

@@ -101,7 +101,7 @@ def _graded_grid(problem: LinearProblem, spacing: float) -> Array:
     push = abs(problem.G.item()) * problem.u_max
     spread = problem.x0_std.item() + math.sqrt(problem.W.item() * problem.steps)
     reach = abs(problem.x0_mean.item()) + 9 * spread + push * problem.steps
-    return push * np.sinh(np.arange(0, math.asinh(1000 * reach / push) + spacing, spacing))
+    return np.asarray(push * np.sinh(np.arange(0, math.asinh(1e3 * reach / push), spacing)))
 
 
 def _interpolate(grid: Array, table: Array, points: Array) -> Array:

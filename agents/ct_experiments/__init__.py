@@ -1,0 +1,1 @@
+"""The importable code behind the commands in scripts/."""

@@ -1,0 +1,163 @@
+"""The measurements that docs/performance.md and docs/ct_ac_linearized.md quote."""
+
+import platform
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from ct_ac_linearized import Args
+from ct_core import Summary
+from ct_core.errors import as_bad_input
+from ct_experiments.measurement import Measurement, measure
+from custom_envs import checks
+
+Rows = Iterator[Sequence[str]]  # the first row is the header
+Suite = Literal["speed", "scaling", "figure5", "limits"]
+
+
+@dataclass
+class Benchmark:
+    """Measure Algorithm 1, and print Markdown tables. Each run has a process of its own."""
+
+    suites: tuple[Suite, ...] = ("speed", "scaling")
+    """speed: both backends and the baseline; scaling: ten times the width, seeds and steps;
+    figure5: scores for d = 1, 2, 8, 32; limits: where the printed rule fails, and its readings"""
+    width: int = 4096
+    """the usual width"""
+    num_seeds: int = 20
+    """the usual number of seeds"""
+    episodes: int = 200
+    """episodes per seed in a timed run"""
+    repeats: int = 3
+    """timed runs of each case, taken in turns; the median counts"""
+
+    def run(self) -> None:
+        with as_bad_input():
+            self._timed_args().validate()
+            checks.integer("--repeats", self.repeats, 1)
+        console = Console(width=120)
+        console.out(f"{platform.platform()}, Python {platform.python_version()}", highlight=False)
+        for name in self.suites:
+            suite: Callable[[], Rows] = getattr(self, name)
+            with Console(stderr=True).status(f"measuring {name}"):
+                header, *rows = suite()
+            table = Table(*header, box=box.MARKDOWN, title=name)
+            for row in rows:
+                table.add_row(*row)
+            console.print(table)
+
+    def speed(self) -> Rows:
+        yield "d", "implementation", "seeds", "threads", "ms / seed-episode", "speed-up", "peak MB"
+        for d in (1, 32):
+            usual = replace(self._timed_args(), data_dim=d)
+            # The slow cases get fewer episodes, so that each takes a few seconds.
+            brief = replace(usual, episodes=max(1, self.episodes // 10))
+            fused = usual if d == 1 else brief
+            cases = [
+                ("baseline", replace(usual, num_seeds=1)),
+                ("torch", replace(brief, backend="torch")),
+                ("fused", replace(usual, num_seeds=1)),
+                ("fused", fused),
+                ("fused", replace(fused, threads=2)),
+            ]
+            results = self._medians(cases)
+            for (name, args), result in zip(cases, results, strict=True):
+                yield (
+                    *map(str, (d, name, args.num_seeds, args.threads)),
+                    f"{result.milliseconds:.3g}",
+                    f"{results[0].milliseconds / result.milliseconds:.1f}",
+                    f"{result.megabytes:.0f}",
+                )
+
+    def scaling(self) -> Rows:
+        yield "case", "ms / update", "time ratio", "peak MB", "memory ratio"
+        usual = replace(self._timed_args(), episodes=max(1, self.episodes // 4))
+        cases = {
+            "usual": usual,
+            "10 x width": replace(usual, width=10 * self.width),
+            "10 x seeds": replace(usual, num_seeds=10 * self.num_seeds),
+            "10 x steps": replace(usual, dt=0.002),
+            "256 x width, one seed": replace(usual, width=256 * self.width, num_seeds=1),
+        }
+        results = self._medians([("fused", args) for args in cases.values()])
+        first = results[0]
+        for (name, args), result in zip(cases.items(), results, strict=True):
+            per_update = result.milliseconds * args.num_seeds
+            yield (
+                name,
+                f"{per_update:.3g}",
+                f"{per_update / (first.milliseconds * usual.num_seeds):.2f}",
+                f"{result.megabytes:.0f}",
+                f"{result.megabytes / first.megabytes:.2f}",
+            )
+
+    def figure5(self) -> Rows:
+        yield from self._outcomes({f"d = {d}": {"data_dim": d} for d in (1, 2, 8, 32)})
+
+    def limits(self) -> Rows:
+        default_episodes = round(20 * self.width**0.5)
+        yield from self._outcomes(
+            {
+                "defaults": {},
+                "B = -1": {"env_kwargs": {"B": -1}},
+                "s0 = -1": {"env_kwargs": {"x0_mean": -1}},
+                "4 x the episodes": {"episodes": 4 * default_episodes},
+                "--alpha-critic 0": {"alpha_critic": 0.0},
+                "--time-derivative path": {"time_derivative": "path"},
+                "--scaling listing2": {"scaling": "listing2"},
+                "--network canonical": {"network": "canonical"},
+            }
+        )
+
+    def _outcomes(self, cases: dict[str, dict[str, Any]]) -> Rows:
+        """Train to the end with the default rule, and summarise the seeds that finish."""
+        yield "case", "finished", "median return", "optimum", "median score", "lowest score"
+        for name, flags in cases.items():
+            summaries = measure(Args(width=self.width, num_seeds=self.num_seeds, **flags)).summaries
+            done = [summary for summary in summaries if summary["status"] == "finished"]
+            yield (
+                name,
+                f"{len(done)} of {len(summaries)}",
+                _statistic(statistics.median, done, "return"),
+                _statistic(statistics.median, summaries, "optimal_return"),
+                _statistic(statistics.median, done, "score"),
+                _statistic(min, done, "score"),
+            )
+
+    def _timed_args(self) -> Args:
+        return Args(
+            width=self.width,
+            num_seeds=self.num_seeds,
+            episodes=self.episodes,
+            threads=1,
+            backend="fused",
+            eval_episodes=2,
+        )
+
+    def _medians(self, cases: Sequence[tuple[str, Args]]) -> list[Measurement]:
+        """Taking the cases in turns spreads a change in the machine's load over all of them."""
+        rounds = [
+            [measure(args, baseline=name == "baseline") for name, args in cases]
+            for _ in range(self.repeats)
+        ]
+        return [
+            Measurement(
+                statistics.median(run.milliseconds for run in runs),
+                statistics.median(run.megabytes for run in runs),
+                runs[0].summaries,
+            )
+            for runs in zip(*rounds, strict=True)
+        ]
+
+
+def _statistic(
+    reduce: Callable[[list[Any]], float],
+    summaries: Sequence[Summary],
+    key: Literal["return", "optimal_return", "score"],
+) -> str:
+    return f"{reduce([summary[key] for summary in summaries]):.5g}" if summaries else "-"
