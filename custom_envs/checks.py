@@ -1,5 +1,6 @@
 """Turn what a user passed into numbers and matrices, or raise a ValueError that names it."""
 
+import contextlib
 import math
 from numbers import Integral, Real
 
@@ -16,9 +17,10 @@ def number(name: str, value: object, *, positive: bool = False, finite: bool = T
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value.item()
     if isinstance(value, Real) and not isinstance(value, bool):
-        result = float(value)
-        if (result > 0 if positive else result >= 0) and not (finite and math.isinf(result)):
-            return result
+        with contextlib.suppress(OverflowError):  # an integer beyond any float
+            result = float(value)
+            if (result > 0 if positive else result >= 0) and not (finite and math.isinf(result)):
+                return result
     kind = "a finite number" if finite else "a number"
     raise ValueError(f"{name} must be {kind} {'> 0' if positive else '>= 0'}, got {_brief(value)}")
 

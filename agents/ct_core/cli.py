@@ -51,7 +51,8 @@ def parse_flags(args_class: type[ArgsT], argv: Sequence[str] | None = None) -> A
                 raise
     # The box has a title, then the cause, then hints, with rules between them.
     _, _, box = Text.from_ansi(complaint.getvalue()).plain.partition("\n")
-    cause, _, hints = box.replace("│", " ").partition("──")
-    guess = re.search(r"Perhaps you meant:\s*(--[\w-]+)", hints)
+    box = box.replace("│", " ")
+    cause = next((part for part in re.split(r"[─-]{8,}", box) if part.strip()), "bad flags")
+    guess = re.search(r"Perhaps you meant:\s*(--[\w-]+)", box)
     cause = " ".join(cause.partition("Got errors:")[0].split())
     raise BadInputError(f"{cause} (did you mean {guess[1]}?)" if guess else cause)

@@ -65,10 +65,12 @@ class EnvBatch:
         observations, rewards, terminated, truncated, info = self._envs.step(flat)
         self._rewards[:, self._step] = rewards
         self._step += 1
-        if self._step < self._problem.steps and np.count_nonzero(terminated | truncated):
+        last = self._step == self._problem.steps
+        if np.count_nonzero(terminated | truncated) != (len(flat) if last else 0):
+            fault = "goes on beyond" if last else f"ended after {self._step} of"
             raise BadInputError(
-                f"--env-id {self._problem.spec.id}: an episode ended after {self._step} of its "
-                f"T / dt = {self._problem.steps} steps, and the agent learns from whole episodes"
+                f"--env-id {self._problem.spec.id}: an episode {fault} its T / dt = "
+                f"{self._problem.steps} steps, and the agent learns from whole episodes"
             )
         return self._states(observations), self._tensor(rewards.reshape(-1, self._copies)), info
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 State = Mapping[str, Tensor]
 
 # The torch backend takes the points in chunks, so that seeds x points x width stays below this.
-CHUNK_UNITS = {"cpu": 2**20, "cuda": 2**26}
+CHUNK_UNITS = {"cpu": 2**19, "cuda": 2**26}
 
 
 class Sizes(NamedTuple):

@@ -64,6 +64,8 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
             folders = self._prepare()
             self._stop = self._cleanup.enter_context(process.stop_requests())
             self._open_logs(folders)
+            if due := self._due():
+                self._batch.regroup(due)
             self._progress = self._cleanup.enter_context(report.progress_bar())
             self._bar = self._progress.add_task("episodes", total=self._total_episodes, note="")
             self._flushed_at = self._saved_at = self._drawn_at = self._clock = time.perf_counter()
@@ -147,6 +149,9 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
 
         `if_worse_than_zero` is printed if a policy does worse than no action at all.
         """
+        for member in self._batch.members:
+            member.flush()
+        self._seconds = time.perf_counter() - self._clock
         self._save_members()
         self._draw_progress()
         self._progress.stop()

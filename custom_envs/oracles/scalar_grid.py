@@ -27,7 +27,7 @@ def solve_on_grid(problem: LinearProblem) -> "GridSolution":
     """Halve the cells, and double the quadrature nodes, until the optimal cost settles."""
     # Without noise the optimum can be zero, which no relative tolerance would accept.
     start = problem.x0_mean.item() ** 2 + problem.x0_std.item() ** 2
-    negligible = 1e-7 * (problem.Q.item() + problem.Qf.item()) * start
+    negligible = 0.0 if problem.W.item() else 1e-8 * (problem.Q + problem.Qf).item() * start
     previous = math.inf
     for refinement in REFINEMENTS:
         solution = GridSolution(problem, refinement)

@@ -1,0 +1,108 @@
+import numba
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ct_ac_linearized import Actor, Args
+from ct_core import Sizes, kernels
+from ct_core.fused import FusedLayer, difference_from_kernels
+
+
+def test_the_rational_tanh_is_within_its_stated_error():
+    @numba.njit
+    def apply(points):
+        return np.array([kernels.tanh(point) for point in points])
+
+    half = np.concat([np.linspace(0, 12, 1_000_001), np.geomspace(1e-30, 3e38, 10_000)])
+    points = np.concat([half, -half]).astype(np.float32)
+    values, exact = apply(points), np.tanh(points.astype(np.float64))
+    assert values.dtype == np.float32
+    assert (np.abs(values - exact) <= 7e-7 * np.abs(exact)).all()
+    assert np.abs(values).max() == 1
+    assert (np.abs(values[np.abs(points) > 7.6]) == 1).all()  # so that tanh' is exactly 0 there
+
+
+@given(
+    shape=st.sampled_from([(1, 1), (2, 1), (2, 2), (1, 3), (5, 1), (8, 8), (19, 11)]),
+    width=st.sampled_from([1, 17, 512, 1100]),
+    points=st.sampled_from([1, 8, 19]),
+    seeds=st.integers(1, 3),
+    scale=st.sampled_from([0.0, 1e-3, 1.0, 50.0]),
+)
+def test_the_kernels_match_autograd_in_float64(shape, width, points, seeds, scale):
+    torch.manual_seed(0)
+    network = Actor(Args(width=width), Sizes(*shape), range(seeds))
+    network.displacement.data.normal_()
+    x, direction = scale * torch.randn(seeds, points, shape[0]), torch.randn(shape[0])
+    coefficients = torch.randn(seeds, points, shape[1])
+    fused = FusedLayer(network)
+    actual = [
+        fused.output(x),
+        *fused.output_and_derivative(x, direction),
+        fused.weight_gradient(x, coefficients),
+    ]
+
+    network.double()
+    output, rate = torch.autograd.functional.jvp(
+        network, x.double(), direction.expand_as(x).double()
+    )
+    (gradient,) = torch.autograd.grad(network(x.double()), network.displacement, coefficients)
+    tolerance = 2e-5 * shape[0] * (1 + scale) ** 1.5
+    for result, expected in zip(actual, [output, output, rate, gradient], strict=True):
+        torch.testing.assert_close(result.double(), expected, rtol=0, atol=tolerance)
+
+
+def test_a_seeds_result_depends_on_neither_its_neighbours_nor_the_threads():
+    batch, alone = (Actor(Args(width=777), Sizes(2, 2), seeds) for seeds in ([4, 5, 6], [6]))
+    x = torch.randn(3, 9, 2)
+    together = FusedLayer(batch).output(x)[2:], FusedLayer(batch).weight_gradient(x, x)[2:]
+    threads = numba.get_num_threads()
+    numba.set_num_threads(1)
+    apart = FusedLayer(alone).output(x[2:]), FusedLayer(alone).weight_gradient(x[2:], x[2:])
+    numba.set_num_threads(threads)
+    assert all(map(torch.equal, together, apart))
+
+
+def test_a_nan_is_never_clamped_away():
+    network = Actor(Args(width=64), Sizes(1, 1), [0])
+    assert FusedLayer(network).output(torch.full((1, 1, 1), torch.nan)).isnan().all()
+    network.displacement.data[0, 0, 5] = torch.nan
+    assert FusedLayer(network).output(torch.ones(1, 1, 1)).isnan().all()
+
+
+def test_inputs_of_the_wrong_shape_never_reach_the_kernels():
+    with pytest.raises(ValueError, match=r"x must be \(2, points, 1\)"):
+        FusedLayer(Actor(Args(width=8), Sizes(1, 1), [0, 1])).output(torch.ones(3, 4, 1))
+
+
+@pytest.mark.parametrize("width", [1, 3, 4096, 70_001])
+@pytest.mark.parametrize("d", [1, 32])
+@pytest.mark.parametrize("scaling", ["section5", "listing2"])
+def test_the_agents_own_layer_passes_the_comparison(width, d, scaling):
+    network = Actor(Args(width=width, scaling=scaling), Sizes(d, d), [0])
+    assert difference_from_kernels(network, d) is None
+    assert not network.displacement.any()
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("torch.tanh", "torch.erf"),
+        ("hidden + first_order", "hidden + 0.99 * first_order"),  # invisible while D = 0
+        ("hidden + first_order", "hidden.detach() + first_order"),  # seen in the derivative alone
+        ("hidden + first_order", "hidden + first_order.detach() + 0 * change"),
+        ("        return output", "        return output.clamp(-20, 20)"),
+        ("        return output", "        return output + 0.01"),
+        ("        return output", "        return output[..., :1]"),
+        ("activation = torch.tanh", "activation, x = torch.tanh, x.clamp(-10, 10)"),
+        ("/ math.sqrt(self.width)\n        return output", "/ self.width\n        return output"),
+        ('self.register_buffer("head", head)', "self.head = nn.Parameter(head)"),
+        ("self.displacement", "self.shift"),
+    ],
+)
+def test_an_edit_to_the_layer_is_noticed(edited_agent, old, new):
+    agent = edited_agent(old, new)
+    network = agent.Actor(agent.Args(width=4096), Sizes(2, 2), [0])
+    assert "Actor" in difference_from_kernels(network, 2)

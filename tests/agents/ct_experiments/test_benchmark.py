@@ -1,0 +1,55 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from ct_ac_linearized import Args
+from ct_core.seeding import episode_seed
+from ct_experiments import benchmark, measurement
+from ct_experiments.baseline import Baseline
+
+
+@pytest.mark.parametrize("d", [1, 2])
+def test_the_baseline_does_the_agents_work(train, read_metrics, read_weights, tmp_path, d):
+    folder = train(data_dim=d, episodes=6)[0].folder
+    weights, baseline = read_weights(folder), Baseline(Args(width=64, data_dim=d), tmp_path / "log")
+    networks = {"actor": baseline.actor, "critic": baseline.critic}
+    for role, network in networks.items():
+        network.frozen.weight.copy_(weights[f"{role}.first_layer"][0].T)
+        network.head.weight.copy_(weights[f"{role}.head"][0])
+
+    returns = [baseline.train_episode(episode_seed(1, update, 0)) for update in range(6)]
+    baseline.writer.close()
+    assert returns == pytest.approx([row["episodic_return"] for row in read_metrics(folder)], 1e-4)
+    for role, network in networks.items():
+        expected = weights[f"{role}.displacement"][0].T
+        torch.testing.assert_close(network.displacement.weight.data, expected, rtol=1e-3, atol=1e-5)
+
+
+def test_a_measurement_reports_its_own_process():
+    args = Args(width=16, episodes=5, num_seeds=2, eval_episodes=2)
+    result = measurement.measure(args)
+    seconds = result.summaries[0]["train_seconds"]
+    assert result.milliseconds == pytest.approx(1000 * seconds / 10)
+    assert result.megabytes > 50  # torch alone is larger; a wrong unit would be off by 1,000
+
+
+def test_every_suite_prints_a_table_of_what_it_measured(monkeypatch, capsys):
+    def measure_in_this_process(args, baseline=False):
+        return measurement._measure_here(replace(args, episodes=1, eval_episodes=2), baseline)
+
+    monkeypatch.setattr(benchmark, "measure", measure_in_this_process)
+    threads = torch.get_num_threads()
+    suites = ("speed", "scaling", "figure5", "limits")
+    benchmark.Benchmark(suites, width=4, num_seeds=2, repeats=1).run()
+    torch.set_num_threads(threads)
+
+    lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+    baseline, *others = (row for row in rows if row[0] == "1")
+    assert [row[1] for row in others] == ["torch", "fused", "fused", "fused"]
+    for row in others:
+        assert float(row[5]) == pytest.approx(float(baseline[4]) / float(row[4]), 0.02, 0.06)
+    by_name = {row[0]: row for row in rows}
+    assert {"10 x width", "10 x seeds", "10 x steps", "B = -1"} < by_name.keys()
+    assert float(by_name["d = 8"][3]) == pytest.approx(8 * -13.93, rel=1e-3)

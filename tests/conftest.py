@@ -1,0 +1,134 @@
+import csv
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import custom_envs  # noqa: F401  (registers the envs)
+
+settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="session")
+def root():
+    return ROOT
+
+
+@pytest.fixture(scope="session")
+def agent_file():
+    return ROOT / "agents" / "ct_ac_linearized.py"
+
+
+@pytest.fixture
+def small_args(tmp_path):
+    """Makes the flags of a run that takes a fraction of a second."""
+    from ct_ac_linearized import Args
+
+    def make(**flags):
+        small = {"width": 64, "episodes": 3, "eval_episodes": 8, "runs_dir": tmp_path / "runs"}
+        return Args(**small | flags)
+
+    return make
+
+
+@pytest.fixture
+def train(small_args):
+    """Trains a small run in this process."""
+    import ct_ac_linearized
+
+    return lambda **flags: ct_ac_linearized.train(small_args(**flags))
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs the agent's command line in this process, from `tmp_path`: (status, stdout, stderr)."""
+    import ct_ac_linearized
+    import ct_core
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(*flags, agent=ct_ac_linearized):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            ct_core.main(agent.Args, agent.train, [str(flag) for flag in flags])
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def start_process(tmp_path, agent_file):
+    """Starts the agent as users do, from `tmp_path`. No process outlives its test."""
+    started = []
+
+    def start(*flags, env=None, **options):
+        process = subprocess.Popen(
+            [sys.executable, agent_file, *map(str, flags)],
+            cwd=tmp_path,
+            env=os.environ | (env or {}),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            **options,
+        )
+        started.append(process)
+        return process
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+@pytest.fixture
+def edited_agent(tmp_path, agent_file):
+    """Copies the agent file with some text replaced, and imports the copy."""
+    from ct_core.loading import _import_file
+
+    def edit(old, new, name="my_agent"):
+        source = agent_file.read_text()
+        assert old in source
+        copy = tmp_path / f"{name}.py"
+        copy.write_text(source.replace(old, new))
+        return _import_file(copy)
+
+    return edit
+
+
+@pytest.fixture(scope="session")
+def read_metrics():
+    def read(folder):
+        with (folder / "metrics.csv").open() as stream:
+            return [{key: float(x) for key, x in row.items()} for row in csv.DictReader(stream)]
+
+    return read
+
+
+@pytest.fixture(scope="session")
+def read_events():
+    """Reads a folder with TensorBoard's own loader."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    return lambda folder: EventAccumulator(str(folder), {"scalars": 0, "tensors": 0}).Reload()
+
+
+@pytest.fixture(scope="session")
+def read_weights():
+    """The actor's and the critic's tensors in a folder's checkpoint, by a default `torch.load`."""
+    import torch
+
+    def read(folder):
+        stored = torch.load(folder / "checkpoint.pt")
+        return {
+            f"{role}.{key}": x for role in ("actor", "critic") for key, x in stored[role].items()
+        }
+
+    return read
