@@ -19,6 +19,7 @@ from custom_envs.checks import Array
 Exploration = Literal["white", "merged", "wiener"]
 
 MAX_STEPS = 1_000_000
+LARGEST_START = 1e30  # observations are float32
 
 
 class DivergenceError(FloatingPointError):
@@ -78,6 +79,8 @@ class ControlAffineSystem(ABC):
         self.x0_std = checks.vector("x0_std", x0_std, self.state_dim)
         if self.x0_std.min() < 0:
             raise ValueError(f"x0_std must be >= 0, got {self.x0_std.min()}")
+        if max(np.abs(self.x0_mean).max(), self.x0_std.max()) > LARGEST_START:
+            raise ValueError(f"x0_mean and x0_std must be at most {LARGEST_START:g} in size")
         self.u_max = checks.number("u_max", u_max, positive=True, finite=False)
         self.exp_noise = checks.number("exp_noise", exp_noise)
         schemes = get_args(Exploration)

@@ -8,7 +8,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from custom_envs import checks
 from custom_envs.checks import Array
-from custom_envs.control_affine import ControlAffineSystem, DivergenceError, euler_maruyama_step
+from custom_envs.control_affine import (
+    LARGEST_START,
+    ControlAffineSystem,
+    DivergenceError,
+    euler_maruyama_step,
+)
 
 Rows = slice | NDArray[np.intp]
 ALL: Rows = slice(None)
@@ -54,6 +59,8 @@ class Paths:
             raise ValueError(
                 f"options['state'] must have shape {self.state.shape[1:]}, got {start.shape}"
             )
+        if np.abs(start).max() > LARGEST_START:
+            raise ValueError(f"options['state'] must be at most {LARGEST_START:g} in size")
         return np.broadcast_to(start, self.state.shape)
 
     def restart(

@@ -79,4 +79,4 @@ def resumed_args(given: ArgsT, agent: str) -> tuple[ArgsT, list[RunFolder]]:
                         f"--resume: {folders[0].path} and {folder.path} differ in {flag(name)}, "
                         "so resume them separately"
                     )
-    return replace(stored[0], **changes, num_seeds=len(folders), seed=0), folders
+    return replace(stored[0], **changes, num_seeds=len(folders)), folders

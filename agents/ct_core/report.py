@@ -8,6 +8,7 @@ from typing import Any
 from rich import box
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
+from rich.status import Status
 from rich.table import Table
 
 from ct_core.scoring import Result
@@ -26,6 +27,11 @@ def say(text: str) -> None:
     Console().out(text, highlight=False)
 
 
+def waiting(text: str) -> Status:
+    """A spinner, in a terminal only, that leaves no trace."""
+    return Console(stderr=True).status(text)
+
+
 def progress_bar() -> Progress:
     """On standard error; refreshed by the caller, as a thread would contend with the training."""
     description, bar, _, remaining = Progress.get_default_columns()
@@ -40,7 +46,7 @@ def print_results(results: Sequence[Result], if_worse_than_zero: str) -> None:
     summaries = [result.summary for result in results]
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for title in ("seed", "status", "episodes", *_COLUMNS.values()):
-        table.add_column(title, justify="left" if title == "status" else "right", overflow="fold")
+        table.add_column(title, justify="left" if title == "status" else "right")
     for summary in summaries:
         table.add_row(
             str(summary["seed"]), summary["status"], str(summary["episodes"]), *_cells([summary])
@@ -49,7 +55,7 @@ def print_results(results: Sequence[Result], if_worse_than_zero: str) -> None:
     if len(finished) > 1:
         table.add_section()
         table.add_row("median", f"of {len(finished)}", "", *_cells(finished))
-    Console().print(table)
+    Console(width=200).print(table)  # at its own width: a narrow terminal must not cut digits
 
     if any(summary["oracle_exact"] is False for summary in summaries):
         say(

@@ -4,23 +4,19 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from pathlib import Path
 from typing import Generic, Self, TypeVar, cast
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from ct_core import config, process, report
+from ct_core import process, report, startup
 from ct_core.config import ArgsT
 from ct_core.dashboards import log_in_to_wandb
 from ct_core.env_batch import EnvBatch
-from ct_core.errors import BadInputError, StorageError, as_bad_input
+from ct_core.errors import StorageError
 from ct_core.network import Network, Sizes
 from ct_core.problem import make_problem
-from ct_core.run_folder import RunFolder
-from ct_core.scoring import Result, Scorer, Status
+from ct_core.scoring import Result, Scorer, Status, Summary
 from ct_core.seed_batch import SeedBatch
 from ct_core.seed_log import FIRST_COLUMNS, SeedLog
 from custom_envs import DivergenceError
@@ -61,13 +57,10 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as self._cleanup:
-            folders = self._prepare()
-            self._stop = self._cleanup.enter_context(process.stop_requests())
-            self._open_logs(folders)
-            if due := self._due():
-                self._batch.regroup(due)
+            self._start()
             self._progress = self._cleanup.enter_context(report.progress_bar())
-            self._bar = self._progress.add_task("episodes", total=self._total_episodes, note="")
+            total = self.args.updates * self.args.episodes_per_update
+            self._bar = self._progress.add_task("episodes", total=total, note="")
             self._flushed_at = self._saved_at = self._drawn_at = self._clock = time.perf_counter()
             self._cleanup = self._cleanup.pop_all()
         return self
@@ -157,11 +150,12 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
         self._progress.stop()
         for log in self._logs:
             if log.summary is None and (self._stop.is_set() or log.update < self.args.updates):
-                self._conclude(log, "interrupted")
+                log.conclude(self._unscored(log, "interrupted"))
             elif log.summary is None:
                 policy = self._batch.stored_policy(log)
                 try:
-                    log.conclude(self._scorer.scored(log.seed, *self._effort(log), policy))
+                    with report.waiting(f"Scoring seed {log.seed}"):
+                        log.conclude(self._scorer.scored(log.seed, *self._effort(log), policy))
                 except DivergenceError as error:
                     self._diverge(log, f"in the evaluation, {error}")
         results = [Result(log.folder.path, log.summary) for log in self._logs if log.summary]
@@ -170,58 +164,32 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
             raise KeyboardInterrupt
         return results
 
-    def _prepare(self) -> list[RunFolder]:
-        """Check all that can be checked before a file is written. Returns the folders to resume."""
-        args, folders = self.args, list[RunFolder]()
-        with as_bad_input():
-            args.validate()
-        if args.cuda and not torch.cuda.is_available():
-            raise BadInputError("--cuda: torch finds no CUDA device")
-        if args.resume is not None:
-            args, folders = config.resumed_args(args, self._agent)
-            if args.cuda and not torch.cuda.is_available():
-                report.say("Resuming on the CPU: torch finds no CUDA device.")
-                args = replace(args, cuda=False)
-        self._problem = make_problem(args)
-        self._cleanup.callback(self._problem.env.close)
-        self.args = args = args.with_defaults(self._problem.sizes)
-        self._total_episodes = args.updates * args.episodes_per_update
+    def _start(self) -> None:
+        """Everything that can refuse the input comes before the first file is written."""
+        args, folders = startup.checked_args(self.args, self._agent)
+        self._problem = problem = make_problem(args)
+        self._cleanup.callback(problem.env.close)
+        self.args = args = args.with_defaults(problem.sizes)
         self._cleanup.enter_context(process.thread_limit(args.threads))
-        self._batch = SeedBatch(self._agent, args, self._problem, self._classes)
-        self._cleanup.callback(self._batch.close)
-        self._scorer = Scorer(self._problem, args.beta, args.eval_episodes)
-        if self._scorer.why_no_oracle:
-            report.say(
-                f"Training without a score, for want of an oracle: {self._scorer.why_no_oracle}."
-            )
+        with report.waiting("Preparing (the first run compiles the kernels)"):
+            self._batch = SeedBatch(self._agent, args, problem, self._classes)
+            self._cleanup.callback(self._batch.close)
+            self._scorer = Scorer(problem, args.beta, args.eval_episodes)
+        if reason := self._scorer.why_no_oracle:
+            report.say(f"Training without a score, for want of an oracle: {reason}.")
         if args.track:
             log_in_to_wandb()
-        return folders
 
-    def _open_logs(self, folders: Sequence[RunFolder]) -> None:
-        args = self.args
-        process.allow_open_files(args.num_seeds)
-        if folders:
-            changes = {name: getattr(args, name) for name in config.ADJUSTABLE}
-            configs = [folder.read_json(folder.config) | changes for folder in folders]
-        else:
-            configs = config.new_configs(self._agent, args, self._problem.resolved_keywords)
-            names = (Path(args.runs_dir), self._problem.spec.id, args.exp_name)
-            folders = [RunFolder.create(*names, item["seed"]) for item in configs]
-        for folder, item in zip(folders, configs, strict=True):
-            self._logs.append(log := SeedLog(folder, item))
-            self._cleanup.callback(log.close)
-            if folder.checkpoint.exists():
-                log.recover(self._batch.stored_update(log), self._total_episodes)
-            elif folder.metrics.exists() and folder.metrics.stat().st_size:
-                raise BadInputError(f"--resume {folder.path}: it has no checkpoint.pt")
-            if log.update > args.updates:
-                raise BadInputError(f"--episodes {args.episodes}: {folder.path} is beyond that")
+        self._stop = self._cleanup.enter_context(process.stop_requests())
+        self._logs = startup.open_logs(
+            args, self._agent, problem, self._batch, folders, self._cleanup
+        )
         for log in self._logs:
-            if log.summary is None:
-                log.start(log.update * args.episodes_per_update * self._problem.steps)
-                if not log.folder.checkpoint.exists():
-                    self._batch.save_initial(log)
+            if log.summary is None and log.folder.summary.exists():
+                # Should this run be killed, an earlier score must not pass for its own.
+                log.folder.write_json(log.folder.summary, self._unscored(log, "interrupted"))
+        if due := self._due():
+            self._batch.regroup(due)
 
     def _due(self) -> list[SeedLog]:
         """The unfinished seeds that are furthest behind."""
@@ -268,15 +236,15 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
         self._progress.update(self._bar, completed=episodes, note=note, refresh=True)
 
     def _diverge(self, log: SeedLog, reason: str) -> None:
-        self._conclude(log, "diverged")
+        log.conclude(self._unscored(log, "diverged"))
+        advice = " A smaller --learning-rate may help." if log.update else ""
         self._progress.console.out(
-            f"Seed {log.seed} diverged after {log.update} updates: {reason}. "
-            "A smaller --learning-rate may help.",
+            f"Seed {log.seed} diverged after {log.update} updates: {reason}.{advice}",
             highlight=False,
         )
 
-    def _conclude(self, log: SeedLog, status: Status) -> None:
-        log.conclude(self._scorer.unscored(log.seed, status, *self._effort(log)))
+    def _unscored(self, log: SeedLog, status: Status) -> Summary:
+        return self._scorer.unscored(log.seed, status, *self._effort(log))
 
     def _effort(self, log: SeedLog) -> tuple[int, float]:
         """The episodes that a seed has played, and the seconds that its batches took."""

@@ -1,5 +1,6 @@
 """How good a policy is beside the optimum and the zero policy. For reports, never for learning."""
 
+import contextlib
 import math
 from pathlib import Path
 from typing import Literal, NamedTuple, TypedDict
@@ -99,9 +100,11 @@ class Scorer:
 
         Its mean is zero, so subtracting it adds no bias, and a good policy shares nearly all of it.
         """
-        if self.oracle is None or not self.oracle.exact:
-            return 0.0
-        return self._evaluate(self.oracle.policy, seed, 0.0).returns - self.oracle.expected_return
+        if self.oracle is not None and self.oracle.exact:
+            with contextlib.suppress(DivergenceError):  # then no policy has a return
+                optimal = self._evaluate(self.oracle.policy, seed, 0.0)
+                return optimal.returns - self.oracle.expected_return
+        return 0.0
 
     def _evaluate(self, policy: Policy, seed: int, luck: np.ndarray | float) -> Evaluation:
         def checked(state: np.ndarray, time: float) -> np.ndarray:

@@ -13,6 +13,7 @@ from rich.table import Table
 from ct_ac_linearized import Args
 from ct_core import Summary
 from ct_core.errors import as_bad_input
+from ct_core.report import waiting
 from ct_experiments.measurement import Measurement, measure
 from custom_envs import checks
 
@@ -44,7 +45,7 @@ class Benchmark:
         console.out(f"{platform.platform()}, Python {platform.python_version()}", highlight=False)
         for name in self.suites:
             suite: Callable[[], Rows] = getattr(self, name)
-            with Console(stderr=True).status(f"measuring {name}"):
+            with waiting(f"Measuring {name}"):
                 header, *rows = suite()
             table = Table(*header, box=box.MARKDOWN, title=name)
             for row in rows:

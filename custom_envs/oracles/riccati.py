@@ -61,7 +61,7 @@ class RiccatiSolution:
         for gain in self._gain:
             centre = gain @ mean
             variance = np.vecdot(gain, gain @ covariance)
-            deviation = np.sqrt(np.maximum(variance, (1e-12 * problem.u_max) ** 2))
+            deviation = np.maximum(np.sqrt(np.abs(variance)), 1e-12 * problem.u_max)
             clipped += ndtr((np.array([centre, -centre]) - problem.u_max) / deviation).sum()
             if clipped > NEGLIGIBLE_CLIPPING:
                 return True

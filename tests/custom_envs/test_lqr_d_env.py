@@ -231,6 +231,7 @@ def test_rounding_in_a_cost_matrix_is_forgiven():
         ({"B": np.ones((2, 1)), "R": np.eye(2)}, "R has size 2, but B has 1"),
         ({"x0_mean": [[1.0]]}, "x0_mean must be a scalar or"),
         ({"x0_std": -1}, "x0_std"),
+        ({"x0_mean": 1e60}, "x0_mean and x0_std must be at most"),
         ({"state_dim": 0}, "state_dim"),
         ({"state_dim": 10**9}, "state_dim must be an integer from 1 to 1,024"),
         ({"action_dim": 1.5}, "action_dim"),

@@ -135,6 +135,14 @@ def test_a_finished_run_is_reported_and_left_as_it_is(train, command):
     assert contents(folder) == before
 
 
+def test_an_extended_run_does_not_keep_its_earlier_score(train):
+    folder = train()[0].folder
+    args = ct_ac_linearized.Args(resume=[folder], episodes=9)
+    with ct_core.Run(args, "ct_ac_linearized", Actor, Critic):
+        summary = json.loads((folder / "summary.json").read_text())
+    assert (summary["status"], summary["score"]) == ("interrupted", None)
+
+
 def test_files_saved_by_a_windows_editor_resume_alike(train, command, assert_same_run):
     folder = train(u_max=float("inf"), exp_name="größe")[0].folder
     for name in ("config.json", "summary.json", "metrics.csv"):

@@ -26,10 +26,11 @@ def test_the_papers_problem(d):
     assert oracle.expected_return / d == pytest.approx(-13.93, abs=0.005)
 
 
-def test_without_the_clip_one_step_reaches_the_origin():
+@pytest.mark.parametrize("u_max", [np.inf, 1e300, 100])
+def test_without_a_binding_clip_one_step_reaches_the_origin(u_max):
     # The first step costs Q dt; every later one Q dt times the variance of one step's noise.
     expected = -10 - 10 * 0.0125 * 0.02 * np.exp(-0.002 * np.arange(1, 50)).sum()
-    oracle = optimal_control(LQRdEnv(u_max=np.inf))  # R = 0
+    oracle = optimal_control(LQRdEnv(u_max=u_max))  # R = 0
     assert oracle.expected_return == pytest.approx(expected, rel=1e-12)
     assert expected == pytest.approx(-10.12, abs=0.005)
     assert oracle.policy([[1.0]], 0).item() == pytest.approx(-0.99 / 0.02)
