@@ -1,6 +1,7 @@
 """The files in one seed's folder. A write either completes or leaves the file as it was."""
 
 import contextlib
+import csv
 import io
 import itertools
 import json
@@ -75,22 +76,23 @@ class RunFolder:
                     raise ValueError(f"it has no {key!r}")
             return checkpoint
 
-    def read_metrics(self, first_columns: Sequence[str], rows: int) -> list[str]:
-        """The header and the first `rows` lines of metrics.csv; nothing if `rows` is 0."""
-        if rows == 0:
+    def read_metrics(self, first_columns: Sequence[str], updates: int) -> list[str]:
+        """The header of metrics.csv and the lines of its first `updates`; nothing if that is 0."""
+        if updates == 0:
             return []
-        with _reading(self.metrics):
-            lines = self.metrics.read_text(encoding="utf-8-sig").splitlines()[: rows + 1]
-            header = lines[0].split(",") if lines else []
+        with _reading(self.metrics), self.metrics.open(encoding="utf-8-sig", newline="") as stream:
+            rows = ([cell.strip() for cell in row] for row in csv.reader(stream))
+            header, *kept = list(itertools.islice(filter(any, rows), updates + 1)) or [[]]
             if header[: len(first_columns)] != list(first_columns):
                 raise ValueError(f"its header does not begin with {','.join(first_columns)}")
-            if len(lines) <= rows:
-                raise ValueError(f"it has {len(lines) - 1} rows, but the checkpoint has {rows}")
-            for update, line in enumerate(lines[1:], start=1):
-                cells = line.split(",")
-                if cells[0] != str(update) or len(cells) != len(header) or not _are_numbers(cells):
-                    raise ValueError(f"line {update + 1} is not the row of update {update}")
-        return lines
+            if len(kept) < updates:
+                raise ValueError(f"it has {len(kept)} rows, but the checkpoint has {updates}")
+            for update, row in enumerate(kept, start=1):
+                if row[0] != str(update) or len(row) != len(header) or not _are_numbers(row):
+                    raise ValueError(
+                        f"row {update} must begin with {update} and hold {len(header)} numbers"
+                    )
+        return [",".join(row) for row in (header, *kept)]
 
     def replace_metrics(self, lines: Sequence[str]) -> None:
         _replace(self.metrics, "".join(line + "\n" for line in lines).encode())

@@ -1,7 +1,7 @@
 """One seed's progress, and its way into metrics.csv, TensorBoard and wandb."""
 
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any, Literal, cast, get_args, get_origin, get_type_hints
 
 from filelock import FileLock, Timeout
 
@@ -46,8 +46,9 @@ class SeedLog:
         self._lines = self.folder.read_metrics(FIRST_COLUMNS, update)
         if self.folder.summary.exists():
             stored = self.folder.read_json(self.folder.summary)
-            if missing := Summary.__required_keys__ - stored.keys():
-                raise BadInputError(f"cannot read {self.folder.summary}: it has no {min(missing)}")
+            for key, kind in get_type_hints(Summary).items():
+                if key not in stored or not _is_of_kind(stored[key], kind):
+                    raise BadInputError(f"cannot read {self.folder.summary}: bad or missing {key}")
             self.earlier_seconds = stored["train_seconds"]
             complete = stored["status"] == "finished" and stored["episodes"] == total_episodes
             if complete or stored["status"] == "diverged":
@@ -96,3 +97,10 @@ class SeedLog:
             finished = self.summary is not None and self.summary["status"] == "finished"
             self._wandb.finish(exit_code=0 if finished else 1)
         self._lock.release()
+
+
+def _is_of_kind(value: object, kind: Any) -> bool:
+    if get_origin(kind) is Literal:
+        return value in get_args(kind)
+    # Other programs write a whole float as an integer.
+    return isinstance(value, kind) or (isinstance(value, int) and isinstance(0.0, kind))

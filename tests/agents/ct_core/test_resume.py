@@ -147,6 +147,8 @@ def test_files_saved_by_a_windows_editor_resume_alike(train, command, assert_sam
     folder = train(u_max=float("inf"), exp_name="größe")[0].folder
     for name in ("config.json", "summary.json", "metrics.csv"):
         text = (folder / name).read_text()
+        if name == "metrics.csv":  # quoted, and with empty rows
+            text = "".join('"' + line.replace(",", '","') + '"\n,,\n' for line in text.split())
         (folder / name).write_text(text, encoding="utf-8-sig", newline="\r\n")
     assert command("--resume", folder, "--episodes", 6)[0] == 0
     assert_same_run(folder, train(u_max=float("inf"), episodes=6)[0].folder)
@@ -173,8 +175,9 @@ def rewrite(name, old, new):
         (rewrite("config.json", b'"seed": 1,', b""), [], "it has no 'seed'"),
         (rewrite("config.json", b'"agent": "ct', b'"agent": "my'), [], "trained by my_ac"),
         (rewrite("summary.json", b'"status"', b'"state"'), [], "summary.json"),
+        (rewrite("summary.json", b'_seconds": ', b'_seconds": null, "was": '), [], "train_seconds"),
         (rewrite("metrics.csv", b",", b";"), [], "metrics.csv: its header"),
-        (rewrite("metrics.csv", b"\n2,", b"\n5,"), [], "metrics.csv: line 3"),
+        (rewrite("metrics.csv", b"\n2,", b"\n5,"), [], "metrics.csv: row 2"),
         (lambda folder: os.truncate(folder / "metrics.csv", 90), [], "the checkpoint has 3"),
         (lambda folder: os.truncate(folder / "checkpoint.pt", 90), [], "checkpoint.pt: it is"),
         (lambda folder: (folder / "checkpoint.pt").unlink(), [], "no checkpoint.pt"),
