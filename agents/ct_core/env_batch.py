@@ -29,6 +29,7 @@ class EnvBatch:
         self, problem: Problem, seeds: Sequence[int], copies: int, device: torch.device
     ) -> None:
         self._problem, self._seeds, self._copies, self._device = problem, seeds, copies, device
+        self._on_cpu = device.type == "cpu"
         self.dt, self.update = problem.dt, 0
         self._times = np.arange(problem.steps) * problem.dt
         self.times = torch.tensor(self._times, dtype=torch.float32, device=device)
@@ -59,10 +60,12 @@ class EnvBatch:
         `info` is the vector env's: NumPy arrays with seeds x copies rows.
         """
         flat = actions.numpy(force=True).reshape(len(self._rewards), -1)
-        finite = np.isfinite(flat)
-        if np.count_nonzero(finite) < flat.size:
-            raise DivergenceError("the action is not finite", np.flatnonzero(~finite.all(axis=1)))
-        observations, rewards, terminated, truncated, info = self._envs.step(flat)
+        try:
+            observations, rewards, terminated, truncated, info = self._envs.step(flat)
+        except ValueError as error:  # which is how an env refuses NaN
+            if len(rows := np.flatnonzero(~np.isfinite(flat).all(axis=1))):
+                raise DivergenceError("the action is not finite", rows) from error
+            raise
         self._rewards[:, self._step] = rewards
         self._step += 1
         last = self._step == self._problem.steps
@@ -87,7 +90,8 @@ class EnvBatch:
         return self._tensor(by_seed[..., : self._problem.sizes.state_dim])  # without any time
 
     def _tensor(self, array: NDArray[Any]) -> Tensor:
-        return torch.as_tensor(array, dtype=torch.float32, device=self._device)
+        tensor = torch.from_numpy(array.astype(np.float32, copy=False))
+        return tensor if self._on_cpu else tensor.to(self._device)  # even an idle .to() is slow
 
 
 class _Guard(gym.Wrapper[Any, Any, Any, Any]):
@@ -98,6 +102,8 @@ class _Guard(gym.Wrapper[Any, Any, Any, Any]):
         self._row = row
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        if not np.isfinite(action).all():
+            raise DivergenceError("the action is not finite", [self._row])
         try:
             result = self.env.step(action)
         except DivergenceError as error:

@@ -1,6 +1,7 @@
 """The fused backend: a `Network`'s operations by the Numba kernels, if they are the same layer."""
 
 import copy
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ class FusedLayer:
 
     def __init__(self, network: Network) -> None:
         self._network = network
+        self._addresses: list[int] = []
         self._scale = np.float32(network.width**-0.5)
 
     def output(self, x: Tensor) -> Tensor:
@@ -44,20 +46,24 @@ class FusedLayer:
         return gradient
 
     def _operands(self, x: Tensor) -> tuple[Floats, Floats, Floats, Floats, kernels.Unrolled]:
-        # Looked up at every call, since an update rule may replace a tensor.
+        # The NumPy views are kept until a tensor is replaced, as an update rule may do.
         buffers, parameters = self._network._buffers, self._network._parameters
-        W, C = _floats(buffers["first_layer"]), _floats(buffers["head"])
-        D, points = _floats(parameters["displacement"]), _floats(x)
-        # The kernels check no bounds.
-        if points.ndim != 3 or points.shape[::2] != W.shape[:2]:
-            raise ValueError(f"x must be ({len(W)}, points, {W.shape[1]}), got {points.shape}")
-        if D.shape != W.shape or C.shape[::2] != W.shape[::2]:
-            raise ValueError(f"W, D and C do not fit together: {W.shape}, {D.shape}, {C.shape}")
-        return points, W, D, C, kernels.unrolled_for(W.shape[1], C.shape[1])
+        tensors: list[Any] = [buffers["first_layer"], parameters["displacement"], buffers["head"]]
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        if addresses != self._addresses:
+            W, D, C = arrays = [_floats(tensor) for tensor in tensors]
+            if D.shape != W.shape or C.shape[::2] != W.shape[::2]:
+                raise ValueError(f"W, D and C do not fit together: {W.shape}, {D.shape}, {C.shape}")
+            # The arrays' own addresses: one that had to be copied never passes for current.
+            self._addresses = [array.ctypes.data for array in arrays]
+            self._weights = W, D, C, kernels.unrolled_for(W.shape[1], C.shape[1])
+        points, (seeds, inputs, _) = _floats(x), self._weights[0].shape
+        if points.ndim != 3 or points.shape[::2] != (seeds, inputs):  # the kernels check no bounds
+            raise ValueError(f"x must be ({seeds}, points, {inputs}), got {points.shape}")
+        return points, *self._weights
 
 
-def _floats(tensor: Tensor | None) -> Floats:
-    assert tensor is not None
+def _floats(tensor: Tensor) -> Floats:
     detached = tensor.detach() if tensor.requires_grad else tensor
     return np.ascontiguousarray(detached.numpy(), np.float32)
 

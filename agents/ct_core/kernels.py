@@ -26,7 +26,8 @@ Unrolled = tuple[int, ...] | None
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 TILE = 512  # hidden units
-BLOCK = 8  # points
+BLOCK = 8  # points in a matrix product
+BUNCH = 4  # points in the loop of a narrow layer's gradient
 GROUP = 8  # rows of weights that a matrix product reads at once
 
 _ZERO, _ONE, _TWO = np.float32(0), np.float32(1), np.float32(2)
@@ -201,16 +202,34 @@ def _weight_gradient(
                         signal[p, k] *= _ONE - h * h
                 _add_outer(block, signal, first, count, out)
         else:
-            for p in range(len(x)):
-                for j in range(len(C)):
-                    for k in range(count):
-                        u = _ZERO
-                        for i in range(len(unrolled)):
-                            u += x[p, i] * W[i, first + k]
-                        h = tanh(u)
-                        share = coefficients[p, j] * C[j, first + k] * (_ONE - h * h)
-                        for i in range(len(unrolled)):
-                            out[i, first + k] += x[p, i] * share
+            _add_narrow_gradient(x, coefficients, W, C, unrolled, first, count, out)
+
+
+@_compiled()
+def _add_narrow_gradient(
+    x: Floats,
+    coefficients: Floats,
+    W: Floats,
+    C: Floats,
+    unrolled: tuple[int, ...],
+    first: int,
+    count: int,
+    out: Floats,
+) -> None:
+    """One tile. Several points share each load and store; the last point pads, with weight 0."""
+    for j in range(len(C)):
+        for begin in range(0, len(x), BUNCH):
+            for k in range(count):
+                for offset in range(BUNCH):
+                    p = np.uint64(min(begin + offset, len(x) - 1))
+                    coefficient = coefficients[p, j] * np.float32(begin + offset < len(x))
+                    u = _ZERO
+                    for i in range(len(unrolled)):
+                        u += x[p, i] * W[i, first + k]
+                    h = tanh(u)
+                    share = coefficient * C[j, first + k] * (_ONE - h * h)
+                    for i in range(len(unrolled)):
+                        out[i, first + k] += x[p, i] * share
 
 
 @_compiled()

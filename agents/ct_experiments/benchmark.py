@@ -108,6 +108,8 @@ class Benchmark:
                 "B = -1": {"env_kwargs": {"B": -1}},
                 "s0 = -1": {"env_kwargs": {"x0_mean": -1}},
                 "4 x the episodes": {"episodes": 4 * default_episodes},
+                "d = 32, width / 4": {"data_dim": 32, "width": max(1, self.width // 4)},
+                "d = 32, width / 16": {"data_dim": 32, "width": max(1, self.width // 16)},
                 "--alpha-critic 0": {"alpha_critic": 0.0},
                 "--time-derivative path": {"time_derivative": "path"},
                 "--scaling listing2": {"scaling": "listing2"},
@@ -119,7 +121,8 @@ class Benchmark:
         """Train to the end with the default rule, and summarise the seeds that finish."""
         yield "case", "finished", "median return", "optimum", "median score", "lowest score"
         for name, flags in cases.items():
-            summaries = measure(Args(width=self.width, num_seeds=self.num_seeds, **flags)).summaries
+            usual = Args(width=self.width, num_seeds=self.num_seeds)
+            summaries = measure(replace(usual, **flags)).summaries
             done = [summary for summary in summaries if summary["status"] == "finished"]
             yield (
                 name,

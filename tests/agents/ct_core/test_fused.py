@@ -72,6 +72,16 @@ def test_a_nan_is_never_clamped_away():
     assert FusedLayer(network).output(torch.ones(1, 1, 1)).isnan().all()
 
 
+def test_weights_that_are_replaced_or_strided_are_followed():
+    network, x = Actor(Args(width=8), Sizes(2, 2), [0]), torch.ones(1, 1, 2)
+    fused = FusedLayer(network)
+    for replacement in (torch.ones(1, 2, 8), torch.arange(16.0).view(1, 8, 2).mT):
+        network.displacement.data = replacement
+        for _ in range(2):
+            torch.testing.assert_close(fused.output(x), network(x).detach())
+            replacement += 1
+
+
 def test_inputs_of_the_wrong_shape_never_reach_the_kernels():
     with pytest.raises(ValueError, match=r"x must be \(2, points, 1\)"):
         FusedLayer(Actor(Args(width=8), Sizes(1, 1), [0, 1])).output(torch.ones(3, 4, 1))
