@@ -35,7 +35,7 @@ class Benchmark:
     episodes: int = 200
     """episodes per seed in a timed run"""
     repeats: int = 3
-    """timed runs of each case, taken in turns; the median counts"""
+    """timed runs of each case, taken in turns; the fastest counts"""
 
     def run(self) -> None:
         with as_bad_input():
@@ -61,12 +61,12 @@ class Benchmark:
             fused = usual if d == 1 else brief
             cases = [
                 ("baseline", replace(usual, num_seeds=1)),
-                ("torch", replace(brief, backend="torch")),
-                ("fused", replace(usual, num_seeds=1)),
                 ("fused", fused),
                 ("fused", replace(fused, threads=2)),
+                ("fused", replace(usual, num_seeds=1)),
+                ("torch", replace(brief, backend="torch")),
             ]
-            results = self._medians(cases)
+            results = self._fastest(cases)
             for (name, args), result in zip(cases, results, strict=True):
                 yield (
                     *map(str, (d, name, args.num_seeds, args.threads)),
@@ -85,7 +85,7 @@ class Benchmark:
             "10 x steps": replace(usual, dt=0.002),
             "256 x width, one seed": replace(usual, width=256 * self.width, num_seeds=1),
         }
-        results = self._medians([("fused", args) for args in cases.values()])
+        results = self._fastest([("fused", args) for args in cases.values()])
         first = results[0]
         for (name, args), result in zip(cases.items(), results, strict=True):
             per_update = result.milliseconds * args.num_seeds
@@ -143,16 +143,16 @@ class Benchmark:
             eval_episodes=2,
         )
 
-    def _medians(self, cases: Sequence[tuple[str, Args]]) -> list[Measurement]:
-        """Taking the cases in turns spreads a change in the machine's load over all of them."""
+    def _fastest(self, cases: Sequence[tuple[str, Args]]) -> list[Measurement]:
+        """Other load only ever adds time, and taking turns spreads its changes over all cases."""
         rounds = [
             [measure(args, baseline=name == "baseline") for name, args in cases]
             for _ in range(self.repeats)
         ]
         return [
             Measurement(
-                statistics.median(run.milliseconds for run in runs),
-                statistics.median(run.megabytes for run in runs),
+                min(run.milliseconds for run in runs),
+                max(run.megabytes for run in runs),
                 runs[0].summaries,
             )
             for runs in zip(*rounds, strict=True)

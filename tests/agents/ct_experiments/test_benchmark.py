@@ -47,7 +47,7 @@ def test_every_suite_prints_a_table_of_what_it_measured(monkeypatch, capsys):
     lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
     baseline, *others = (row for row in rows if row[0] == "1")
-    assert [row[1] for row in others] == ["torch", "fused", "fused", "fused"]
+    assert [row[1] for row in others] == ["fused", "fused", "fused", "torch"]
     for row in others:
         assert float(row[5]) == pytest.approx(float(baseline[4]) / float(row[4]), 0.02, 0.06)
     by_name = {row[0]: row for row in rows}
