@@ -32,5 +32,10 @@ def test_the_installed_wheel_learns_the_papers_problem(root, tmp_path, read_even
     assert curve[0] < -100
     assert curve[-1] > -16
 
+    # That run compiled the kernels and this one loads them. A resume needs both to round alike.
+    python("-m", "ct_ac_linearized", "--width", "4096", "--episodes", "50", "--runs-dir", "again")
+    (again,) = work.glob("again/*/metrics.csv")
+    assert (folder / "metrics.csv").read_text().startswith(again.read_text())
+
     code = f"import ct_core; print(ct_core.load_policy({str(folder)!r})([[1.0]], 0).item())"
     assert float(python("-c", code)) < -19  # the optimal policy saturates the clip at s = 1

@@ -38,9 +38,9 @@ _Q = tuple(np.array([0.46302125804, 2.4005997009e-2, 2.4537731134e-4, 2.62937563
 _LARGEST_SQUARE = np.float32(7.5**2)
 
 
-def _compiled(**options: bool) -> Callable[[Function], Function]:
+def _compiled(*liberties: str, **options: bool) -> Callable[[Function], Function]:
     # Without "arcp": a true division has a unit of its own, and leaves the multipliers free.
-    fastmath = {"contract", "reassoc", "nnan", "nsz"}
+    fastmath = {"contract", "nnan", "nsz", *liberties}
     return cast(Any, njit)(fastmath=fastmath, error_model="numpy", **options)  # type: ignore[no-any-return]
 
 
@@ -57,6 +57,16 @@ def tanh(u: np.float32) -> np.float32:
     denominator = (((_Q[3] * z + _Q[2]) * z + _Q[1]) * z + _Q[0]) * z + _ONE
     ratio: np.float32 = u * numerator / denominator
     return max(min(ratio, _ONE), -_ONE)
+
+
+@_compiled("reassoc")
+def _sum(total: np.float32, term: np.float32) -> np.float32:
+    """The one addition that may be reordered, as a vectorised sum over the units must be.
+
+    Numba optimises the code that it caches once more than the code that it runs at first. If all
+    arithmetic could be reordered, the two would round differently, and a resumed run would drift.
+    """
+    return total + term
 
 
 @_compiled()
@@ -102,7 +112,7 @@ def _add_readout(hidden: Floats, head: Floats, first: int, count: int, out: Floa
         for p in range(len(out)):
             total = _ZERO
             for k in range(count):
-                total += head[j, first + k] * hidden[p, k]
+                total = _sum(total, head[j, first + k] * hidden[p, k])
             out[p, j] += total
 
 
@@ -135,7 +145,7 @@ def _output(x: Floats, W: Floats, D: Floats, C: Floats, unrolled: Unrolled, out:
                         for i in range(len(unrolled)):
                             u += x[p, i] * W[i, first + k]
                             v += x[p, i] * D[i, first + k]
-                        total += C[j, first + k] * _unit(u, v)
+                        total = _sum(total, C[j, first + k] * _unit(u, v))
                     out[p, j] += total
 
 
@@ -177,8 +187,8 @@ def _output_and_derivative(
                             u += x[p, i] * W[i, first + k]
                             v += x[p, i] * D[i, first + k]
                         unit, unit_rate = _unit_and_rate(u, v, du[0, k], dv[0, k])
-                        total += C[j, first + k] * unit
-                        total_rate += C[j, first + k] * unit_rate
+                        total = _sum(total, C[j, first + k] * unit)
+                        total_rate = _sum(total_rate, C[j, first + k] * unit_rate)
                     out[p, j] += total
                     rate[p, j] += total_rate
 

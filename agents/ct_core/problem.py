@@ -60,7 +60,7 @@ def make_problem(args: CommonArgs) -> Problem:
         raise BadInputError("--env-kwargs: an agent trains without a render_mode")
     try:
         env = gym.make(spec, **keywords)
-    except (ValueError, TypeError, gym.error.Error) as error:
+    except (ValueError, TypeError, AssertionError, gym.error.Error) as error:
         raise BadInputError(f"{culprits}: {error}") from error
     with as_bad_input(f"--env-id {args.env_id}"):
         sizes, dt, steps = _measure(env)

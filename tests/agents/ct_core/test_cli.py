@@ -195,5 +195,5 @@ def test_a_wrapper_is_never_bypassed(command, own_module, tmp_path, read_metrics
         command(*QUICK, "--env-id", env_id)
     doubled, plain = (read_metrics(folder)[0] for folder in sorted(tmp_path.glob("runs/*")))
     assert doubled["discounted_return"] == pytest.approx(2 * plain["discounted_return"])
-    flags = ("--u-max", "inf", "--learning-rate", 1e6, "--num-seeds", 2)
+    flags = ("--u-max", "inf", "--learning-rate", 1e30, "--num-seeds", 2)
     assert command(*QUICK, "--env-id", "my_envs:Doubled-v0", *flags)[0] == 1
