@@ -5,30 +5,57 @@ Importing this package registers the environments.
 
 import gymnasium as gym
 
+from custom_envs.coefficients import CoefficientError
+from custom_envs.constant_drift_env import ConstantDriftEnv
 from custom_envs.control_affine import DivergenceError, episode_steps
+from custom_envs.control_affine_sde_env import ControlAffineSDEEnv, register_system
+from custom_envs.converse_hjb_env import ConverseHJBEnv
+from custom_envs.double_well_env import DoubleWellEnv
 from custom_envs.evaluation import Evaluation, Policy, evaluate_policy
 from custom_envs.lqr_d_env import LQRdEnv
+from custom_envs.modulated_gain_env import ModulatedGainEnv
 from custom_envs.oracles import NoOracleError, Oracle, optimal_control
 from custom_envs.single_env import ControlAffineEnv
+from custom_envs.stochastic_pendulum_env import StochasticPendulumEnv
 from custom_envs.vector_env import ControlAffineVectorEnv
 
 __all__ = [
+    "BUILT_IN_SYSTEMS",
+    "CoefficientError",
+    "ConstantDriftEnv",
     "ControlAffineEnv",
+    "ControlAffineSDEEnv",
     "ControlAffineVectorEnv",
+    "ConverseHJBEnv",
     "DivergenceError",
+    "DoubleWellEnv",
     "Evaluation",
     "LQRdEnv",
+    "ModulatedGainEnv",
     "NoOracleError",
     "Oracle",
     "Policy",
+    "StochasticPendulumEnv",
     "episode_steps",
     "evaluate_policy",
     "optimal_control",
+    "register_system",
 ]
 
-gym.register(
-    id="LQRd-v1",
-    entry_point="custom_envs.lqr_d_env:LQRdEnv",
-    vector_entry_point="custom_envs.lqr_d_env:make_vector_env",
-    nondeterministic=True,  # as the paper registers it; a seeded reset does repeat exactly
-)
+# The envs that need no keywords. The registry's tests, the benchmark and the gallery go by this.
+BUILT_IN_SYSTEMS: dict[str, type[ControlAffineEnv]] = {
+    "LQRd-v1": LQRdEnv,
+    "ConstantDrift-v0": ConstantDriftEnv,
+    "ModulatedGain-v0": ModulatedGainEnv,
+    "DoubleWell-v0": DoubleWellEnv,
+    "ConverseHJB-v0": ConverseHJBEnv,
+    "StochasticPendulum-v0": StochasticPendulumEnv,
+}
+
+for _id, _class in (BUILT_IN_SYSTEMS | {"ControlAffineSDE-v0": ControlAffineSDEEnv}).items():
+    gym.register(
+        id=_id,
+        entry_point=f"{_class.__module__}:{_class.__name__}",
+        vector_entry_point=f"{_class.__module__}:make_vector_env",
+        nondeterministic=_class is LQRdEnv,  # as the paper registers it; a seed does fix its path
+    )

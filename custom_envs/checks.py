@@ -22,7 +22,7 @@ def number(name: str, value: object, *, positive: bool = False, finite: bool = T
             if (result > 0 if positive else result >= 0) and not (finite and math.isinf(result)):
                 return result
     kind = "a finite number" if finite else "a number"
-    raise ValueError(f"{name} must be {kind} {'> 0' if positive else '>= 0'}, got {_brief(value)}")
+    raise ValueError(f"{name} must be {kind} {'> 0' if positive else '>= 0'}, got {brief(value)}")
 
 
 def integer(name: str, value: object, low: int, high: float = math.inf) -> int:
@@ -30,7 +30,21 @@ def integer(name: str, value: object, low: int, high: float = math.inf) -> int:
     if isinstance(value, Integral) and not isinstance(value, bool) and low <= int(value) <= high:
         return int(value)
     allowed = f">= {low}" if math.isinf(high) else f"from {low} to {high:,}"
-    raise ValueError(f"{name} must be an integer {allowed}, got {_brief(value)}")
+    raise ValueError(f"{name} must be an integer {allowed}, got {brief(value)}")
+
+
+def boolean(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False, got {brief(value)}")
+    return bool(value)
+
+
+def scalar(name: str, value: ArrayLike) -> float:
+    """A finite real number of either sign."""
+    array = real_array(name, value)
+    if array.ndim:
+        raise ValueError(f"{name} must be a scalar, got shape {array.shape}")
+    return float(array)
 
 
 def real_array(name: str, value: ArrayLike) -> Array:
@@ -40,7 +54,7 @@ def real_array(name: str, value: ArrayLike) -> Array:
     except ValueError:
         raise ValueError(f"{name} is ragged: its rows differ in length") from None
     if array.dtype.kind not in "iuf":
-        raise ValueError(f"{name} must hold real numbers, got {_brief(value)}")
+        raise ValueError(f"{name} must hold real numbers, got {brief(value)}")
     if not np.isfinite(array).all():
         raise ValueError(f"{name} must be finite, but holds NaN or inf")
     return array.astype(np.float64, order="C")
@@ -52,6 +66,15 @@ def vector(name: str, value: ArrayLike, size: int) -> Array:
     if array.shape not in ((), (size,)):
         raise ValueError(f"{name} must be a scalar or have shape ({size},), got {array.shape}")
     return np.full(size, array)
+
+
+def periods(value: object, size: int) -> Array:
+    """One period for each coordinate: inf for one that has none, which None also stands for."""
+    entries = np.array(value, dtype=object)
+    if entries.shape not in ((), (size,)):
+        raise ValueError(f"periods must be a scalar or have shape ({size},), got {entries.shape}")
+    given = [math.inf if entry is None else entry for entry in np.broadcast_to(entries, size)]
+    return np.array([number("periods", entry, positive=True, finite=False) for entry in given])
 
 
 def matrix(name: str, array: Array, rows: int, columns: int) -> Array:
@@ -80,7 +103,7 @@ def cost_matrix(name: str, array: Array, size: int) -> Array:
     return result
 
 
-def common_size(name: str, given: int | None, sizes: dict[str, int], default: int) -> int:
+def common_size(name: str, given: int | None, sizes: dict[str, int], default: int = 1) -> int:
     """The dimension `name`, on which `given` and all the arrays' `sizes` must agree."""
     if given is not None:
         sizes = {name: integer(name, given, 1, MAX_DIMENSION), **sizes}
@@ -99,6 +122,7 @@ def states_and_times(s: ArrayLike, t: ArrayLike, state_dim: int) -> tuple[Array,
     return states, vector("t", t, len(states))
 
 
-def _brief(value: object) -> str:
+def brief(value: object) -> str:
+    """`value` in a few words, for a message of one line."""
     text = " ".join(repr(value).split())
     return text if len(text) <= 60 else text[:57] + "..."

@@ -7,7 +7,7 @@ The exploration noise b is added after the clip, which would erase it as dt fall
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
@@ -23,7 +23,7 @@ LARGEST_START = 1e30  # observations are float32
 
 
 class DivergenceError(FloatingPointError):
-    """A state or reward overflowed. `copies` lists the rows of the batch in which it did."""
+    """A state or a reward is no longer finite. `copies` lists those rows of the batch."""
 
     def __init__(self, message: str, copies: Iterable[int] = ()) -> None:
         super().__init__(message)
@@ -70,6 +70,7 @@ class ControlAffineSystem(ABC):
         u_max: float,
         exp_noise: float,
         exploration: Exploration = "white",
+        periods: Sequence[float | None] | Array | float | None = None,
     ) -> None:
         self.state_dim = checks.integer("state_dim", state_dim, 1, checks.MAX_DIMENSION)
         self.action_dim = checks.integer("action_dim", action_dim, 1, checks.MAX_DIMENSION)
@@ -84,9 +85,11 @@ class ControlAffineSystem(ABC):
         self.u_max = checks.number("u_max", u_max, positive=True, finite=False)
         self.exp_noise = checks.number("exp_noise", exp_noise)
         schemes = get_args(Exploration)
-        if exploration not in schemes:
+        if not isinstance(exploration, str) or exploration not in schemes:
             raise ValueError(f"exploration must be one of {schemes}, got {exploration!r}")
         self.exploration = exploration
+        self.periods = checks.periods(periods, self.state_dim)
+        self._periodic = np.flatnonzero(np.isfinite(self.periods)).tolist()
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -115,14 +118,21 @@ class ControlAffineSystem(ABC):
         return np.zeros(len(state))
 
     def reward_action_gradient(self, state: Array, action: Array) -> Array:
-        """dr/da, of shape (N, m), by central differences."""
+        """dr/da, of shape (N, m), by central differences. Beyond the clip, r need not exist."""
         gradient = np.empty_like(action)
         for component, unit in enumerate(np.eye(self.action_dim)):
-            offset = 1e-5 * (1 + np.abs(action)) * unit
-            above = self.reward_rate(state, action + offset)
-            below = self.reward_rate(state, action - offset)
-            gradient[:, component] = (above - below) / (2 * offset[:, component])
+            offset = 1e-6 * (min(1, self.u_max) + np.abs(action)) * unit
+            above = np.minimum(action + offset, self.u_max)
+            below = np.maximum(action - offset, -self.u_max)
+            change = self.reward_rate(state, above) - self.reward_rate(state, below)
+            gradient[:, component] = change / (above - below)[:, component]
         return gradient
+
+    def wrap(self, state: Array) -> Array:
+        """Bring each periodic coordinate of (N, d) states into (-period/2, period/2], in place."""
+        for axis in self._periodic:
+            state[:, axis] -= self.periods[axis] * np.ceil(state[:, axis] / self.periods[axis] - 0.5)
+        return state
 
 
 def constant(matrix: Array, state: Array) -> Array:
@@ -150,7 +160,7 @@ def euler_maruyama_step(
 
     if system.exploration == "merged":
         control = action
-        diffusion = _merged_diffusion(gain, diffusion, system.exp_noise)
+        diffusion = merged_diffusion(gain, diffusion, system.exp_noise)
     else:
         if system.exploration == "white":
             noise = system.exp_noise / root_dt * xi  # b ~ N(0, exp_noise^2 / dt), section 3
@@ -160,15 +170,18 @@ def euler_maruyama_step(
         control = action + noise
 
     velocity = system.drift(state) + np.matvec(gain, control)
-    next_state = state + velocity * dt + np.matvec(diffusion, z) * root_dt
+    next_state = system.wrap(state + velocity * dt + np.matvec(diffusion, z) * root_dt)
     return Transition(next_state, system.reward_rate(state, action) * dt, wiener, info)
 
 
-def _merged_diffusion(gain: Array, diffusion: Array, exp_noise: float) -> Array:
+def merged_diffusion(gain: Array, diffusion: Array, exp_noise: float) -> Array:
     """The symmetric root of exp_noise^2 h h' + sigma sigma' (equation 4), which may be singular."""
     if gain.strides[0] == diffusion.strides[0] == 0:  # one matrix, broadcast: factor it once
         gain, diffusion = gain[:1], diffusion[:1]
+    factors = np.concat([exp_noise * gain, diffusion], axis=2)
     # From the SVD of the factors: squaring them first would lose half the digits.
-    axes, scales, _ = np.linalg.svd(np.concat([exp_noise * gain, diffusion], axis=2), False)
+    finite = np.isfinite(factors).all(axis=(1, 2))  # the SVD would raise for the whole batch
+    axes, scales, _ = np.linalg.svd(np.where(finite[:, None, None], factors, 0), False)
+    scales[~finite] = np.nan
     root: Array = (axes * scales[:, None, :]) @ axes.mT
     return root

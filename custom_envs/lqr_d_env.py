@@ -66,7 +66,7 @@ class LQRdEnv(ControlAffineEnv):
             arrays["B"] = arrays["B"][:, None]
         state_sizes = {name: len(x) for name, x in arrays.items() if x.ndim and name != "R"}
         action_sizes = {name: arrays[name].shape[-1] for name in ("B", "R") if arrays[name].ndim}
-        d = checks.common_size("state_dim", state_dim, state_sizes, default=1)
+        d = checks.common_size("state_dim", state_dim, state_sizes)
         m = checks.common_size("action_dim", action_dim, action_sizes, default=d)
 
         self.A = checks.matrix("A", arrays["A"], d, d)

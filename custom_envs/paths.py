@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from custom_envs import checks
 from custom_envs.checks import Array
+from custom_envs.coefficients import check_shapes, why_not_finite
 from custom_envs.control_affine import (
     LARGEST_START,
     ControlAffineSystem,
@@ -38,6 +39,7 @@ class Paths:
         self._wiener = np.zeros((count, system.action_dim))
         self._normals = np.zeros((count, self._block, channels))
         self._copies = np.arange(count)
+        self._shapes_checked = False  # a subclass may not be complete until its __init__ returns
 
     def observe(self) -> NDArray[np.float32]:
         """A fresh (count, d) array, or (count, d + 1) with the time."""
@@ -68,9 +70,13 @@ class Paths:
     ) -> None:
         """Begin a new episode in `rows`. `generators` and `start` cover all the copies."""
         system, copies = self.system, self._copies[rows].tolist()
+        if not self._shapes_checked:
+            check_shapes(system)
+            self._shapes_checked = True
         # Drawn even if `start` is given, so that the noise that follows is the same either way.
         draws = np.array([generators[copy].standard_normal(system.state_dim) for copy in copies])
-        self.state[rows] = system.x0_mean + system.x0_std * draws if start is None else start[rows]
+        first = system.x0_mean + system.x0_std * draws if start is None else start[rows].copy()
+        self.state[rows] = system.wrap(first)
         self.step_index[rows] = 0
         self._wiener[rows] = 0
         self._draw_blocks(copies, generators)
@@ -86,18 +92,20 @@ class Paths:
         step_index = self.step_index[rows] + 1
         terminated = step_index == system.steps
 
-        with np.errstate(over="ignore", invalid="ignore"):
+        with np.errstate(all="ignore"):
             state, reward, wiener, info = euler_maruyama_step(
                 system, self.state[rows], action, self._normals[copies, slot], self._wiener[rows]
             )
             if np.count_nonzero(terminated):
                 reward[terminated] += system.terminal_reward(state[terminated])
-        representable, finite = np.abs(state) <= LARGEST_OBSERVATION, np.isfinite(reward)
-        if np.count_nonzero(representable) + np.count_nonzero(finite) < state.size + reward.size:
-            raise DivergenceError(
-                "the state or its reward overflowed: use a smaller dt, or a tighter clip (u_max)",
-                copies[~(representable.all(axis=1) & finite)],
-            )
+            slope = info["reward_action_gradient"]
+            sound = (np.abs(state) <= LARGEST_OBSERVATION, np.isfinite(reward), np.isfinite(slope))
+            if sum(map(np.count_nonzero, sound)) < state.size + reward.size + slope.size:
+                failed = np.flatnonzero(~np.column_stack(sound).all(axis=1))
+                row = failed[0]
+                final_state = state[row] if terminated[row] else None
+                reason = why_not_finite(system, self.state[copies[row]], action[row], final_state)
+                raise DivergenceError(reason, copies[failed])
 
         self.state[rows], self._wiener[rows], self.step_index[rows] = state, wiener, step_index
         if self._block < system.steps:

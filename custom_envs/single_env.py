@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from custom_envs import checks
 from custom_envs.control_affine import ControlAffineSystem
 from custom_envs.paths import ALL, LARGEST_OBSERVATION, Paths, as_action
+from custom_envs.rendering import Viewer, render
 
 Observation = NDArray[np.float32]
 
@@ -17,13 +18,20 @@ class ControlAffineEnv(ControlAffineSystem, gym.Env[Observation, ArrayLike]):
     """Base class of the environments: a subclass adds coefficients and defaults.
 
     Args:
+        state_dim, action_dim: d and m, unless the subclass fixes them as class attributes.
+        dt, T: The time step and the length of an episode.
+        x0_mean, x0_std: The Gaussian start; a scalar applies to every coordinate.
+        u_max: The clip on each component of the action; may be inf.
+        exp_noise: The strength of the exploration noise.
+        exploration: Its scheme: "white", "merged" or "wiener".
+        periods: The period of each coordinate, such as 2 pi for an angle, or None.
         observe_time: Append the time to each observation.
         seed: The seed of the first `reset`, if that is given none.
-        render_mode: Must be None.
-        **settings: The keywords of `ControlAffineSystem`.
+        render_mode: None, "rgb_array" or "human".
     """
 
-    metadata: dict[str, Any] = {"render_modes": []}  # noqa: RUF012
+    metadata: dict[str, Any] = {"render_modes": ["rgb_array", "human"], "render_fps": 25}  # noqa: RUF012
+    picture: str | None = None  # a key of rendering.pictures.PICTURES; None goes by the dimension
 
     def __init__(
         self,
@@ -33,17 +41,17 @@ class ControlAffineEnv(ControlAffineSystem, gym.Env[Observation, ArrayLike]):
         render_mode: str | None = None,
         **settings: Any,
     ) -> None:
+        for name in ("state_dim", "action_dim"):
+            fixed = getattr(type(self), name, None)
+            if fixed is not None and settings.setdefault(name, fixed) != fixed:
+                raise ValueError(f"{name} is fixed at {fixed} in {type(self).__name__}")
         super().__init__(**settings)
-        if not isinstance(observe_time, bool | np.bool_):
-            raise ValueError(f"observe_time must be True or False, got {observe_time!r}")
-        if render_mode is not None and render_mode not in self.metadata["render_modes"]:
-            raise ValueError(f"render_mode={render_mode!r} is not supported by this env")
-        self.observe_time, self.render_mode = bool(observe_time), render_mode
+        self.observe_time = checks.boolean("observe_time", observe_time)
         self.initial_seed = None if seed is None else checks.integer("seed", seed, 0)
         if self.initial_seed is not None:
             gym.Env.reset(self, seed=self.initial_seed)
 
-        low, high = [-np.inf] * self.state_dim, [np.inf] * self.state_dim
+        low, high = list(-self.periods / 2), list(self.periods / 2)
         if observe_time:
             low, high = [*low, 0.0], [*high, self.steps * self.dt]
         self.observation_space = gym.spaces.Box(
@@ -53,6 +61,8 @@ class ControlAffineEnv(ControlAffineSystem, gym.Env[Observation, ArrayLike]):
         self.action_space = gym.spaces.Box(-bound, bound, (self.action_dim,), np.float32)
         self._path = Paths(self, 1, self.observe_time)
         self._running = False
+        self.render_mode = render_mode
+        self._viewer = None if render_mode is None else Viewer(self, self._path, render_mode)
 
     @property
     def state(self) -> checks.Array:
@@ -67,6 +77,8 @@ class ControlAffineEnv(ControlAffineSystem, gym.Env[Observation, ArrayLike]):
         super().reset(seed=None if seed is None else checks.integer("seed", seed, 0))
         self._path.restart(ALL, [self.np_random], start)
         self._running = True
+        if self._viewer is not None:
+            self._viewer.record()
         return self._path.observe()[0], {"time": 0.0}
 
     def step(self, action: ArrayLike) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
@@ -76,5 +88,16 @@ class ControlAffineEnv(ControlAffineSystem, gym.Env[Observation, ArrayLike]):
         actions = as_action(action, (self.action_dim,))[None]
         reward, terminated, infos = self._path.advance(ALL, [self.np_random], actions)
         self._running = not terminated[0]
+        if self._viewer is not None:
+            self._viewer.record(actions)
         info = {key: value[0] for key, value in infos.items()} | {"time": float(infos["time"][0])}
         return self._path.observe()[0], float(reward[0]), not self._running, False, info
+
+    def render(self) -> Any:
+        """The episode so far as an (height, width, 3) array, if `render_mode` is "rgb_array"."""
+        frames = render(self._viewer)
+        return None if frames is None else frames[0]
+
+    def close(self) -> None:
+        if self._viewer is not None:
+            self._viewer.close()

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from custom_envs import checks
 from custom_envs.checks import Array
 from custom_envs.paths import ALL, Paths, as_action
+from custom_envs.rendering import Viewer, render
 from custom_envs.single_env import ControlAffineEnv, Observation
 
 Mask = NDArray[np.bool_]
@@ -24,10 +25,14 @@ class ControlAffineVectorEnv(VectorEnv[Observation, ArrayLike, Any]):
     Copy i after `reset(seed=s)` repeats exactly the single env after `reset(seed=s + i)`.
     """
 
-    metadata: dict[str, Any] = {"autoreset_mode": AutoresetMode.NEXT_STEP, "render_modes": []}  # noqa: RUF012
+    metadata = ControlAffineEnv.metadata | {"autoreset_mode": AutoresetMode.NEXT_STEP}
 
     def __init__(
-        self, system: ControlAffineEnv, num_envs: int, max_episode_steps: int | None = None
+        self,
+        system: ControlAffineEnv,
+        num_envs: int,
+        max_episode_steps: int | None = None,
+        render_mode: str | None = None,
     ) -> None:
         self._paths = Paths(system, num_envs, system.observe_time)
         self.system, self.num_envs = system, int(num_envs)
@@ -44,6 +49,8 @@ class ControlAffineVectorEnv(VectorEnv[Observation, ArrayLike, Any]):
         self.action_space = batch_space(system.action_space, self.num_envs)
         self._generators: list[np.random.Generator] = []  # made by the first reset
         self._ended = np.zeros(self.num_envs, dtype=bool)
+        self.render_mode = render_mode
+        self._viewer = None if render_mode is None else Viewer(system, self._paths, render_mode)
 
     @classmethod
     def from_keywords(
@@ -51,10 +58,11 @@ class ControlAffineVectorEnv(VectorEnv[Observation, ArrayLike, Any]):
         make_system: Callable[..., ControlAffineEnv],
         num_envs: int,
         max_episode_steps: int | None = None,
+        render_mode: str | None = None,
         **keywords: Any,
     ) -> Self:
         """With `make_system` bound, this is a vector entry point for `gym.register`."""
-        return cls(make_system(**keywords), num_envs, max_episode_steps)
+        return cls(make_system(**keywords), num_envs, max_episode_steps, render_mode)
 
     def reset(
         self, *, seed: Seeds = None, options: dict[str, Any] | None = None
@@ -84,6 +92,8 @@ class ControlAffineVectorEnv(VectorEnv[Observation, ArrayLike, Any]):
             raise gym.error.ResetNeeded("the first reset() must cover all the copies")
         self._paths.restart(rows, self._generators, start)
         self._ended[rows] = False
+        if self._viewer is not None:
+            self._viewer.record()
         return self._paths.observe(), {"time": np.zeros(self.num_envs), "_time": mask}
 
     def step(self, actions: ArrayLike) -> tuple[Observation, Array, Mask, Mask, dict[str, Any]]:
@@ -102,9 +112,19 @@ class ControlAffineVectorEnv(VectorEnv[Observation, ArrayLike, Any]):
         else:
             truncated = self._paths.step_index >= self.max_episode_steps
         self._ended = terminated | truncated
+        if self._viewer is not None:
+            self._viewer.record(actions)
         info: dict[str, Any] = {f"_{key}": running.copy() for key in values} | values
         info["_time"].fill(True)  # a reset reports its time too
         return self._paths.observe(), reward, terminated, truncated, info
+
+    def render(self) -> Any:
+        """A frame for each copy, if `render_mode` is "rgb_array". "human" shows the first copy."""
+        return render(self._viewer)
+
+    def close_extras(self, **kwargs: Any) -> None:
+        if self._viewer is not None:
+            self._viewer.close()
 
     def _advance_or_restart(
         self, running: Mask, actions: Array

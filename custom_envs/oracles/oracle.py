@@ -24,6 +24,7 @@ class Oracle(ABC):
         expected_return: The optimal J, averaged over the start.
         exact: False where `expected_return` is only an upper bound, which `policy` falls short of.
         grid_error: An estimate of the absolute error of `expected_return`; 0 for a closed form.
+        state_range: The lowest and the highest state, each (d,), at which `value` is known.
     """
 
     expected_return: float
@@ -33,6 +34,7 @@ class Oracle(ABC):
     def __init__(self, system: ControlAffineSystem) -> None:
         self._dt, self._steps, self._horizon = system.dt, system.steps, system.T
         self._state_dim, self._action_dim = system.state_dim, system.action_dim
+        self.state_range = np.full(system.state_dim, -np.inf), np.full(system.state_dim, np.inf)
 
     def policy(self, s: ArrayLike, t: ArrayLike) -> Array:
         """The optimal actions (N, m), within the clip, in states (N, d) at one time or (N,)."""

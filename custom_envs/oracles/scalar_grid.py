@@ -18,6 +18,7 @@ from scipy.interpolate import CubicHermiteSpline
 from custom_envs.checks import Array
 from custom_envs.oracles.linear_problem import LinearProblem
 from custom_envs.oracles.oracle import MAX_TABLE_ENTRIES, NoOracleError
+from custom_envs.oracles.quadrature import normal_quadrature
 
 RELATIVE_TOLERANCE = 1e-4
 REFINEMENTS = (1, 2, 4, 8, 16)
@@ -51,7 +52,7 @@ class GridSolution:
             raise NoOracleError(f"{problem.steps:,} steps are too many for the grid")
         self._ahead = np.empty((problem.steps, 2, len(grid)))  # U_k and U_k' on the grid
 
-        nodes, weights = _normal_quadrature(refinement)
+        nodes, weights = normal_quadrature(refinement)
         landing = grid + math.sqrt(problem.W.item()) * nodes[:, None]
         cost = problem.Qf.item() * np.array([grid**2, 2 * grid])
         for step in reversed(range(problem.steps)):
@@ -60,7 +61,7 @@ class GridSolution:
             cost = self._cost_and_slope(grid, step)
 
         # The start may be wide beside the kinks of V, so it gets a dense rule.
-        nodes, weights = _normal_quadrature(100 * refinement)
+        nodes, weights = normal_quadrature(100 * refinement)
         starts = problem.x0_mean + problem.x0_std * nodes
         self.expected_cost = float(weights @ self._cost_and_slope(starts, 0)[0])
 
@@ -87,13 +88,6 @@ class GridSolution:
         action = self.action(state, step)
         ahead, slope = _interpolate(self._grid, self._ahead[step], F * state + G * action)
         return np.array([Q * state**2 + R * action**2 + ahead, 2 * Q * state + F * slope])
-
-
-def _normal_quadrature(nodes_per_unit: int) -> tuple[Array, Array]:
-    """The trapezoid rule for N(0, 1). On V, whose curvature jumps, it beats Gauss-Hermite."""
-    nodes = np.linspace(-7, 7, 14 * nodes_per_unit + 1)
-    density = np.exp(-(nodes**2) / 2)
-    return nodes, density / density.sum()
 
 
 def _graded_grid(problem: LinearProblem, spacing: float) -> Array:

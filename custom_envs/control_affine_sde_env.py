@@ -1,0 +1,111 @@
+"""`ControlAffineSDE-v0`: a system given as functions, with no subclass to write."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from numpy.typing import ArrayLike
+
+from custom_envs import checks
+from custom_envs.checks import Array
+from custom_envs.coefficients import check_shapes, evaluate
+from custom_envs.single_env import ControlAffineEnv
+from custom_envs.vector_env import ControlAffineVectorEnv
+
+DEFAULTS = {"dt": 0.02, "T": 1.0, "x0_mean": 1.0, "x0_std": 0.0, "u_max": 20.0, "exp_noise": 0.05}
+
+StateFunction = Callable[[Array], ArrayLike]
+
+
+class ControlAffineSDEEnv(ControlAffineEnv):
+    """ds = (drift(s) + control_matrix(s) a) dt + diffusion(s) dw.
+
+    ## Spaces
+    The observation is the state, (d,); the action is (m,), clipped to [-u_max, u_max].
+
+    ## Reward
+    reward_rate(s, a) dt. The last step adds terminal_reward(s).
+
+    ## Start and end
+    s0 ~ N(x0_mean, x0_std^2), coordinate by coordinate. An episode terminates after T / dt steps.
+
+    ## Arguments
+    Each function takes a batch of states (N, d), and must treat each row on its own:
+
+        drift(s)            -> (N, d)
+        control_matrix(s)   -> (N, d, m)
+        diffusion(s)        -> (N, d, d), a diffusion matrix and not a covariance
+        reward_rate(s, a)   -> (N,), for actions (N, m)
+        terminal_reward(s)  -> (N,); optional
+
+    d is `state_dim`, by default the length of `x0_mean`, and m is `action_dim`, by default d.
+    `rewards_are_costs=True` says that no reward is positive, so that runs report a cost ratio. The
+    others are those of `ControlAffineEnv`, with this module's `DEFAULTS`.
+    """
+
+    def __init__(
+        self,
+        drift: StateFunction,
+        control_matrix: StateFunction,
+        diffusion: StateFunction,
+        reward_rate: Callable[[Array, Array], ArrayLike],
+        terminal_reward: StateFunction | None = None,
+        *,
+        state_dim: int | None = None,
+        action_dim: int | None = None,
+        rewards_are_costs: bool = False,
+        **settings: Any,
+    ) -> None:
+        self._functions: dict[str, Callable[..., ArrayLike]] = {
+            "drift": drift,
+            "control_matrix": control_matrix,
+            "diffusion": diffusion,
+            "reward_rate": reward_rate,
+            "terminal_reward": _no_reward if terminal_reward is None else terminal_reward,
+        }
+        for name, function in self._functions.items():
+            if not callable(function):
+                raise ValueError(f"{name} must be a function, got {checks.brief(function)}")
+        self.rewards_are_costs = checks.boolean("rewards_are_costs", rewards_are_costs)
+        settings = DEFAULTS | settings
+        if settings["x0_mean"] is None:
+            settings["x0_mean"] = DEFAULTS["x0_mean"]
+        start = checks.real_array("x0_mean", settings["x0_mean"])
+        d = checks.common_size("state_dim", state_dim, {"x0_mean": len(start)} if start.ndim else {})
+        super().__init__(state_dim=d, action_dim=d if action_dim is None else action_dim, **settings)
+        check_shapes(self)
+
+    def drift(self, state: Array) -> Array:
+        return self._call("drift", state)
+
+    def control_matrix(self, state: Array) -> Array:
+        return self._call("control_matrix", state)
+
+    def diffusion(self, state: Array) -> Array:
+        return self._call("diffusion", state)
+
+    def reward_rate(self, state: Array, action: Array) -> Array:
+        return self._call("reward_rate", state, action)
+
+    def terminal_reward(self, state: Array) -> Array:
+        return self._call("terminal_reward", state)
+
+    def _call(self, name: str, *arguments: Array) -> Array:
+        return evaluate(self, name, self._functions[name], *arguments)
+
+
+def _no_reward(state: Array) -> Array:
+    return np.zeros(len(state))
+
+
+make_vector_env = partial(ControlAffineVectorEnv.from_keywords, ControlAffineSDEEnv)
+
+
+def register_system(env_id: str, **keywords: Any) -> None:
+    """Register `ControlAffineSDE-v0` with these `keywords` as `env_id`, native vector env included.
+
+    An id is what a command line, or a run to be resumed, can name.
+    """
+    gym.register(env_id, ControlAffineSDEEnv, vector_entry_point=make_vector_env, kwargs=keywords)

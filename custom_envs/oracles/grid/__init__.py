@@ -1,0 +1,157 @@
+"""The oracle of any system of one or two states: dynamic programming on a grid.
+
+Coarse grids first find the region that the optimal paths visit. Finer and wider grids over that
+region follow until the optimal return settles, and a simulation of the policy checks it.
+"""
+
+import contextlib
+import functools
+import itertools
+import math
+
+import numpy as np
+
+from custom_envs.checks import Array
+from custom_envs.control_affine import ControlAffineSystem
+from custom_envs.oracles.grid.bellman import Bellman
+from custom_envs.oracles.grid.episodes import PATHS, Episodes, simulate
+from custom_envs.oracles.grid.region import REFINEMENT, Region
+from custom_envs.oracles.oracle import MAX_TABLE_ENTRIES, NoOracleError, Oracle
+from custom_envs.oracles.quadrature import normal_quadrature
+
+MAX_STATES, MAX_ACTIONS, MAX_STEPS = 2, 4, 10_000
+MAX_MOVES = 12  # of the region
+MAX_WORK = 2**24  # for a grid beyond the first two: about half a minute
+LEVELS = {1: range(3, 12), 2: range(6)}
+# As shares of the return's magnitude: the error to refine to, and the largest to report.
+TOLERANCE, LARGEST_ERROR = {1: 1e-4, 2: 1e-3}, 0.02
+
+
+class GridOracle(Oracle):
+    """Beyond `state_range`, `policy` acts as in the nearest state within it."""
+
+    exact = True
+
+    def __init__(self, system: ControlAffineSystem, beta: float) -> None:
+        super().__init__(system)
+        for size, limit, name in (
+            (system.state_dim, MAX_STATES, "state dimensions"),
+            (system.action_dim, MAX_ACTIONS, "action dimensions"),
+            (system.steps, MAX_STEPS, "steps"),
+        ):
+            if size > limit:
+                raise NoOracleError(
+                    f"it has no closed form, and the grid takes at most {limit:,} {name}, "
+                    f"not {size:,}"
+                )
+        self._system, self._beta, self._levels = system, beta, LEVELS[system.state_dim]
+        with np.errstate(all="ignore"):
+            region, episodes = self._find_region()
+            # The second term serves a system at rest, whose return is 0.
+            magnitude = episodes.magnitude + 1e-3 * region.reward_size
+            self._refine(region, magnitude)
+            self._check_by_simulation(magnitude)
+
+    def _action_at(self, state: Array, step: int) -> Array:
+        with np.errstate(all="ignore"):
+            inside = self._system.wrap(np.clip(state, *self.state_range))
+            return self._solution.best(inside, step)[0]
+
+    def _value_at(self, state: Array, step: int) -> Array:
+        state, (low, high) = self._system.wrap(state), self.state_range
+        if step == self._steps:
+            return self._system.terminal_reward(state)
+        if ((state < low) | (state > high)).any():
+            raise ValueError(
+                f"s must lie in the oracle's state_range, from {low} to {high}; "
+                "a larger x0_std widens it"
+            )
+        with np.errstate(all="ignore"):
+            return self._solution.best(state, step)[1]
+
+    def _find_region(self) -> tuple[Region, Episodes]:
+        """Search from near the start, then see whether a wide view finds a better way."""
+        system, m = self._system, self._action_dim
+        idle = simulate(system, self._beta, lambda s, _: np.zeros((len(s), m)))
+        early = idle.states[: system.steps // 4 + 2]  # before an unstable drift has run far
+        region, episodes = self._settle(Region.around(system, early, idle.actions))
+
+        push = np.random.default_rng(0).uniform(-1, 1, (PATHS, m)) * min(system.u_max, 30)
+        pushed = simulate(system, self._beta, lambda s, _: push[: len(s)])
+        wide = Region.around(system, pushed.states, pushed.actions)
+        if not region.holds(wide):
+            with contextlib.suppress(NoOracleError):
+                far = self._play(wide)
+                gain = far.returns - episodes.returns
+                if gain.mean() > 4 * gain.std() / math.sqrt(PATHS) + 0.01 * episodes.magnitude:
+                    return self._settle(Region.around(system, far.states, far.actions))
+        return region, episodes
+
+    def _settle(self, region: Region) -> tuple[Region, Episodes]:
+        """Move the region to where its own optimal paths go, until it stays."""
+        for _ in range(MAX_MOVES):
+            episodes, previous = self._play(region), region
+            region = Region.around(self._system, episodes.states, episodes.actions)
+            if previous.holds(region) and previous.resolves(region):
+                break
+        if not previous.holds(region):
+            raise NoOracleError(
+                "the best paths leave every grid: the return is unbounded, or the state runs away"
+            )
+        return region, episodes
+
+    def _play(self, region: Region) -> Episodes:
+        """The optimal episodes of the coarsest grid over `region`, within its walls."""
+        coarse = self._bellman(region, self._levels[0])
+        coarse.solve()
+        return simulate(self._system, self._beta, lambda s, k: coarse.best(s, k)[0], coarse.grid)
+
+    def _bellman(self, region: Region, level: int) -> Bellman:
+        grid, order = region.grid(level), 2 * round(2 * REFINEMENT ** (level / 2)) + 1
+        if (len(grid.nodes) * self._steps) > MAX_TABLE_ENTRIES:
+            raise NoOracleError(f"{self._steps:,} steps are too many for the grid that it needs")
+        return Bellman(self._system, self._beta, grid, region.candidates(grid, level), order)
+
+    def _refine(self, region: Region, magnitude: float) -> None:
+        returns: list[float] = []
+        for level in self._levels:
+            finer = self._bellman(region, level)
+            if finer.work > MAX_WORK and len(returns) >= 2:
+                break
+            self._solution = finer
+            finer.solve()
+            returns.append(self._mean_over_start(level))
+            # At first order, twice the last change is still to come. The change before it guards
+            # against two levels that agree by chance.
+            changes = np.abs(np.diff(returns[-3:]))[::-1]
+            self.grid_error = float(max(changes * [2, 0.2][: len(changes)], default=math.inf))
+            if self.grid_error <= TOLERANCE[self._state_dim] * magnitude:
+                break
+        if not self.grid_error <= LARGEST_ERROR * magnitude:
+            raise NoOracleError(
+                f"the grid does not converge: its last two optima are {returns[-2]:.4g} and "
+                f"{returns[-1]:.4g}"
+            )
+        self.expected_return, grid = returns[-1], self._solution.grid
+        self.state_range = (grid.low + region.low) / 2, (grid.high + region.high) / 2
+
+    def _mean_over_start(self, level: int) -> float:
+        system, grid = self._system, self._solution.grid
+        rule = normal_quadrature(round(2 * REFINEMENT**level))
+        rules = [rule if spread else (np.zeros(1), np.ones(1)) for spread in system.x0_std]
+        normals = np.array(list(itertools.product(*(nodes for nodes, _ in rules))))
+        weights = functools.reduce(np.kron, (weights for _, weights in rules))
+        starts = np.clip(system.x0_mean + system.x0_std * normals, grid.low, grid.high)
+        return float(weights @ self._solution.best(system.wrap(starts), 0)[1])
+
+    def _check_by_simulation(self, magnitude: float) -> None:
+        """Walls and splines can both promise what the env does not give."""
+        returns = simulate(self._system, self._beta, self._action_at).returns
+        if not np.isfinite(returns).all():
+            raise NoOracleError("even the best paths overflow, or meet a coefficient that is NaN")
+        allowed = 5 * returns.std() / math.sqrt(PATHS) + LARGEST_ERROR * magnitude
+        if abs(returns.mean() - self.expected_return) > allowed:
+            raise NoOracleError(
+                f"the grid's optimum is {self.expected_return:.4g}, but its policy earns "
+                f"{returns.mean():.4g}"
+            )

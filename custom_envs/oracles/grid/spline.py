@@ -1,0 +1,108 @@
+"""Cubic splines on a product of graded or periodic axes.
+
+Linear interpolation spreads a step that is shorter than a cell over the whole cell: a false
+diffusion that grows as dt falls. A cubic spline has the right curvature, and so adds none.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import ndimage, sparse
+from scipy.interpolate import NdBSpline
+from scipy.sparse.linalg import splu
+
+from custom_envs.checks import Array
+
+
+class Axis:
+    """Nodes from `low` to `high`, evenly spaced in asinh((s - centre) / scale).
+
+    So cells are even within `scale` of the centre, and a wide margin costs only its logarithm.
+    """
+
+    # The third derivative does not jump at the second node, nor at the last but one.
+    _END_CONDITIONS: Sequence[dict[int, int]] = (
+        dict(zip(range(5), (1, -4, 6, -4, 1), strict=True)),
+        dict(zip(range(-5, 0), (1, -4, 6, -4, 1), strict=True)),
+    )
+
+    def __init__(self, low: float, high: float, centre: float, scale: float, spacing: float) -> None:
+        self.low, self.high, self._centre, self._scale = low, high, centre, scale
+        self._first, last = np.arcsinh((np.array([low, high]) - centre) / scale)
+        cells = max(8, math.ceil((last - self._first) / spacing))
+        self._spacing = (last - self._first) / cells
+        self.nodes = centre + scale * np.sinh(np.linspace(self._first, last, cells + 1))
+
+    def locate(self, s: Array) -> Array:
+        """The position in cells from the first node. The ends are walls."""
+        graded = np.arcsinh((np.minimum(np.maximum(s, self.low), self.high) - self._centre) / self._scale)
+        return np.asarray((graded - self._first) / self._spacing)
+
+    def collocation(self) -> sparse.csc_array:
+        """Maps n + 2 B-spline coefficients to the n nodes' values, between two end conditions."""
+        size = len(self.nodes) + 2
+        matrix = sparse.diags_array([1 / 6, 4 / 6, 1 / 6], offsets=[-1, 0, 1], shape=(size, size))
+        matrix = matrix.tolil()
+        for row, condition in zip((0, -1), self._END_CONDITIONS, strict=True):
+            matrix[row] = 0
+            matrix[row, list(condition)] = list(condition.values())
+        return matrix.tocsc()
+
+
+class PeriodicAxis(Axis):
+    """Even cells around a circle. The last node is the first again."""
+
+    _END_CONDITIONS = ({0: 1, -3: -1}, {-1: 1, 2: -1})
+
+    def __init__(self, period: float, cells: int) -> None:
+        self.low, self.high, self._period, self._cells = -np.inf, np.inf, period, cells
+        self.nodes = np.linspace(-period / 2, period / 2, cells + 1)
+
+    def locate(self, s: Array) -> Array:
+        turns = s / self._period + 0.5
+        return np.asarray((turns - np.floor(turns)) * self._cells)
+
+
+class Grid:
+    """Attributes: `nodes` (N, d), and the walls `low` and `high` (d,), infinite if periodic."""
+
+    def __init__(self, axes: Sequence[Axis]) -> None:
+        self._axes = axes
+        self._solvers = [splu(axis.collocation()) for axis in axes]
+        mesh = np.meshgrid(*(axis.nodes for axis in axes), indexing="ij")
+        self.shape = mesh[0].shape
+        self.nodes = np.column_stack([coordinate.ravel() for coordinate in mesh])
+        self.low = np.array([axis.low for axis in axes])
+        self.high = np.array([axis.high for axis in axes])
+
+    def fit(self, values: Array) -> Array:
+        """The coefficients of the spline through the (N,) `values` at the nodes."""
+        coefficients = np.zeros([size + 2 for size in self.shape])
+        coefficients[(slice(1, -1),) * len(self.shape)] = values.reshape(self.shape)
+        for solver in self._solvers:  # with two axes, two transposes cancel
+            coefficients = solver.solve(coefficients).T
+        return np.ascontiguousarray(coefficients)
+
+    def locate(self, coordinates: Sequence[Array] | Array) -> Array:
+        """Points, given as one array for each axis, in the form that `evaluate` takes."""
+        located = [axis.locate(s) for axis, s in zip(self._axes, coordinates, strict=True)]
+        return np.array(located) + 1  # the first coefficient lies before the first node
+
+    @staticmethod
+    def evaluate(coefficients: Array, located: Array) -> Array:
+        # No point is outside, so the mode is free to choose; this one is twice as quick.
+        values = ndimage.map_coordinates(coefficients, located, mode="mirror", prefilter=False)
+        return np.asarray(values)
+
+    def averaging_matrix(self, weights: Array, located: Array) -> sparse.csr_array:
+        """Maps flat coefficients to `weights @ evaluate(...)` for (d, q, N) points, only quicker."""
+        sizes = [size + 2 for size in self.shape]
+        knots = tuple(np.arange(-2.0, size + 2) for size in sizes)
+        total = sparse.csr_array((located.shape[-1], math.prod(sizes)))
+        for weight, points in zip(weights, located.transpose(1, 2, 0), strict=True):
+            matrix = NdBSpline.design_matrix(np.ascontiguousarray(points), knots, 3)
+            matrix.resize(total.shape)
+            total += weight * matrix
+        total.indices, total.indptr = sparse.safely_cast_index_arrays(total)  # less to read
+        return total

@@ -1,0 +1,71 @@
+"""`StochasticPendulum-v0`: swing up with a torque that is too weak to lift the pendulum."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from custom_envs import checks
+from custom_envs.checks import Array
+from custom_envs.control_affine import constant
+from custom_envs.single_env import ControlAffineEnv
+from custom_envs.vector_env import ControlAffineVectorEnv
+
+DEFAULTS = {"dt": 0.04, "T": 4, "x0_mean": (np.pi, 0), "x0_std": 0, "u_max": 5, "exp_noise": 0.5}
+_GAIN = np.array([[0.0], [1.0]])
+
+
+class StochasticPendulumEnv(ControlAffineEnv):
+    """After Doya (2000), with theta = 0 upright:
+
+        d theta = omega dt
+        d omega = (gravity sin(theta) - friction omega + a) dt + Sigma dw
+
+    The explicit Euler step adds energy: at the default dt it multiplies that of a small free swing
+    by 4.3 over an episode. The oracle solves the env with that error in it. A smaller dt is closer
+    to the physical pendulum, and harder.
+
+    ## Spaces
+    The observation is (theta, omega), with theta wrapped to (-pi, pi]. The action is the torque
+    (a,), clipped to [-u_max, u_max].
+
+    ## Reward
+    cos(theta) dt, the height. The control is free, and there is no terminal reward.
+
+    ## Start and end
+    Hanging at rest: s0 = (pi, 0). An episode terminates after T / dt steps.
+
+    ## Arguments
+    `gravity`, `friction` and `Sigma` are >= 0. The others are those of `ControlAffineEnv`, with
+    this module's `DEFAULTS`.
+    """
+
+    state_dim, action_dim = 2, 1
+    picture = "pendulum"
+
+    def __init__(
+        self, *, gravity: float = 9.8, friction: float = 0.01, Sigma: float = 0.1, **settings: Any
+    ) -> None:
+        self.gravity = checks.number("gravity", gravity)
+        self.friction = checks.number("friction", friction)
+        self.Sigma = checks.number("Sigma", Sigma)
+        super().__init__(**{"periods": (2 * np.pi, None)} | DEFAULTS | settings)
+
+    def drift(self, state: Array) -> Array:
+        theta, omega = state.T
+        return np.column_stack([omega, self.gravity * np.sin(theta) - self.friction * omega])
+
+    def control_matrix(self, state: Array) -> Array:
+        return constant(_GAIN, state)
+
+    def diffusion(self, state: Array) -> Array:
+        return constant(np.diag([0.0, self.Sigma]), state)
+
+    def reward_rate(self, state: Array, action: Array) -> Array:
+        return np.cos(state[:, 0])
+
+    def reward_action_gradient(self, state: Array, action: Array) -> Array:
+        return np.zeros_like(action)
+
+
+make_vector_env = partial(ControlAffineVectorEnv.from_keywords, StochasticPendulumEnv)
