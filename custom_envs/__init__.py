@@ -11,6 +11,7 @@ from custom_envs.control_affine import DivergenceError, episode_steps
 from custom_envs.control_affine_sde_env import ControlAffineSDEEnv, register_system
 from custom_envs.converse_hjb_env import ConverseHJBEnv
 from custom_envs.double_well_env import DoubleWellEnv
+from custom_envs.env_file import read_env_file
 from custom_envs.evaluation import Evaluation, Policy, evaluate_policy
 from custom_envs.lqr_d_env import LQRdEnv
 from custom_envs.modulated_gain_env import ModulatedGainEnv
@@ -39,6 +40,7 @@ __all__ = [
     "episode_steps",
     "evaluate_policy",
     "optimal_control",
+    "read_env_file",
     "register_system",
 ]
 

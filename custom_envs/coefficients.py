@@ -1,6 +1,8 @@
 """Faults in a system's coefficient functions, reported under the function's name."""
 
+import copy
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -44,6 +46,14 @@ def evaluate(
         axes = str(tuple(AXES[name])).replace("'", "")
         raise CoefficientError(f"{name} must return shape {axes} = {shape}, got {result.shape}")
     return result.astype(np.float64, copy=False)
+
+
+def guarded(system: ControlAffineSystem) -> ControlAffineSystem:
+    """A copy of `system` whose functions all go through `evaluate`."""
+    result = copy.copy(system)
+    for name in AXES:
+        setattr(result, name, partial(evaluate, result, name, getattr(result, name)))
+    return result
 
 
 def check_shapes(system: ControlAffineSystem) -> None:

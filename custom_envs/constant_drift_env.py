@@ -10,8 +10,6 @@ from custom_envs.checks import Array
 from custom_envs.single_env import ControlAffineEnv
 from custom_envs.vector_env import ControlAffineVectorEnv
 
-DEFAULTS = {"dt": 0.02, "T": 1.0, "x0_mean": 1.0, "x0_std": 0.0, "u_max": 10.0, "exp_noise": 0.3}
-
 
 class ConstantDriftEnv(ControlAffineEnv):
     """ds = (g + h a) dt + Sigma dw, with reward rate -(Q s^2 + R a^2).
@@ -30,11 +28,12 @@ class ConstantDriftEnv(ControlAffineEnv):
 
     ## Arguments
     `g` and `h` are any numbers, and `Sigma`, `Q` and `R` are >= 0. The others are those of
-    `ControlAffineEnv`, with this module's `DEFAULTS`.
+    `ControlAffineEnv`, with the class's `defaults`.
     """
 
     state_dim = action_dim = 1
     rewards_are_costs = True
+    defaults = dict(dt=0.02, T=1.0, x0_mean=1.0, x0_std=0.0, u_max=10.0, exp_noise=0.3)
 
     def __init__(
         self,
@@ -49,7 +48,7 @@ class ConstantDriftEnv(ControlAffineEnv):
         self.g, self.h = checks.scalar("g", g), checks.scalar("h", h)
         self.Sigma = checks.number("Sigma", Sigma)
         self.Q, self.R = checks.number("Q", Q), checks.number("R", R)
-        super().__init__(**DEFAULTS | settings)
+        super().__init__(**settings)
 
     def drift(self, state: Array) -> Array:
         return np.full_like(state, self.g)

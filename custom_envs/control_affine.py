@@ -131,7 +131,9 @@ class ControlAffineSystem(ABC):
     def wrap(self, state: Array) -> Array:
         """Bring each periodic coordinate of (N, d) states into (-period/2, period/2], in place."""
         for axis in self._periodic:
-            state[:, axis] -= self.periods[axis] * np.ceil(state[:, axis] / self.periods[axis] - 0.5)
+            state[:, axis] -= self.periods[axis] * np.ceil(
+                state[:, axis] / self.periods[axis] - 0.5
+            )
         return state
 
 

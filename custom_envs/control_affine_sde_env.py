@@ -14,7 +14,6 @@ from custom_envs.coefficients import check_shapes, evaluate
 from custom_envs.single_env import ControlAffineEnv
 from custom_envs.vector_env import ControlAffineVectorEnv
 
-DEFAULTS = {"dt": 0.02, "T": 1.0, "x0_mean": 1.0, "x0_std": 0.0, "u_max": 20.0, "exp_noise": 0.05}
 
 StateFunction = Callable[[Array], ArrayLike]
 
@@ -42,8 +41,10 @@ class ControlAffineSDEEnv(ControlAffineEnv):
 
     d is `state_dim`, by default the length of `x0_mean`, and m is `action_dim`, by default d.
     `rewards_are_costs=True` says that no reward is positive, so that runs report a cost ratio. The
-    others are those of `ControlAffineEnv`, with this module's `DEFAULTS`.
+    others are those of `ControlAffineEnv`, with the class's `defaults`.
     """
+
+    defaults = dict(dt=0.02, T=1.0, x0_mean=1.0, x0_std=0.0, u_max=20.0, exp_noise=0.05)
 
     def __init__(
         self,
@@ -67,14 +68,20 @@ class ControlAffineSDEEnv(ControlAffineEnv):
         }
         for name, function in self._functions.items():
             if not callable(function):
-                raise ValueError(f"{name} must be a function, got {checks.brief(function)}")
+                raise ValueError(
+                    f"{name} must be a function, got {checks.brief(function)}. A command line, "
+                    "a file or a stored run can only name a system that register_system gave an id"
+                )
         self.rewards_are_costs = checks.boolean("rewards_are_costs", rewards_are_costs)
-        settings = DEFAULTS | settings
-        if settings["x0_mean"] is None:
-            settings["x0_mean"] = DEFAULTS["x0_mean"]
+        if settings.get("x0_mean") is None:
+            settings["x0_mean"] = self.defaults["x0_mean"]
         start = checks.real_array("x0_mean", settings["x0_mean"])
-        d = checks.common_size("state_dim", state_dim, {"x0_mean": len(start)} if start.ndim else {})
-        super().__init__(state_dim=d, action_dim=d if action_dim is None else action_dim, **settings)
+        d = checks.common_size(
+            "state_dim", state_dim, {"x0_mean": len(start)} if start.ndim else {}
+        )
+        super().__init__(
+            state_dim=d, action_dim=d if action_dim is None else action_dim, **settings
+        )
         check_shapes(self)
 
     def drift(self, state: Array) -> Array:
@@ -108,4 +115,5 @@ def register_system(env_id: str, **keywords: Any) -> None:
 
     An id is what a command line, or a run to be resumed, can name.
     """
-    gym.register(env_id, ControlAffineSDEEnv, vector_entry_point=make_vector_env, kwargs=keywords)
+    entry_point = f"{__name__}:{ControlAffineSDEEnv.__name__}"
+    gym.register(env_id, entry_point, vector_entry_point=make_vector_env, kwargs=keywords)

@@ -11,7 +11,6 @@ from custom_envs.control_affine import constant
 from custom_envs.single_env import ControlAffineEnv
 from custom_envs.vector_env import ControlAffineVectorEnv
 
-DEFAULTS = {"dt": 0.01, "T": 0.5, "x0_mean": 0.0, "x0_std": 1.0, "u_max": np.inf, "exp_noise": 0.3}
 _GAIN = np.array([[0.0], [3.0]])
 
 
@@ -35,15 +34,16 @@ class ConverseHJBEnv(ControlAffineEnv):
     s0 ~ N(0, I). An episode terminates after T / dt steps.
 
     ## Arguments
-    `Sigma` is >= 0. The others are those of `ControlAffineEnv`, with this module's `DEFAULTS`.
+    `Sigma` is >= 0. The others are those of `ControlAffineEnv`, with the class's `defaults`.
     """
 
     state_dim, action_dim = 2, 1
     rewards_are_costs = True
+    defaults = dict(dt=0.01, T=0.5, x0_mean=0.0, x0_std=1.0, u_max=np.inf, exp_noise=0.3)
 
     def __init__(self, *, Sigma: float = 0.0, **settings: Any) -> None:
         self.Sigma = checks.number("Sigma", Sigma)
-        super().__init__(**DEFAULTS | settings)
+        super().__init__(**settings)
 
     def drift(self, state: Array) -> Array:
         s1, s2 = state.T

@@ -10,8 +10,6 @@ from custom_envs.checks import Array
 from custom_envs.single_env import ControlAffineEnv
 from custom_envs.vector_env import ControlAffineVectorEnv
 
-DEFAULTS = {"dt": 0.02, "T": 1.0, "x0_mean": -1.0, "x0_std": 0.0, "u_max": 10.0, "exp_noise": 0.8}
-
 
 class DoubleWellEnv(ControlAffineEnv):
     """ds = (-4 k s (s^2 - 1) + a) dt + Sigma dw, in the potential k (s^2 - 1)^2.
@@ -32,18 +30,19 @@ class DoubleWellEnv(ControlAffineEnv):
 
     ## Arguments
     `k` (the barrier's height), `nu` and `Sigma` are >= 0. The others are those of
-    `ControlAffineEnv`, with this module's `DEFAULTS`.
+    `ControlAffineEnv`, with the class's `defaults`.
     """
 
     state_dim = action_dim = 1
     rewards_are_costs = True
+    defaults = dict(dt=0.02, T=1.0, x0_mean=-1.0, x0_std=0.0, u_max=10.0, exp_noise=0.8)
 
     def __init__(
         self, *, k: float = 1.0, nu: float = 1.0, Sigma: float = 0.6, **settings: Any
     ) -> None:
         self.k, self.nu = checks.number("k", k), checks.number("nu", nu)
         self.Sigma = checks.number("Sigma", Sigma)
-        super().__init__(**DEFAULTS | settings)
+        super().__init__(**settings)
 
     def drift(self, state: Array) -> Array:
         return -4 * self.k * state * (state**2 - 1)

@@ -60,7 +60,7 @@ class LQRdEnv(ControlAffineEnv):
         render_mode: str | None = None,
     ) -> None:
         Sigma, x0_mean = 0.1 if Sigma is None else Sigma, 1.0 if x0_mean is None else x0_mean
-        given = dict(A=A, B=B, Q=Q, R=R, Qf=Qf, Sigma=Sigma, x0_mean=x0_mean, x0_std=x0_std)  # noqa: C408
+        given = dict(A=A, B=B, Q=Q, R=R, Qf=Qf, Sigma=Sigma, x0_mean=x0_mean, x0_std=x0_std)
         arrays = {name: checks.real_array(name, value) for name, value in given.items()}
         if arrays["B"].ndim == 1:
             arrays["B"] = arrays["B"][:, None]

@@ -10,8 +10,6 @@ from custom_envs.checks import Array
 from custom_envs.single_env import ControlAffineEnv
 from custom_envs.vector_env import ControlAffineVectorEnv
 
-DEFAULTS = {"dt": 0.02, "T": 1.0, "x0_mean": 1.0, "x0_std": 0.0, "u_max": 10.0, "exp_noise": 0.3}
-
 
 class ModulatedGainEnv(ControlAffineEnv):
     """ds = (g(s) + h(s) a) dt + sigma(s) dw, with reward rate -(Q s^2 + R a^2), and
@@ -31,19 +29,20 @@ class ModulatedGainEnv(ControlAffineEnv):
     s0 = 1. An episode terminates after T / dt steps.
 
     ## Arguments
-    `Sigma`, `Q` and `R` are >= 0. The others are those of `ControlAffineEnv`, with this module's
-    `DEFAULTS`.
+    `Sigma`, `Q` and `R` are >= 0. The others are those of `ControlAffineEnv`, with the class's
+    `defaults`.
     """
 
     state_dim = action_dim = 1
     rewards_are_costs = True
+    defaults = dict(dt=0.02, T=1.0, x0_mean=1.0, x0_std=0.0, u_max=10.0, exp_noise=0.3)
 
     def __init__(
         self, *, Sigma: float = 0.2, Q: float = 1.0, R: float = 0.1, **settings: Any
     ) -> None:
         self.Sigma = checks.number("Sigma", Sigma)
         self.Q, self.R = checks.number("Q", Q), checks.number("R", R)
-        super().__init__(**DEFAULTS | settings)
+        super().__init__(**settings)
 
     def drift(self, state: Array) -> Array:
         return (np.sin(2 * state) - state) / 2

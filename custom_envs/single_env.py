@@ -1,6 +1,7 @@
 """The Gymnasium `Env` interface to a control-affine system."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import gymnasium as gym
 import numpy as np
@@ -30,7 +31,8 @@ class ControlAffineEnv(ControlAffineSystem, gym.Env[Observation, ArrayLike]):
         render_mode: None, "rgb_array" or "human".
     """
 
-    metadata: dict[str, Any] = {"render_modes": ["rgb_array", "human"], "render_fps": 25}  # noqa: RUF012
+    metadata: dict[str, Any] = {"render_modes": ["rgb_array", "human"], "render_fps": 25}
+    defaults: ClassVar[Mapping[str, Any]] = {}  # for the arguments from dt to periods
     picture: str | None = None  # a key of rendering.pictures.PICTURES; None goes by the dimension
 
     def __init__(
@@ -41,6 +43,7 @@ class ControlAffineEnv(ControlAffineSystem, gym.Env[Observation, ArrayLike]):
         render_mode: str | None = None,
         **settings: Any,
     ) -> None:
+        settings = {**self.defaults, **settings}
         for name in ("state_dim", "action_dim"):
             fixed = getattr(type(self), name, None)
             if fixed is not None and settings.setdefault(name, fixed) != fixed:

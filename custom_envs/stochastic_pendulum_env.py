@@ -11,7 +11,6 @@ from custom_envs.control_affine import constant
 from custom_envs.single_env import ControlAffineEnv
 from custom_envs.vector_env import ControlAffineVectorEnv
 
-DEFAULTS = {"dt": 0.04, "T": 4, "x0_mean": (np.pi, 0), "x0_std": 0, "u_max": 5, "exp_noise": 0.5}
 _GAIN = np.array([[0.0], [1.0]])
 
 
@@ -37,11 +36,20 @@ class StochasticPendulumEnv(ControlAffineEnv):
 
     ## Arguments
     `gravity`, `friction` and `Sigma` are >= 0. The others are those of `ControlAffineEnv`, with
-    this module's `DEFAULTS`.
+    the class's `defaults`.
     """
 
     state_dim, action_dim = 2, 1
     picture = "pendulum"
+    defaults = dict(
+        dt=0.04,
+        T=4.0,
+        x0_mean=(np.pi, 0.0),
+        x0_std=0.0,
+        u_max=5.0,
+        exp_noise=0.5,
+        periods=(2 * np.pi, None),
+    )
 
     def __init__(
         self, *, gravity: float = 9.8, friction: float = 0.01, Sigma: float = 0.1, **settings: Any
@@ -49,7 +57,7 @@ class StochasticPendulumEnv(ControlAffineEnv):
         self.gravity = checks.number("gravity", gravity)
         self.friction = checks.number("friction", friction)
         self.Sigma = checks.number("Sigma", Sigma)
-        super().__init__(**{"periods": (2 * np.pi, None)} | DEFAULTS | settings)
+        super().__init__(**settings)
 
     def drift(self, state: Array) -> Array:
         theta, omega = state.T

@@ -67,6 +67,10 @@ class CommonArgs:
     """a Gymnasium id; module:Name-v0 imports the module first, also from the working directory"""
     env_kwargs: JsonObject = field(default_factory=dict)
     """the env's keywords; a flag below takes precedence unless it is None"""
+    env_file: Path | None = None
+    """the env's keywords in a .json, .toml, .npz or .mat file; --env-kwargs takes precedence"""
+    env_file_keywords: tyro.conf.Suppress[dict[str, Any] | None] = None
+    """what env_file held when the run began, so that a resumed run does not depend on the file"""
     data_dim: int | None = None
     """the state dimension d (keyword state_dim)"""
     action_dim: int | None = None
@@ -92,6 +96,8 @@ class CommonArgs:
     """the time between checkpoints"""
     eval_episodes: int = 1000
     """fresh episodes on which the final policy is scored"""
+    capture_video: bool = False
+    """save a video of each seed's policy after 0, 10, 100, ... updates, and at the end"""
     track: bool = False
     """also log each seed to Weights & Biases"""
     wandb_project_name: str = "ticks-to-flows"

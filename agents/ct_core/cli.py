@@ -12,6 +12,7 @@ from rich.text import Text
 
 from ct_core.errors import BadInputError, StorageError
 from ct_core.scoring import Result
+from custom_envs import CoefficientError
 
 ArgsT = TypeVar("ArgsT")
 
@@ -34,9 +35,9 @@ def exit_status_for_errors() -> Iterator[None]:
     """Exit with one line and no traceback on bad input, a failed write or an interrupt."""
     try:
         yield
-    except (BadInputError, StorageError) as error:
+    except (BadInputError, CoefficientError, StorageError) as error:
         print("error:", *str(error).split(), file=sys.stderr)
-        sys.exit(BAD_INPUT if isinstance(error, BadInputError) else STORAGE_FAILED)
+        sys.exit(STORAGE_FAILED if isinstance(error, StorageError) else BAD_INPUT)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
 

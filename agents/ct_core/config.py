@@ -17,10 +17,10 @@ Config = dict[str, Any]
 # What a resumed run may change: how long and where it runs, but not what it computes.
 ADJUSTABLE = (
     *("episodes", "eval_episodes", "checkpoint_seconds", "backend", "cuda", "threads"),
-    *("track", "wandb_project_name", "wandb_entity"),
+    *("capture_video", "track", "wandb_project_name", "wandb_entity"),
 )
 # What may differ between the folders of one batch.
-_PER_FOLDER = ("seed", "num_seeds", "exp_name", "runs_dir", "resume")
+_PER_FOLDER = ("seed", "num_seeds", "exp_name", "runs_dir", "resume", "env_file")
 _PACKAGES = ("ticks-to-flows", "gymnasium", "numba", "numpy", "scipy", "torch")
 
 
@@ -43,6 +43,8 @@ def stored_args(args_class: type[ArgsT], folder: RunFolder) -> ArgsT:
             item.name: config[item.name] for item in fields(args_class) if item.name in config
         }
         stored["runs_dir"] = Path(str(config["runs_dir"]))
+        if config.get("env_file") is not None:
+            stored["env_file"] = Path(str(config["env_file"]))
         args = args_class(**stored)
         replace(args, num_seeds=1).validate()
     return args
@@ -76,7 +78,7 @@ def resumed_args(given: ArgsT, agent: str) -> tuple[ArgsT, list[RunFolder]]:
             for folder, other in zip(folders, values, strict=True):
                 if other != values[0]:
                     raise BadInputError(
-                        f"--resume: {folders[0].path} and {folder.path} differ in {flag(name)}, "
-                        "so resume them separately"
+                        f"--resume: {folders[0].path} and {folder.path} differ in "
+                        f"{flag(name.removesuffix('_keywords'))}, so resume them separately"
                     )
     return replace(stored[0], **changes, num_seeds=len(folders)), folders

@@ -68,6 +68,14 @@ def log_in_to_wandb() -> None:
         raise BadInputError(f"--track: {error} (or set WANDB_MODE=offline)") from error
 
 
+def log_video_to_wandb(run: Any, file: Path, env_steps: int) -> None:
+    import wandb
+
+    # The row of `env_steps` is committed already, so the video takes the next free step.
+    video = wandb.Video(str(file), format="mp4")
+    run.log({"global_step": env_steps, "videos": video}, commit=False)
+
+
 def start_wandb_run(folder: Path, config: Config) -> Any:
     """One wandb run per seed, which a resumed seed continues."""
     import wandb

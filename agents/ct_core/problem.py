@@ -3,7 +3,7 @@
 import inspect
 import json
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from gymnasium.envs.registration import EnvSpec, _find_spec, load_env_creator
 
 import custom_envs
 from ct_core.args import CommonArgs, flag
+from ct_core.config import ArgsT
 from ct_core.errors import BadInputError, as_bad_input
 from ct_core.network import Sizes
 
@@ -26,6 +27,7 @@ ENV_FLAGS = {
     "horizon": "T",
 }
 _GYM_KEYWORDS = {"max_episode_steps", "disable_env_checker"}
+_UNKNOWN = inspect.Parameter.empty  # a default that only the env's attribute of that name shows
 
 
 @dataclass(frozen=True)
@@ -40,24 +42,40 @@ class Problem:
     dt: float
     steps: int
 
-    def make_env(self) -> gym.Env[Any, Any]:
-        return gym.make(self.spec, **self.given_keywords)
+    def make_env(self, **keywords: Any) -> gym.Env[Any, Any]:
+        return gym.make(self.spec, **self.given_keywords | keywords)
+
+
+def with_env_file_read(args: ArgsT) -> ArgsT:
+    """`args` with `env_file_keywords` taken from `env_file`."""
+    if args.env_file is None:
+        return args
+    with as_bad_input(f"--env-file {args.env_file}"):
+        return replace(args, env_file_keywords=custom_envs.read_env_file(args.env_file))
 
 
 def make_problem(args: CommonArgs) -> Problem:
     spec, defaults, open_ended = _look_up(args.env_id)
-    keywords = dict(args.env_kwargs)
-    sources = dict.fromkeys(keywords, "--env-kwargs")
+    if args.env_file_keywords is None:
+        args = with_env_file_read(args)
+    from_file = args.env_file_keywords or {}
+    keywords = from_file | args.env_kwargs
+    sources = dict.fromkeys(from_file, f"--env-file {args.env_file}")
+    sources |= dict.fromkeys(args.env_kwargs, "--env-kwargs")
     for name, keyword in ENV_FLAGS.items():
         if (value := getattr(args, name)) is not None:
             keywords[keyword], sources[keyword] = value, f"{flag(name)} {value}"
     for keyword, source in sources.items():
         if not (open_ended or keyword in defaults or keyword in _GYM_KEYWORDS):
-            raise BadInputError(f"{source}: {spec.id} has no keyword {keyword!r}")
+            raise BadInputError(
+                f"{source}: {spec.id} has no keyword {keyword!r}; it has {', '.join(defaults)}"
+            )
 
     culprits = " ".join(dict.fromkeys(sources.values())) or f"--env-id {args.env_id}"
     if keywords.get("render_mode") is not None:
-        raise BadInputError("--env-kwargs: an agent trains without a render_mode")
+        raise BadInputError(
+            f"{sources['render_mode']}: an agent trains without a render_mode; see --capture-video"
+        )
     try:
         env = gym.make(spec, **keywords)
     except (ValueError, TypeError, AssertionError, gym.error.Error) as error:
@@ -65,7 +83,11 @@ def make_problem(args: CommonArgs) -> Problem:
     with as_bad_input(f"--env-id {args.env_id}"):
         sizes, dt, steps = _measure(env)
 
-    resolved = defaults | spec.kwargs | keywords
+    resolved = {
+        name: getattr(env.unwrapped, name, default) if default is _UNKNOWN else default
+        for name, default in defaults.items()
+    }
+    resolved |= spec.kwargs | keywords
     resolved |= {name: size for name, size in sizes._asdict().items() if name in resolved}
     storable = {name: value for name, value in resolved.items() if _is_storable(value)}
     return Problem(env, spec, keywords, storable, sizes, dt, steps)
@@ -82,15 +104,16 @@ def _look_up(env_id: str) -> tuple[EnvSpec, dict[str, Any], bool]:
     except (gym.error.Error, ImportError, ValueError, TypeError) as error:
         raise BadInputError(f"--env-id {env_id}: {error}") from error
 
-    # A constructor that takes **keywords hands them on to its parent's.
+    # A constructor that takes **keywords hands them on to its parent's, with defaults of its own.
     functions = [creator]
     if isinstance(creator, type):
         functions = [vars(cls)["__init__"] for cls in creator.mro()[:-1] if "__init__" in vars(cls)]
     defaults: dict[str, Any] = {}
-    for function in filter(None, functions):
+    for depth, function in enumerate(filter(None, functions)):
         parameters = inspect.signature(function).parameters.values()
         named = (p for p in parameters if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD))
-        defaults = {p.name: p.default for p in named if p.name != "self"} | defaults
+        for parameter in (p for p in named if p.name != "self"):
+            defaults.setdefault(parameter.name, _UNKNOWN if depth else parameter.default)
         if not any(p.kind is p.VAR_KEYWORD for p in parameters):
             return spec, defaults, False
     return spec, defaults, True

@@ -19,6 +19,8 @@ from ct_core.problem import make_problem
 from ct_core.scoring import Result, Scorer, Status, Summary
 from ct_core.seed_batch import SeedBatch
 from ct_core.seed_log import FIRST_COLUMNS, SeedLog
+from ct_core.seeding import evaluation_seed
+from ct_core.video import Camera, is_filmed
 from custom_envs import DivergenceError
 
 ActorT = TypeVar("ActorT", bound=Network)
@@ -97,6 +99,8 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
         if (due := self._due()) != self._batch.members:
             self._batch.regroup(due)
         self.envs.update, self._logged = due[0].update, False
+        if self._camera is not None and is_filmed(self.envs.update):
+            self._film(due)
         try:
             yield
         except DivergenceError as error:
@@ -152,6 +156,7 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
             if log.summary is None and (self._stop.is_set() or log.update < self.args.updates):
                 log.conclude(self._unscored(log, "interrupted"))
             elif log.summary is None:
+                self._film([log])
                 policy = self._batch.stored_policy(log)
                 try:
                     with report.waiting(f"Scoring seed {log.seed}"):
@@ -170,6 +175,9 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
         self._problem = problem = make_problem(args)
         self._cleanup.callback(problem.env.close)
         self.args = args = args.with_defaults(problem.sizes)
+        self._camera = Camera(problem) if args.capture_video else None
+        if self._camera is not None:
+            self._cleanup.callback(self._camera.close)
         self._cleanup.enter_context(process.thread_limit(args.threads))
         with report.waiting("Preparing (the first run compiles the kernels)"):
             self._batch = SeedBatch(self._agent, args, problem, self._classes)
@@ -177,6 +185,8 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
             self._scorer = Scorer(problem, args.beta, args.eval_episodes)
         if reason := self._scorer.why_no_oracle:
             report.say(f"Training without a score, for want of an oracle: {reason}.")
+        elif (error := self._scorer.grid_error_to_mention) is not None:
+            report.say(f"The optimum comes from a grid, and may be off by {error:.2g}.")
         if args.track:
             log_in_to_wandb()
 
@@ -223,6 +233,21 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
             self._draw_progress()
             self._drawn_at = now
         self._seconds = time.perf_counter() - self._clock
+
+    def _film(self, logs: Sequence[SeedLog]) -> None:
+        """Every video of a seed has the same noise. The time is not counted as training."""
+        began = time.perf_counter()
+        for log in logs:
+            if self._camera is None or self._stop.is_set():
+                break
+            try:
+                mp4 = self._camera.film(self._batch.policy_on_cpu(log), evaluation_seed(log.seed))
+            except OSError as error:  # ffmpeg failed, or it got the Ctrl-C too: training goes on
+                report.say(f"No video of seed {log.seed}: {' '.join(str(error).split())}")
+            else:
+                episodes = log.update * self.args.episodes_per_update
+                log.record_video(mp4, episodes, episodes * self._problem.steps)
+        self._clock += time.perf_counter() - began
 
     def _save_members(self) -> None:
         for member in self._batch.members:

@@ -94,6 +94,13 @@ class RunFolder:
                     )
         return [",".join(row) for row in (header, *kept)]
 
+    def write_video(self, episodes: int, mp4: bytes) -> Path:
+        file = self.path / "videos" / f"episode-{episodes}.mp4"
+        with _writing(file):
+            file.parent.mkdir(exist_ok=True)
+        _replace(file, mp4)
+        return file
+
     def replace_metrics(self, lines: Sequence[str]) -> None:
         _replace(self.metrics, "".join(line + "\n" for line in lines).encode())
 

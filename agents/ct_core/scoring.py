@@ -62,6 +62,14 @@ class Scorer:
         else:
             self._zero_return = self._zero_policy_return(seed=0, luck=self._luck(seed=0))
 
+    @property
+    def grid_error_to_mention(self) -> float | None:
+        """The oracle's error, if it exceeds a thousandth of the optimum."""
+        oracle = self.oracle
+        if oracle is None or oracle.grid_error <= 1e-3 * abs(oracle.expected_return):
+            return None
+        return oracle.grid_error
+
     def running_score(self, discounted_return: float) -> float | None:
         """The score of one training episode, for the learning curve."""
         return self._score(discounted_return, self._zero_return)

@@ -81,6 +81,12 @@ class SeedBatch:
         self.regroup([log])
         return as_function(self.networks["actor"], self._problem.sizes.state_dim, self._device)
 
+    def policy_on_cpu(self, log: SeedLog) -> StateFunction:
+        """A seed's present actor, without a change to the batch. Valid until the next call."""
+        actor = self._single["actor"]
+        actor.load_state_dict(self._states_of(log)["actor"])
+        return as_function(actor, self._problem.sizes.state_dim, torch.device("cpu"))
+
     def close(self) -> None:
         if self.members:
             self.envs.close()

@@ -6,7 +6,7 @@ from typing import Any, Literal, cast, get_args, get_origin, get_type_hints
 from filelock import FileLock, Timeout
 
 from ct_core.config import Config
-from ct_core.dashboards import EventFile, start_wandb_run
+from ct_core.dashboards import EventFile, log_video_to_wandb, start_wandb_run
 from ct_core.errors import BadInputError
 from ct_core.run_folder import RunFolder, append
 from ct_core.scoring import Summary
@@ -76,6 +76,11 @@ class SeedLog:
         self._events.log(env_steps, scalars)
         if self._wandb is not None:
             self._wandb.log({"global_step": env_steps, **scalars}, step=env_steps, commit=True)
+
+    def record_video(self, mp4: bytes, episodes: int, env_steps: int) -> None:
+        file = self.folder.write_video(episodes, mp4)
+        if self._wandb is not None:
+            log_video_to_wandb(self._wandb, file, env_steps)
 
     def flush(self, *, sync: bool = False) -> None:
         """Write what was recorded. With `sync`, metrics.csv will outlast a power cut."""

@@ -11,7 +11,7 @@ from ct_core import config, process, report
 from ct_core.args import CommonArgs
 from ct_core.config import ArgsT
 from ct_core.errors import BadInputError, as_bad_input
-from ct_core.problem import Problem
+from ct_core.problem import Problem, with_env_file_read
 from ct_core.run_folder import RunFolder
 from ct_core.seed_batch import SeedBatch
 from ct_core.seed_log import SeedLog
@@ -24,7 +24,7 @@ def checked_args(args: ArgsT, agent: str) -> tuple[ArgsT, list[RunFolder]]:
     if args.cuda and not torch.cuda.is_available():
         raise BadInputError("--cuda: torch finds no CUDA device")
     if args.resume is None:
-        return args, []
+        return with_env_file_read(args), []
     args, folders = config.resumed_args(args, agent)
     if args.cuda and not torch.cuda.is_available():
         report.say("Resuming on the CPU: torch finds no CUDA device.")

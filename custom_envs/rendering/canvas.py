@@ -26,7 +26,10 @@ class Canvas:
         self._axes = self._figure.subplot_mosaic("ps;pa", gridspec_kw=margins)
         self._picture = picture_for(system)(system, self._axes["p"])
         self._curves = {}
-        for key, label, size in (("s", "state", system.state_dim), ("a", "action", system.action_dim)):
+        for key, label, size in (
+            ("s", "state", system.state_dim),
+            ("a", "action", system.action_dim),
+        ):
             axes = self._axes[key]
             axes.set(xlim=(0, system.steps * system.dt), ylabel=label)
             axes.axhline(0, color="0.85", linewidth=0.8)

@@ -52,7 +52,7 @@ class Picture(ABC):
     def _push(self, state: Array, effort: Array) -> Array:
         """The direction of h(s) a in the picture, with the length of the largest effort."""
         push = self._system.control_matrix(state[None])[0] @ effort / self._reach
-        return np.nan_to_num(push / np.linalg.norm(push) * np.abs(effort).max())
+        return np.asarray(np.nan_to_num(push / np.linalg.norm(push) * np.abs(effort).max()))
 
 
 class Landscape(Picture):
@@ -61,7 +61,9 @@ class Landscape(Picture):
     def _draw_scenery(self) -> None:
         self._line = np.linspace(-self._reach[0], self._reach[0], 401)
         drift = self._system.drift(self._line[:, None].copy())[:, 0]
-        height = -cumulative_trapezoid(np.where(np.isfinite(drift), drift, 0), self._line, initial=0)
+        height = -cumulative_trapezoid(
+            np.where(np.isfinite(drift), drift, 0), self._line, initial=0
+        )
         self._height = height - height.min()
         rise = self._height.max() or 1
         self._axes.fill_between(self._line, -rise, self._height, color="0.93")

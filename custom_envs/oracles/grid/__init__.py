@@ -5,13 +5,13 @@ region follow until the optimal return settles, and a simulation of the policy c
 """
 
 import contextlib
-import functools
 import itertools
 import math
 
 import numpy as np
 
 from custom_envs.checks import Array
+from custom_envs.coefficients import CoefficientError, guarded
 from custom_envs.control_affine import ControlAffineSystem
 from custom_envs.oracles.grid.bellman import Bellman
 from custom_envs.oracles.grid.episodes import PATHS, Episodes, simulate
@@ -44,13 +44,16 @@ class GridOracle(Oracle):
                     f"it has no closed form, and the grid takes at most {limit:,} {name}, "
                     f"not {size:,}"
                 )
-        self._system, self._beta, self._levels = system, beta, LEVELS[system.state_dim]
-        with np.errstate(all="ignore"):
-            region, episodes = self._find_region()
-            # The second term serves a system at rest, whose return is 0.
-            magnitude = episodes.magnitude + 1e-3 * region.reward_size
-            self._refine(region, magnitude)
-            self._check_by_simulation(magnitude)
+        self._system, self._beta, self._levels = guarded(system), beta, LEVELS[system.state_dim]
+        try:
+            with np.errstate(all="ignore"):
+                region, episodes = self._find_region()
+                # The second term serves a system at rest, whose return is 0.
+                magnitude = episodes.magnitude + 1e-3 * region.reward_size
+                self._refine(region, magnitude)
+                self._check_by_simulation(magnitude)
+        except CoefficientError as error:
+            raise NoOracleError(f"on the grid, which is wider than the paths, {error}") from error
 
     def _action_at(self, state: Array, step: int) -> Array:
         with np.errstate(all="ignore"):
@@ -140,7 +143,7 @@ class GridOracle(Oracle):
         rule = normal_quadrature(round(2 * REFINEMENT**level))
         rules = [rule if spread else (np.zeros(1), np.ones(1)) for spread in system.x0_std]
         normals = np.array(list(itertools.product(*(nodes for nodes, _ in rules))))
-        weights = functools.reduce(np.kron, (weights for _, weights in rules))
+        weights = np.prod(list(itertools.product(*(weights for _, weights in rules))), axis=1)
         starts = np.clip(system.x0_mean + system.x0_std * normals, grid.low, grid.high)
         return float(weights @ self._solution.best(system.wrap(starts), 0)[1])
 

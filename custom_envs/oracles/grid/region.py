@@ -1,10 +1,10 @@
 """The part of the state space that some paths visit, and the grids that cover it."""
 
-import math
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from custom_envs.checks import Array
 from custom_envs.control_affine import ControlAffineSystem
@@ -69,7 +69,9 @@ class Region:
         system, result = self.system, []
         push = np.abs(system.control_matrix(system.wrap(grid.nodes.copy()))) * system.dt
         span = np.minimum(grid.high - grid.low, system.periods)
-        for crossings, usual in zip((push / span[:, None]).max(axis=1).T, self.action_scale, strict=True):
+        for crossings, usual in zip(
+            (push / span[:, None]).max(axis=1).T, self.action_scale, strict=True
+        ):
             # Per unit of action. One that moves nothing may still earn a reward.
             weak = np.quantile(crossings[crossings > 0], 0.1) if crossings.any() else 1e-6
             bound = min(system.u_max, max(4 / weak, 100 * usual, 1))
@@ -84,7 +86,7 @@ class Region:
         return float(np.nan_to_num(np.abs(self._rewards_in(near)).max()))
 
     @property
-    def _walled(self) -> Array:
+    def _walled(self) -> NDArray[np.bool_]:
         return np.asarray(np.isinf(self.system.periods))
 
     @property
@@ -111,7 +113,7 @@ class Region:
     def _rewards_in(self, box: Array) -> Array:
         """T r(s, 0) and the terminal reward over a box. NaN where a coefficient is not finite."""
         system = self.system
-        mesh = np.meshgrid(*np.linspace(*box, 17).T)
+        mesh = np.meshgrid(*np.linspace(box[0], box[1], 17).T)
         state = system.wrap(np.column_stack([coordinate.ravel() for coordinate in mesh]))
         rate = system.reward_rate(state, np.zeros((len(state), system.action_dim)))
         rewards = np.array([system.T * rate, system.terminal_reward(state)])

@@ -27,7 +27,9 @@ class Axis:
         dict(zip(range(-5, 0), (1, -4, 6, -4, 1), strict=True)),
     )
 
-    def __init__(self, low: float, high: float, centre: float, scale: float, spacing: float) -> None:
+    def __init__(
+        self, low: float, high: float, centre: float, scale: float, spacing: float
+    ) -> None:
         self.low, self.high, self._centre, self._scale = low, high, centre, scale
         self._first, last = np.arcsinh((np.array([low, high]) - centre) / scale)
         cells = max(8, math.ceil((last - self._first) / spacing))
@@ -36,7 +38,9 @@ class Axis:
 
     def locate(self, s: Array) -> Array:
         """The position in cells from the first node. The ends are walls."""
-        graded = np.arcsinh((np.minimum(np.maximum(s, self.low), self.high) - self._centre) / self._scale)
+        graded = np.arcsinh(
+            (np.minimum(np.maximum(s, self.low), self.high) - self._centre) / self._scale
+        )
         return np.asarray((graded - self._first) / self._spacing)
 
     def collocation(self) -> sparse.csc_array:
@@ -96,7 +100,7 @@ class Grid:
         return np.asarray(values)
 
     def averaging_matrix(self, weights: Array, located: Array) -> sparse.csr_array:
-        """Maps flat coefficients to `weights @ evaluate(...)` for (d, q, N) points, only quicker."""
+        """Maps flat coefficients to `weights @ evaluate(...)` for (d, q, N) points, but quicker."""
         sizes = [size + 2 for size in self.shape]
         knots = tuple(np.arange(-2.0, size + 2) for size in sizes)
         total = sparse.csr_array((located.shape[-1], math.prod(sizes)))
