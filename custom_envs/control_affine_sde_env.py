@@ -14,7 +14,6 @@ from custom_envs.coefficients import check_shapes, evaluate
 from custom_envs.single_env import ControlAffineEnv
 from custom_envs.vector_env import ControlAffineVectorEnv
 
-
 StateFunction = Callable[[Array], ArrayLike]
 
 

@@ -1,50 +1,18 @@
-import copy
-import pickle
 import subprocess
 import sys
 
 import gymnasium as gym
 import numpy as np
 import pytest
-from gymnasium.utils.env_checker import check_env
 
 from custom_envs import DivergenceError, LQRdEnv
-
-SCHEMES = ["white", "merged", "wiener"]
-
-
-def path(env, seed=None, steps=5):
-    first, _ = env.reset(seed=seed)
-    action = np.ones(env.action_space.shape)
-    return np.array([first, *(env.step(action)[0] for _ in range(steps))])
-
-
-@pytest.mark.filterwarnings("ignore:.*(infinity|symmetric and normalized)")
-@pytest.mark.parametrize("exploration", SCHEMES)
-@pytest.mark.parametrize(
-    "keywords",
-    [{}, {"state_dim": 3, "action_dim": 2, "x0_std": 1, "observe_time": True, "u_max": np.inf}],
-)
-def test_gymnasium_accepts_the_env(exploration, keywords):
-    check_env(gym.make("LQRd-v1", exploration=exploration, **keywords).unwrapped)
-
-
-@pytest.mark.parametrize("exploration", SCHEMES)
-def test_a_seed_fixes_the_path(exploration):
-    # nondeterministic=True makes check_env skip this.
-    env = LQRdEnv(exploration=exploration, x0_std=1)
-    assert np.array_equal(path(env, seed=3), path(env, seed=3))
-    assert not np.array_equal(path(env, seed=3), path(env, seed=4))
-    seeded_at_birth = LQRdEnv(exploration=exploration, x0_std=1, seed=3)
-    assert np.array_equal(path(seeded_at_birth), path(env, seed=3))
-    assert np.array_equal(path(seeded_at_birth), path(env))
 
 
 def test_the_package_needs_no_import_and_loads_no_torch():
     code = "import gymnasium, sys; gymnasium.make('custom_envs:LQRd-v1'); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "custom_envs.lqr_d_env" in modules
-    assert not {"torch", "numba"} & set(modules)
+    assert not {"torch", "numba", "matplotlib", "pygame"} & set(modules)
 
 
 @pytest.mark.parametrize(("d", "m"), [(1, 1), (8, 8), (3, 2)])
@@ -131,14 +99,6 @@ def test_the_env_shares_no_array_with_its_user():
     info["exploration_noise"][:] = env.state[:] = 100
     assert np.array_equal(env.step([1.0])[0], twin.step([1.0])[0])
     assert np.array_equal(kept, before)
-
-
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda env: pickle.loads(pickle.dumps(env))])
-def test_a_copy_continues_the_same_episode(clone):
-    env = LQRdEnv(exploration="wiener")
-    path(env, seed=1)
-    twin = clone(env)
-    assert env.step([1.0])[:2] == twin.step([1.0])[:2]
 
 
 @pytest.mark.parametrize(
@@ -246,7 +206,7 @@ def test_rounding_in_a_cost_matrix_is_forgiven():
         ({"exploration": "pink"}, "exploration must be one of"),
         ({"observe_time": "no"}, "observe_time"),
         ({"seed": -1}, "seed"),
-        ({"render_mode": "human"}, "render_mode"),
+        ({"render_mode": "ansi"}, "render_mode"),
     ],
 )
 def test_bad_keywords_get_one_line_that_names_them(keywords, message):

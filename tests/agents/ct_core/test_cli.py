@@ -138,6 +138,10 @@ def own_module(tmp_path):
             def drift(self, state):
                 return -self.stiffness * state**3
 
+        class Flat(LQRdEnv):
+            def drift(self, state):
+                return state[:, 0]
+
         class FromScratch(gym.Env):
             observation_space = action_space = gym.spaces.Box(-np.inf, np.inf, (1,))
             dt, T = 0.25, 1.0
@@ -158,25 +162,32 @@ def own_module(tmp_path):
             return gym.wrappers.TransformReward(LQRdEnv(**keywords), lambda reward: 2 * reward)
 
         gym.register("Cubic-v0", Cubic)
+        gym.register("Flat-v0", Flat)
         gym.register("mine/FromScratch-v0", FromScratch)
         gym.register("Doubled-v0", doubled)
     """
     (tmp_path / "my_envs.py").write_text(textwrap.dedent(source))
     yield
     del sys.modules["my_envs"]
-    for env_id in ("Cubic-v0", "mine/FromScratch-v0", "Doubled-v0"):
+    for env_id in ("Cubic-v0", "Flat-v0", "mine/FromScratch-v0", "Doubled-v0"):
         del gym.registry[env_id]
 
 
-def test_a_users_own_system_trains_without_a_score(command, own_module, tmp_path):
-    flags = ("--env-id", "my_envs:Cubic-v0", "--env-kwargs", '{"stiffness": 2}', "--dt", 0.1)
-    status, out, _ = command(*QUICK, *flags)
+@pytest.mark.parametrize(("d", "scored"), [(1, True), (3, False)])
+def test_a_users_subclass_trains_with_or_without_a_score(command, own_module, tmp_path, d, scored):
+    flags = ("--env-id", "my_envs:Cubic-v0", "--env-kwargs", '{"stiffness": 2}', "--u-max", 5)
+    status, out, _ = command(*QUICK, *flags, "--data-dim", d)
     (folder,) = tmp_path.glob("runs/*")
     assert status == 0
-    assert "without a score" in out
-    assert json.loads((folder / "summary.json").read_text())["optimal_return"] is None
+    assert ("without a score" not in out) == scored
+    assert (json.loads((folder / "summary.json").read_text())["score"] is not None) == scored
     keywords = json.loads((folder / "config.json").read_text())["env_keywords"]
-    assert (keywords["stiffness"], keywords["dt"], keywords["Q"]) == (2, 0.1, 500)
+    assert (keywords["stiffness"], keywords["u_max"], keywords["Q"][0][0]) == (2, 5, 500)
+
+
+def test_a_fault_in_a_users_function_is_named_in_one_line(command, own_module):
+    status, _, error = command(*QUICK, "--env-id", "my_envs:Flat-v0")
+    assert (status, error) == (2, "error: drift must return shape (N, d) = (2, 1), got (2,)\n")
 
 
 def test_any_gymnasium_env_with_dt_and_T_trains(command, own_module, tmp_path):

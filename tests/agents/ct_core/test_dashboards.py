@@ -61,6 +61,24 @@ def test_each_seed_is_a_wandb_run_of_its_own(start_process, wandb_env, tmp_path,
     assert sorted(seeds) == [1, 2, 3]
 
 
+def test_videos_go_to_wandb_and_cost_no_point_of_the_curve(start_process, wandb_env, tmp_path):
+    process = start_process(
+        *("--track", "--capture-video", "--width", 32, "--episodes", 12, "--horizon", 0.1),
+        env=wandb_env | {"WANDB_MODE": "offline"},
+    )
+    _, error = process.communicate(timeout=120)
+    assert process.returncode == 0, error
+
+    (file,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    rows = [as_dict(record.history.item) for record in records(file) if record.HasField("history")]
+    curve = [row["_step"] for row in rows if "charts/episodic_return" in row]
+    assert curve == list(range(5, 61, 5))
+    videos = {row["global_step"]: row["videos.path"] for row in rows if "videos.path" in row}
+    assert list(videos) == [0, 50, 60]
+    (last,) = tmp_path.glob("runs/*/videos/episode-12.mp4")
+    assert (file.parent / "files" / videos[60]).read_bytes() == last.read_bytes()
+
+
 def test_tracking_without_a_login_is_bad_input(start_process, wandb_env, tmp_path):
     process = start_process("--track", env=wandb_env | {"WANDB_MODE": "online"})
     _, error = process.communicate(timeout=120)

@@ -4,6 +4,7 @@ import json
 import math
 import time
 from dataclasses import dataclass, fields
+from unittest.mock import Mock
 
 import gymnasium as gym
 import numba
@@ -199,9 +200,26 @@ def test_there_is_no_score_where_control_cannot_help(train, keywords):
 
 
 def test_an_optimum_that_is_only_a_bound_is_called_one(train, capsys):
-    (result,) = train(env_kwargs={"A": [[0, 1], [0, 0]], "B": [0, 1]})
+    (result,) = train(env_kwargs={"A": [[0, 1, 0], [0, 0, 1], [0, 0, 0]], "B": [0, 0, 1]})
     assert result.summary["oracle_exact"] is False
     assert "only an upper bound" in capsys.readouterr().out
+
+
+def test_the_oracle_is_computed_once_for_a_batch_of_seeds(train, monkeypatch):
+    spy = Mock(wraps=scoring.optimal_control)
+    monkeypatch.setattr(scoring, "optimal_control", spy)
+    results = train(env_id="DoubleWell-v0", num_seeds=3)
+    assert spy.call_count == 1
+    for result in results:
+        assert result.summary["optimal_return"] == pytest.approx(-2.068, abs=0.001)
+    keywords = json.loads((results[0].folder / "config.json").read_text())["env_keywords"]
+    assert (keywords["k"], keywords["u_max"], keywords["x0_mean"]) == (1, 10, [-1])
+
+
+def test_a_coarse_optimum_is_called_one(train, capsys):
+    (result,) = train(env_id="StochasticPendulum-v0")
+    assert "The optimum comes from a grid, and may be off by" in capsys.readouterr().out
+    assert result.summary["cost_ratio"] is None  # its rewards have either sign
 
 
 def test_the_thread_limit_holds_in_a_run_and_ends_with_it(small_args):

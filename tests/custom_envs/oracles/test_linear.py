@@ -7,7 +7,8 @@ from scipy.linalg import solve_discrete_are
 from scipy.optimize import minimize
 from scipy.signal import fftconvolve
 
-from custom_envs import LQRdEnv, NoOracleError, evaluate_policy, optimal_control
+from custom_envs import ConstantDriftEnv, LQRdEnv, NoOracleError, evaluate_policy, optimal_control
+from custom_envs.oracles.grid import GridOracle
 
 NOISELESS = {"Sigma": 0, "exp_noise": 0}
 
@@ -149,13 +150,13 @@ def test_the_units_of_an_action_do_not_matter():
     assert rescaled.expected_return == pytest.approx(usual.expected_return, rel=1e-9)
 
 
-def test_coupled_states_with_an_active_clip_give_a_bound():
-    env = LQRdEnv(A=[[0, 1], [0, 0]], B=[0, 1])
+def test_three_coupled_states_with_an_active_clip_give_a_bound():
+    env = LQRdEnv(A=np.eye(3, k=1), B=[0, 0, 1])
     oracle = optimal_control(env)
     simulated = evaluate_policy(env, oracle.policy)
     assert not oracle.exact
     assert simulated.mean + 3 * simulated.standard_error < oracle.expected_return
-    assert np.abs(oracle.policy([[1, 1]], 0)).item() == 20
+    assert np.abs(oracle.policy([[1, 1, 1]], 0)).item() == 20
 
 
 def test_value_and_policy_at_later_times():
@@ -173,6 +174,25 @@ def test_value_and_policy_at_later_times():
         oracle.policy([1.0, 2.0], 0)
 
 
+@pytest.mark.parametrize("keywords", [{}, {"g": -2, "h": -1, "Sigma": 0.4, "x0_std": 0.5}])
+def test_constant_drift_by_riccati_and_on_the_grid(keywords):
+    env, states = ConstantDriftEnv(u_max=100, **keywords), [[0.5], [1.0]]
+    riccati, grid = optimal_control(env), GridOracle(env, 0.1)
+    assert (riccati.exact, riccati.grid_error) == (True, 0)
+    assert riccati.expected_return == pytest.approx(grid.expected_return, rel=1e-4)
+    assert riccati.policy(states, 0.5) == pytest.approx(grid.policy(states, 0.5), rel=1e-3)
+    assert riccati.value(states, 0.5) == pytest.approx(grid.value(states, 0.5), rel=1e-3)
+
+
+def test_constant_drift_under_a_binding_clip():
+    # The state cannot reach 0 in time and the control is free, so a = -u_max throughout.
+    t = np.arange(50) * 0.02
+    expected = -0.02 * np.exp(-0.1 * t) @ ((1 + (0.1 - 0.5) * t) ** 2 + 0.05**2 * t)
+    oracle = optimal_control(ConstantDriftEnv(R=0, u_max=1, exp_noise=0.1))
+    assert oracle.exact
+    assert oracle.expected_return == pytest.approx(expected, rel=1e-4)
+
+
 class Cubic(LQRdEnv):
     def drift(self, state):
         return -(state**3)
@@ -182,7 +202,7 @@ class Cubic(LQRdEnv):
     ("make", "reason"),
     [
         (lambda: LQRdEnv(exploration="wiener"), "not Markov"),
-        (Cubic, "Cubic does not have LQRdEnv's linear coefficients"),
+        (lambda: Cubic(state_dim=3), "no closed form, and the grid takes at most 2 state dim"),
         (lambda: gym.make("LQRd-v1", max_episode_steps=10), "max_episode_steps=10"),
         (lambda: gym.make_vec("LQRd-v1", 2, max_episode_steps=10), "max_episode_steps=10"),
         (lambda: gym.wrappers.NormalizeReward(gym.make("LQRd-v1")), "NormalizeReward"),

@@ -1,0 +1,164 @@
+"""The grid oracle on users' own functions, against closed forms."""
+
+import numpy as np
+import pytest
+from scipy.interpolate import interp1d
+from scipy.linalg import expm
+
+from custom_envs import (
+    ControlAffineSDEEnv,
+    LQRdEnv,
+    NoOracleError,
+    evaluate_policy,
+    optimal_control,
+)
+
+
+def everywhere(matrix):
+    return lambda s: np.tile(np.atleast_2d(matrix), (len(s), 1, 1))
+
+
+def scalar_system(**changes):
+    plain = {"drift": np.zeros_like, "control_matrix": everywhere(1), "diffusion": everywhere(0.1)}
+    plain["reward_rate"] = lambda s, a: -(s**2 + 0.1 * a**2)[:, 0]
+    return ControlAffineSDEEnv(**plain | changes)
+
+
+def as_functions(env):
+    """The same problem, with nothing to show that it is linear."""
+    functions = env.drift, env.control_matrix, env.diffusion, env.reward_rate, env.terminal_reward
+    names = "state_dim", "action_dim", "dt", "T", "x0_mean", "x0_std", "u_max", "exp_noise"
+    return ControlAffineSDEEnv(*functions, **{name: getattr(env, name) for name in names})
+
+
+FREE = {"Q": 1, "R": 0.1, "u_max": np.inf}
+LINEAR_PROBLEMS = {
+    "the paper's": {},
+    "unstable": {"A": 2},
+    "dead-beat": {"u_max": np.inf},
+    "a step far shorter than a cell": FREE | {"dt": 0.001, "T": 0.5},
+    "a wide start": FREE | {"x0_mean": 0, "x0_std": 30, "Qf": 2},
+    "tiny states": FREE | {"x0_mean": 1e-5, "Sigma": 1e-6, "exp_noise": 1e-6},
+    "huge states": FREE | {"x0_mean": 1e6, "Sigma": 1e5},
+    "other units for the action": FREE | {"B": 1e-4, "R": 1e-9},
+    "no noise": FREE | {"Sigma": 0, "exp_noise": 0},
+    "two actions": FREE | {"B": [[1, -2]], "R": [[1, 0.5], [0.5, 1]]},
+    "CAREX 1.1": FREE | {"A": [[0, 1], [0, 0]], "B": [0, 1], "Q": [1, 2], "R": 1, "x0_std": 1},
+    "two states and actions": FREE | {"A": [[0, 2], [-1, 0]], "Sigma": [[1, 0], [1, 1]], "dt": 0.1},
+}
+
+
+@pytest.mark.parametrize("keywords", LINEAR_PROBLEMS.values(), ids=LINEAR_PROBLEMS)
+def test_a_linear_problem_as_functions(keywords):
+    env = LQRdEnv(**keywords)
+    grid, known = optimal_control(as_functions(env)), optimal_control(env)
+    assert known.exact
+    assert grid.expected_return == pytest.approx(known.expected_return, rel=1e-3)
+    states, t = np.outer([0.6, 1], env.x0_mean + env.x0_std), env.T / 4
+    assert grid.value(states, t) == pytest.approx(known.value(states, t), rel=0.01)
+    assert grid.policy(states, t) == pytest.approx(known.policy(states, t), rel=0.01)
+
+
+def test_the_converse_hjb_problem_as_functions():
+    # Primbs (1999): the cost-to-go is s1^2 w + s2^2, plus (3 exp_noise)^2 per unit of time.
+    def w(s):
+        return np.pi / 2 + np.arctan(5 * s[:, 0])
+
+    def drift(s):
+        s1, s2 = s.T
+        return np.column_stack([s2, -s1 * w(s) - 5 * s1**2 / (2 * (1 + 25 * s1**2)) + 4 * s2])
+
+    def cost_to_go(s):
+        return s[:, 0] ** 2 * w(s) + s[:, 1] ** 2
+
+    env = ControlAffineSDEEnv(
+        *(drift, everywhere([[0], [3]]), everywhere(np.zeros((2, 2)))),
+        *(lambda s, a: -(s[:, 1] ** 2 + a[:, 0] ** 2), lambda s: -cost_to_go(s)),
+        **{"x0_mean": [0, 0], "x0_std": 1, "u_max": np.inf, "exp_noise": 0.3},
+        **{"action_dim": 1, "dt": 0.002, "T": 0.5},
+    )
+    oracle, states = optimal_control(env, beta=0), np.array([[1, 1], [-1, 0.5], [0.3, -2]])
+    assert -oracle.expected_return == pytest.approx(np.pi / 2 + 1 + 0.81 * 0.5, rel=0.005)
+    assert -oracle.value(states, 0.2) == pytest.approx(cost_to_go(states) + 0.81 * 0.3, rel=0.01)
+    assert oracle.policy(states, 0.2)[:, 0] == pytest.approx(-3 * states[:, 1], rel=0.01)
+
+
+def test_noise_that_depends_on_the_state():
+    # For ds = (0.2 s + a) dt + 0.5 s dw, the cost-to-go is P s^2, with a recursion for P.
+    env = scalar_system(
+        drift=lambda s: 0.2 * s, diffusion=lambda s: 0.5 * s[..., None], exp_noise=0
+    )
+    P, dt, F = 0.0, 0.02, 1 + 0.2 * 0.02
+    for _ in range(50):
+        P = dt + P * (F**2 + 0.25 * dt) - (P * F * dt) ** 2 / (0.1 * dt + P * dt**2)
+    assert optimal_control(env, beta=0).expected_return == pytest.approx(-P, rel=1e-4)
+
+
+@pytest.mark.parametrize("start", [2.5, np.pi, -3.0])
+def test_a_periodic_coordinate(start):
+    # With unit noise and cost a^2 / 2, exp(V) solves a linear heat equation (Hopf and Cole). On
+    # the circle that is a matrix exponential in the Fourier modes.
+    modes = np.arange(-20, 21)
+    generator = np.diag(-(modes**2) / 2) + np.eye(41, k=1) + np.eye(41, k=-1)  # + 2 cos(s)
+    expected = np.log((np.exp(1j * modes * start) @ expm(generator)[:, 20]).real)
+    returns = []
+    for dt in (0.02, 0.01):
+        env = scalar_system(
+            diffusion=everywhere(1),
+            reward_rate=lambda s, a: (2 * np.cos(s) - a**2 / 2)[:, 0],
+            **{"periods": 2 * np.pi, "x0_mean": start, "exp_noise": 0, "dt": dt},
+        )
+        returns.append((oracle := optimal_control(env, beta=0)).expected_return)
+    assert 2 * returns[1] - returns[0] == pytest.approx(expected, abs=1e-3)  # to second order in dt
+    assert oracle.value([[1 - 6 * np.pi]], 0.5) == pytest.approx(oracle.value([[1]], 0.5))
+
+
+def test_a_reward_that_no_idle_path_sees_is_found():
+    # Without noise: full speed for 20 steps, then a rate of 1 at s = 8.
+    def reward_rate(s, a):
+        return np.exp(-4 * (s[:, 0] - 8) ** 2)
+
+    env = scalar_system(reward_rate=reward_rate, diffusion=everywhere(0), exp_noise=0, x0_mean=0)
+    expected = 0.02 * reward_rate(np.minimum(0.4 * np.arange(50), 8)[:, None], None).sum()
+    assert optimal_control(env, beta=0).expected_return == pytest.approx(expected, rel=1e-3)
+
+
+def test_two_coupled_states_with_an_active_clip():
+    env = LQRdEnv(A=[[0, 1], [0, 0]], B=[0, 1], Q=[1, 2], R=0.01, u_max=1)
+    oracle = optimal_control(env)
+    simulated = evaluate_policy(env, oracle.policy, episodes=3000)
+    assert oracle.exact
+    assert abs(simulated.mean - oracle.expected_return) < 3 * simulated.standard_error
+    unclipped = optimal_control(LQRdEnv(A=env.A, B=env.B, Q=env.Q, R=0.01, u_max=np.inf))
+    assert evaluate_policy(env, unclipped.policy, episodes=3000).mean <= simulated.mean
+
+
+def test_a_changed_coefficient_is_never_solved_as_the_linear_one():
+    patched = LQRdEnv(A=5)
+    patched.drift = lambda s: 2 * s
+    assert optimal_control(patched).expected_return == pytest.approx(-14.91, abs=0.005)
+
+
+def test_beyond_its_range_the_policy_holds_and_the_value_refuses():
+    oracle = optimal_control(scalar_system())
+    low, high = oracle.state_range
+    assert low < 0 < 1 < high
+    assert oracle.policy([[1e9]], 0) == oracle.policy([high], 0) < 0
+    with pytest.raises(ValueError, match="state_range"):
+        oracle.value([[1e9]], 0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"reward_rate": lambda s, a: s[:, 0], "u_max": np.inf}, "unbounded"),
+        ({"drift": lambda s: s**3, "x0_mean": 3, "u_max": 1}, "runs away"),
+        ({"drift": interp1d([0.9, 1.1], [1, -1])}, "on the grid.*drift failed"),
+        ({"dt": 1e-5}, "at most 10,000 steps"),
+        ({"action_dim": 5, "control_matrix": everywhere([1] * 5)}, "at most 4 action dimensions"),
+        ({"exploration": "wiener"}, "not Markov"),
+    ],
+)
+def test_where_there_is_no_oracle_it_says_why(changes, reason):
+    with pytest.raises(NoOracleError, match=reason):
+        optimal_control(scalar_system(**changes))
