@@ -90,7 +90,7 @@ def _read_numpy(data: bytes) -> Keywords:
         _check_bytes(sum(member.file_size for member in archive.zip.infolist()))
         for key in archive:
             try:
-                array = archive[key]
+                array = np.asarray(archive[key])  # a member that is no array comes as bytes
             except ValueError as error:
                 raise _ContentError(f"{key} is ragged, or not a plain array ({error})") from error
             keywords[key] = _plain(key, array)

@@ -20,9 +20,9 @@ class StochasticPendulumEnv(ControlAffineEnv):
         d theta = omega dt
         d omega = (gravity sin(theta) - friction omega + a) dt + Sigma dw
 
-    The explicit Euler step adds energy: at the default dt it multiplies that of a small free swing
-    by 4.3 over an episode. The oracle solves the env with that error in it. A smaller dt is closer
-    to the physical pendulum, and harder.
+    The explicit Euler step adds energy: at the default dt it multiplies that of a free swing (of
+    0.3 rad) by 4.3 over an episode. The oracle solves the env with that error in it. A smaller dt
+    is closer to the physical pendulum, and harder.
 
     ## Spaces
     The observation is (theta, omega), with theta wrapped to (-pi, pi]. The action is the torque

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from gymnasium import VectorizeMode
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -14,19 +15,21 @@ from ct_ac_linearized import Args
 from ct_core import Summary
 from ct_core.errors import as_bad_input
 from ct_core.report import waiting
+from ct_experiments.env_timing import steps_per_second, timed_oracle
 from ct_experiments.measurement import Measurement, measure
-from custom_envs import checks
+from custom_envs import BUILT_IN_SYSTEMS, checks
 
 Rows = Iterator[Sequence[str]]  # the first row is the header
-Suite = Literal["speed", "scaling", "figure5", "limits"]
+Suite = Literal["speed", "scaling", "envs", "oracles", "figure5", "limits"]
 
 
 @dataclass
 class Benchmark:
-    """Measure Algorithm 1, and print Markdown tables. Each run has a process of its own."""
+    """Measure Algorithm 1 and the envs, and print Markdown tables."""
 
-    suites: tuple[Suite, ...] = ("speed", "scaling")
+    suites: tuple[Suite, ...] = ("speed", "scaling", "envs", "oracles")
     """speed: both backends and the baseline; scaling: ten times the width, seeds and steps;
+    envs: the native vector env and SyncVectorEnv; oracles: each built-in env's;
     figure5: scores for d = 1, 2, 8, 32; limits: where the printed rule fails, and its readings"""
     width: int = 4096
     """the usual width"""
@@ -34,6 +37,8 @@ class Benchmark:
     """the usual number of seeds"""
     episodes: int = 200
     """episodes per seed in a timed run"""
+    num_envs: int = 1024
+    """copies in a timed vector env"""
     repeats: int = 3
     """timed runs of each case, taken in turns; the fastest counts"""
 
@@ -41,6 +46,7 @@ class Benchmark:
         with as_bad_input():
             self._timed_args().validate()
             checks.integer("--repeats", self.repeats, 1)
+            checks.integer("--num-envs", self.num_envs, 1, 2**16)
         console = Console(width=120)
         console.out(f"{platform.platform()}, Python {platform.python_version()}", highlight=False)
         for name in self.suites:
@@ -96,6 +102,25 @@ class Benchmark:
                 f"{result.megabytes:.0f}",
                 f"{result.megabytes / first.megabytes:.2f}",
             )
+
+    def envs(self) -> Rows:
+        yield "env", "native steps / s", "SyncVectorEnv steps / s", "speed-up"
+        modes = VectorizeMode.VECTOR_ENTRY_POINT, VectorizeMode.SYNC
+        for env_id in BUILT_IN_SYSTEMS:
+            rounds = [
+                [steps_per_second(env_id, self.num_envs, mode) for mode in modes]
+                for _ in range(self.repeats)
+            ]
+            native, sync = map(max, zip(*rounds, strict=True))
+            yield env_id, f"{native:,.0f}", f"{sync:,.0f}", f"{native / sync:.1f}"
+
+    def oracles(self) -> Rows:
+        yield "env", "seconds", "optimum", "grid error"
+        for env_id in BUILT_IN_SYSTEMS:
+            runs = (timed_oracle(env_id) for _ in range(self.repeats))
+            seconds, oracle = min(runs, key=lambda run: run[0])
+            figures = f"{oracle.expected_return:.5g}", f"{oracle.grid_error:.1g}"
+            yield env_id, f"{seconds:.2g}", *figures
 
     def figure5(self) -> Rows:
         yield from self._outcomes({f"d = {d}": {"data_dim": d} for d in (1, 2, 8, 32)})

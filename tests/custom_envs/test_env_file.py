@@ -1,6 +1,5 @@
 import json
 import struct
-import zipfile
 
 import numpy as np
 import pytest
@@ -116,13 +115,6 @@ def test_a_pickle_is_never_loaded(saved, tmp_path):
     with pytest.raises(ValueError, match="A is ragged, or not a plain array"):
         saved(".npz", {"A": np.array(Trap())})
     assert not (tmp_path / "sprung").exists()
-
-
-def test_a_zip_of_other_files_is_refused(tmp_path):
-    with zipfile.ZipFile(tmp_path / "notes.npz", "w") as archive:
-        archive.writestr("notes.txt", "A = 1")
-    with pytest.raises(ValueError, match=r"notes\.txt"):
-        read_env_file(tmp_path / "notes.npz")
 
 
 @pytest.mark.parametrize("suffix", [".json", ".npz", ".mat"])

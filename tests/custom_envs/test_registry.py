@@ -137,6 +137,7 @@ def test_a_simulation_of_the_optimal_policy_earns_the_optimum(make):
 def test_ppo_learns_an_env_as_it_is():
     env = gym.make("ModulatedGain-v0")
     settings = {"n_steps": 250, "batch_size": 125, "learning_rate": 3e-3, "device": "cpu"}
+    settings["policy_kwargs"] = {"log_std_init": 1.0}  # the actions are not of unit size
     model = PPO("MlpPolicy", env, gamma=np.exp(-0.1 * 0.02), seed=0, **settings).learn(5000)
     learned = evaluate_policy(env, lambda s, t: model.predict(s, deterministic=True)[0]).mean
     idle = evaluate_policy(env, lambda s, t: 0 * s).mean

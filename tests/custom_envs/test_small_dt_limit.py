@@ -74,9 +74,11 @@ def test_the_envs_own_paths_have_those_moments(exploration):
 
 
 def quadratic_variations(exploration, dt):
-    envs = gym.make_vec("ConstantDrift-v0", 500, exploration=exploration, dt=dt, T=2, exp_noise=0.6)
+    envs = gym.make_vec(
+        "ConstantDrift-v0", 2000, exploration=exploration, dt=dt, T=2, exp_noise=0.6
+    )
     path = [envs.reset(seed=0)[0]]
-    path += [envs.step(np.zeros((500, 1)))[0] for _ in range(envs.system.steps)]
+    path += [envs.step(np.zeros((2000, 1)))[0] for _ in range(envs.system.steps)]
     return (np.diff(np.array(path, float), axis=0) ** 2).sum(axis=0)[:, 0]
 
 
@@ -84,12 +86,13 @@ def quadratic_variations(exploration, dt):
 def test_each_path_has_the_quadratic_variation_of_a_diffusion(exploration):
     limit = 0.6**2 * 0.5**2 * 2  # exp_noise^2 h^2 T
     variations = np.array([quadratic_variations(exploration, dt) for dt in STEPS])
-    assert variations.mean(axis=1) == pytest.approx(limit, rel=0.03)
-    assert order(variations.std(axis=1)) == pytest.approx(0.5, abs=0.06)  # path by path
+    assert variations.mean(axis=1) == pytest.approx(limit, rel=0.02)
+    # Path by path: a sum of T / dt squared normals has this spread, which vanishes with dt.
+    assert variations.std(axis=1) == pytest.approx(limit * np.sqrt(STEPS), rel=0.06)
 
 
 def test_under_wiener_exploration_the_quadratic_variation_vanishes():
     # E sum_k (g + h exp_noise W(t_k))^2 dt^2 = (g^2 T + h^2 exp_noise^2 T (T - dt) / 2) dt.
     means = np.array([quadratic_variations("wiener", dt).mean() for dt in STEPS])
-    assert means == pytest.approx((0.02 + 0.09 * (2 - STEPS)) * STEPS, rel=0.15)
+    assert means == pytest.approx((0.02 + 0.09 * (2 - STEPS)) * STEPS, rel=0.08)
     assert order(means) == pytest.approx(1, abs=0.1)

@@ -97,7 +97,7 @@ class GridOracle(Oracle):
             region = Region.around(self._system, episodes.states, episodes.actions)
             if previous.holds(region) and previous.resolves(region):
                 break
-        if not previous.holds(region):
+        if not (previous.holds(region) and np.isfinite(episodes.returns).all()):
             raise NoOracleError(
                 "the best paths leave every grid: the return is unbounded, or the state runs away"
             )

@@ -80,6 +80,9 @@ class Grid:
         self.low = np.array([axis.low for axis in axes])
         self.high = np.array([axis.high for axis in axes])
 
+    def __reduce__(self) -> tuple[type, tuple[Sequence[Axis]]]:
+        return Grid, (self._axes,)  # SciPy's factors cannot be pickled
+
     def fit(self, values: Array) -> Array:
         """The coefficients of the spline through the (N,) `values` at the nodes."""
         coefficients = np.zeros([size + 2 for size in self.shape])

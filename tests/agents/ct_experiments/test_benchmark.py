@@ -34,7 +34,21 @@ def test_a_measurement_reports_its_own_process():
     assert result.megabytes > 50  # torch alone is larger; a wrong unit would be off by 1,000
 
 
-def test_every_suite_prints_a_table_of_what_it_measured(monkeypatch, capsys):
+def table_rows(text):
+    lines = [line for line in text.splitlines() if line.startswith("|")]
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+
+
+def test_the_env_suites_print_what_they_measured(monkeypatch, capsys):
+    monkeypatch.setattr(benchmark, "BUILT_IN_SYSTEMS", ["DoubleWell-v0"])
+    benchmark.Benchmark(("envs", "oracles"), num_envs=4, repeats=2).run()
+    speeds, oracle = (row for row in table_rows(capsys.readouterr().out) if "Well" in row[0])
+    native, sync, ratio = (float(cell.replace(",", "")) for cell in speeds[1:])
+    assert ratio == pytest.approx(native / sync, abs=0.06)
+    assert oracle[2] == "-2.068"
+
+
+def test_the_agent_suites_print_what_they_measured(monkeypatch, capsys):
     def measure_in_this_process(args, baseline=False):
         return measurement._measure_here(replace(args, episodes=1, eval_episodes=2), baseline)
 
@@ -44,8 +58,7 @@ def test_every_suite_prints_a_table_of_what_it_measured(monkeypatch, capsys):
     benchmark.Benchmark(suites, width=4, num_seeds=2, repeats=1).run()
     torch.set_num_threads(threads)
 
-    lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
-    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+    rows = table_rows(capsys.readouterr().out)
     baseline, *others = (row for row in rows if row[0] == "1")
     assert [row[1] for row in others] == ["fused", "fused", "fused", "torch"]
     for row in others:

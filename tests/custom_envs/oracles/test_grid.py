@@ -124,13 +124,14 @@ def test_a_reward_that_no_idle_path_sees_is_found():
 
 
 def test_two_coupled_states_with_an_active_clip():
-    env = LQRdEnv(A=[[0, 1], [0, 0]], B=[0, 1], Q=[1, 2], R=0.01, u_max=1)
+    problem = {"A": [[0, 1], [0, 0]], "B": [0, 1], "Q": [1, 0], "R": 0.001, "T": 5, "dt": 0.1}
+    env = LQRdEnv(u_max=1, **problem)
     oracle = optimal_control(env)
     simulated = evaluate_policy(env, oracle.policy, episodes=3000)
     assert oracle.exact
     assert abs(simulated.mean - oracle.expected_return) < 3 * simulated.standard_error
-    unclipped = optimal_control(LQRdEnv(A=env.A, B=env.B, Q=env.Q, R=0.01, u_max=np.inf))
-    assert evaluate_policy(env, unclipped.policy, episodes=3000).mean <= simulated.mean
+    unclipped = optimal_control(LQRdEnv(u_max=np.inf, **problem))  # clipped, it brakes too late
+    assert evaluate_policy(env, unclipped.policy, episodes=3000).mean < 1.05 * simulated.mean
 
 
 def test_a_changed_coefficient_is_never_solved_as_the_linear_one():

@@ -1,0 +1,76 @@
+"""The pictures in docs/family.md: a frame of each built-in system, beside its optimal policy."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import CenteredNorm
+from matplotlib.figure import Figure
+
+from ct_core.report import say
+from custom_envs import BUILT_IN_SYSTEMS, ControlAffineEnv, Oracle, optimal_control
+from custom_envs.checks import Array
+from custom_envs.rendering.pictures import broken_at_wraps
+
+PATHS = 12
+FRAME_AT = 0.7  # of the episode
+
+
+@dataclass
+class Gallery:
+    """Draw each built-in system under its optimal policy, as ENV_ID.png."""
+
+    out: Path = Path("docs/images")
+    """the folder for the pictures"""
+    env_ids: tuple[str, ...] = tuple(BUILT_IN_SYSTEMS)
+    """systems of one or two states and one action"""
+
+    def run(self) -> None:
+        self.out.mkdir(parents=True, exist_ok=True)
+        for env_id in self.env_ids:
+            draw(env_id).savefig(file := self.out / f"{env_id}.png")
+            say(f"Saved {file}")
+
+
+def draw(env_id: str) -> Figure:
+    envs: Any = gym.make_vec(env_id, PATHS, render_mode="rgb_array")
+    system, oracle = envs.system, optimal_control(envs)
+    states = [envs.reset(seed=0)[0]]
+    for step in range(system.steps):
+        if step == round(FRAME_AT * system.steps):
+            frame = envs.render()[0]
+        states.append(envs.step(oracle.policy(states[-1], step * system.dt))[0])
+
+    height, width = frame.shape[:2]
+    figure = Figure((1.6 * width / 96, height / 96), dpi=96)
+    figure.figimage(frame, zorder=-1)
+    _draw_policy(figure.add_axes((0.68, 0.13, 0.3, 0.78)), system, oracle, np.array(states, float))
+    return figure
+
+
+def _draw_policy(axes: Axes, system: ControlAffineEnv, oracle: Oracle, paths: Array) -> None:
+    """The action over time and one state, or over two states at t = 0, under (k, N, d) `paths`."""
+    reach = np.minimum(1.25 * np.abs(paths).max(axis=(0, 1)), system.periods / 2)
+    lines = np.outer(reach, np.linspace(-1, 1, 161))
+    times = np.arange(system.steps + 1) * system.dt
+    if system.state_dim == 1:
+        x, y = np.meshgrid(times[:-1] + system.dt / 2, lines[0])
+        actions = oracle.policy(y.reshape(-1, 1), x.ravel())
+        axes.plot(times, paths[..., 0], color="0.15", linewidth=0.6)
+        axes.set(xlabel="time", ylabel="s")
+    else:
+        x, y = np.meshgrid(*lines)
+        actions = oracle.policy(np.column_stack([x.ravel(), y.ravel()]), 0)
+        for path in paths.swapaxes(0, 1):
+            axes.plot(*broken_at_wraps(path, system.periods).T, color="0.15", linewidth=0.6)
+        axes.plot(*paths[0].T, ".", color="0.15")
+        axes.set(xlabel="s1", ylabel="s2")
+    # The largest actions, just before a terminal cost, would wash out all the others.
+    norm = CenteredNorm(halfrange=float(np.quantile(np.abs(actions), 0.95)))
+    mesh = axes.pcolormesh(x, y, actions.reshape(x.shape), cmap="coolwarm", norm=norm)
+    axes.figure.colorbar(mesh, ax=axes, extend="both")
+    when = "" if system.state_dim == 1 else " at t = 0"
+    axes.set_title(f"optimal action{when}, and {PATHS} paths", fontsize=10)
