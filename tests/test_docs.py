@@ -55,7 +55,8 @@ def test_the_worked_example_trains_a_good_policy(run_examples):
 def test_links_and_flags_exist(page):
     text = page.read_text()
     for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
-        assert (target := page.parent / (file or page.name)).is_file()
+        target = page.parent / (file or page.name)
+        assert target.is_file()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]

@@ -28,7 +28,15 @@ class FusedLayer:
     def output(self, x: Tensor) -> Tensor:
         points, W, D, C, unrolled = self._operands(x)
         out = np.zeros((*points.shape[:2], C.shape[1]), np.float32)
-        kernels.output(points, W, D, C, unrolled, out)
+        kernels.output(points, W, D, C, unrolled, np.float32(1), out)
+        return torch.from_numpy(out * self._scale)
+
+    def weight_derivative(self, x: Tensor, direction: Tensor) -> Tensor:
+        points, W, _, C, unrolled = self._operands(x)
+        if (along := _floats(direction)).shape != W.shape:
+            raise ValueError(f"the direction must have D's shape {W.shape}, got {along.shape}")
+        out = np.zeros((*points.shape[:2], C.shape[1]), np.float32)
+        kernels.output(points, W, along, C, unrolled, np.float32(0), out)
         return torch.from_numpy(out * self._scale)
 
     def output_and_derivative(self, x: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:

@@ -70,9 +70,9 @@ def _sum(total: np.float32, term: np.float32) -> np.float32:
 
 
 @_compiled()
-def _unit(u: np.float32, v: np.float32) -> np.float32:
+def _unit(u: np.float32, v: np.float32, initial: np.float32) -> np.float32:
     h = tanh(u)
-    return np.float32(h + v * (_ONE - h * h))
+    return np.float32(initial * h + v * (_ONE - h * h))
 
 
 @_compiled()
@@ -122,7 +122,9 @@ def _tile(start: int, width: int) -> tuple[Any, Any]:
 
 
 @_compiled()
-def _output(x: Floats, W: Floats, D: Floats, C: Floats, unrolled: Unrolled, out: Floats) -> None:
+def _output(
+    x: Floats, W: Floats, D: Floats, C: Floats, unrolled: Unrolled, initial: np.float32, out: Floats
+) -> None:
     if unrolled is None:
         us, vs = np.empty((BLOCK, TILE), np.float32), np.empty((BLOCK, TILE), np.float32)
     for start in range(0, W.shape[1], TILE):
@@ -134,7 +136,7 @@ def _output(x: Floats, W: Floats, D: Floats, C: Floats, unrolled: Unrolled, out:
                 _multiply(block, D, first, count, vs)
                 for p in range(len(block)):
                     for k in range(count):
-                        us[p, k] = _unit(us[p, k], vs[p, k])
+                        us[p, k] = _unit(us[p, k], vs[p, k], initial)
                 _add_readout(us, C, first, count, out[begin : begin + BLOCK])
         else:
             for p in range(len(x)):
@@ -145,7 +147,7 @@ def _output(x: Floats, W: Floats, D: Floats, C: Floats, unrolled: Unrolled, out:
                         for i in range(len(unrolled)):
                             u += x[p, i] * W[i, first + k]
                             v += x[p, i] * D[i, first + k]
-                        total = _sum(total, C[j, first + k] * _unit(u, v))
+                        total = _sum(total, C[j, first + k] * _unit(u, v, initial))
                     out[p, j] += total
 
 
@@ -259,10 +261,15 @@ def _add_outer(x: Floats, signal: Floats, first: int, count: int, out: Floats) -
 
 
 @_compiled(parallel=True, cache=True)
-def output(x: Floats, W: Floats, D: Floats, C: Floats, unrolled: Unrolled, out: Floats) -> None:
-    """Write f(x) into `out`, zeros of shape (seeds, points, outputs)."""
+def output(
+    x: Floats, W: Floats, D: Floats, C: Floats, unrolled: Unrolled, initial: np.float32, out: Floats
+) -> None:
+    """Write f(x) into `out`, zeros of shape (seeds, points, outputs).
+
+    `initial` weighs the term without D: 1 gives f, and 0 its derivative in the weights along D.
+    """
     for seed in prange(len(x)):
-        _output(x[seed], W[seed], D[seed], C[seed], unrolled, out[seed])
+        _output(x[seed], W[seed], D[seed], C[seed], unrolled, initial, out[seed])
 
 
 @_compiled(parallel=True, cache=True)

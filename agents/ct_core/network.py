@@ -1,10 +1,12 @@
-"""The base class of actors and critics: three operations on a layer, on either backend."""
+"""The base class of actors and critics: four operations on a layer, on either backend."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
 if TYPE_CHECKING:
     from ct_core.fused import FusedLayer
@@ -23,8 +25,9 @@ class Sizes(NamedTuple):
 class Network(nn.Module):
     """One network per seed. A subclass defines `inputs` and `forward`.
 
-    Every parameter and buffer has the seed as its first axis. `output`, `output_and_derivative` and
-    `weight_gradient` use `forward` and autograd, unless the run has attached the fused kernels.
+    Every parameter and buffer has the seed as its first axis. `output`, `output_and_derivative`,
+    `weight_derivative` and `weight_gradient` use `forward` and autograd, unless the run has
+    attached the fused kernels.
     """
 
     def __init__(self, width: int) -> None:
@@ -63,6 +66,18 @@ class Network(nn.Module):
             outputs.append(output.detach())
             rates.append(torch.stack(slopes, dim=-2) @ direction)
         return torch.cat(outputs, dim=1), torch.cat(rates, dim=1)
+
+    def weight_derivative(self, x: Tensor, directions: Sequence[Tensor]) -> Tensor:
+        """The derivative of f(x) as each of `parameters()` moves along its direction."""
+        if self.fused is not None:
+            return self.fused.weight_derivative(x, *directions)
+        weights = {name: weight.detach() for name, weight in self.named_parameters()}
+        along = dict(zip(weights, directions, strict=True))
+        derivatives = [
+            torch.func.jvp(partial(functional_call, self, args=chunk), (weights,), (along,))[1]
+            for chunk in self._chunks(x)
+        ]
+        return torch.cat(derivatives, dim=1)
 
     def weight_gradient(self, x: Tensor, coefficients: Tensor) -> list[Tensor]:
         """The gradient of sum(coefficients * f(x)) in each of `parameters()`.
