@@ -1,7 +1,7 @@
 """The envs of all the seeds in a run, stepped as one, in tensors with the seed first."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
@@ -21,6 +21,7 @@ class EnvBatch:
 
     Attributes:
         dt: The time step.
+        horizon: The length of an episode in time.
         times: The time at which each step begins, of shape (steps,).
         update: The number of updates already made, which picks the noise of the next `reset`.
     """
@@ -31,6 +32,9 @@ class EnvBatch:
         self._problem, self._seeds, self._copies, self._device = problem, seeds, copies, device
         self._on_cpu = device.type == "cpu"
         self.dt, self.update = problem.dt, 0
+        self.horizon = problem.steps * problem.dt
+        space = cast(gym.spaces.Box, problem.env.action_space)
+        self._bounds = self._tensor(space.low), self._tensor(space.high)
         self._times = np.arange(problem.steps) * problem.dt
         self.times = torch.tensor(self._times, dtype=torch.float32, device=device)
         count = len(seeds) * copies
@@ -42,6 +46,15 @@ class EnvBatch:
             self._envs = gym.vector.SyncVectorEnv(
                 [lambda row=row: _Guard(problem.make_env(), row) for row in range(count)]
             )
+
+    @property
+    def exp_noise(self) -> float:
+        """The strength of the env's exploration noise."""
+        return float(self._problem.env.get_wrapper_attr("exp_noise"))
+
+    def clip(self, actions: Tensor) -> Tensor:
+        """(..., m) actions, brought into the action space."""
+        return actions.clamp(*self._bounds)
 
     def reset(self) -> Tensor:
         """The first states, of shape (seeds, copies, d)."""
@@ -76,6 +89,11 @@ class EnvBatch:
                 f"{self._problem.steps} steps, and the agent learns from whole episodes"
             )
         return self._states(observations), self._tensor(rewards.reshape(-1, self._copies)), info
+
+    def stack(self, infos: Sequence[dict[str, Any]], key: str) -> Tensor:
+        """One entry of each step's info, as a (seeds, copies, steps, size) tensor."""
+        values = np.stack([info[key] for info in infos], axis=1)
+        return self._tensor(values.reshape(len(self._seeds), self._copies, len(infos), -1))
 
     def returns(self, beta: float) -> NDArray[np.float64]:
         """Each seed's mean of sum_k exp(-beta t_k) reward_k over the episodes just played."""

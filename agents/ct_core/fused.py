@@ -24,11 +24,12 @@ class FusedLayer:
         self._network = network
         self._addresses: list[int] = []
         self._scale = np.float32(network.width**-0.5)
+        self._initial = np.float32(network.includes_initial_function)
 
     def output(self, x: Tensor) -> Tensor:
         points, W, D, C, unrolled = self._operands(x)
         out = np.zeros((*points.shape[:2], C.shape[1]), np.float32)
-        kernels.output(points, W, D, C, unrolled, np.float32(1), out)
+        kernels.output(points, W, D, C, unrolled, self._initial, out)
         return torch.from_numpy(out * self._scale)
 
     def weight_derivative(self, x: Tensor, direction: Tensor) -> Tensor:
@@ -43,7 +44,7 @@ class FusedLayer:
         points, W, D, C, unrolled = self._operands(x)
         along = _floats(direction.expand(1, W.shape[1]))
         out, rate = np.zeros((2, *points.shape[:2], C.shape[1]), np.float32)
-        kernels.output_and_derivative(points, along, W, D, C, unrolled, out, rate)
+        kernels.output_and_derivative(points, along, W, D, C, unrolled, self._initial, out, rate)
         return torch.from_numpy(out * self._scale), torch.from_numpy(rate * self._scale)
 
     def weight_gradient(self, x: Tensor, coefficients: Tensor) -> Tensor:

@@ -77,12 +77,12 @@ def _unit(u: np.float32, v: np.float32, initial: np.float32) -> np.float32:
 
 @_compiled()
 def _unit_and_rate(
-    u: np.float32, v: np.float32, du: np.float32, dv: np.float32
+    u: np.float32, v: np.float32, du: np.float32, dv: np.float32, initial: np.float32
 ) -> tuple[np.float32, np.float32]:
     """A unit, and its derivative as (u, v) move at (du, dv); tanh'' = -2 tanh tanh'."""
     h = tanh(u)
     slope = _ONE - h * h
-    return h + v * slope, slope * (du + dv - _TWO * h * v * du)
+    return initial * h + v * slope, slope * (initial * du + dv - _TWO * h * v * du)
 
 
 @_compiled()
@@ -159,6 +159,7 @@ def _output_and_derivative(
     D: Floats,
     C: Floats,
     unrolled: Unrolled,
+    initial: np.float32,
     out: Floats,
     rate: Floats,
 ) -> None:
@@ -176,7 +177,9 @@ def _output_and_derivative(
                 _multiply(block, D, first, count, vs)
                 for p in range(len(block)):
                     for k in range(count):
-                        us[p, k], vs[p, k] = _unit_and_rate(us[p, k], vs[p, k], du[0, k], dv[0, k])
+                        us[p, k], vs[p, k] = _unit_and_rate(
+                            us[p, k], vs[p, k], du[0, k], dv[0, k], initial
+                        )
                 _add_readout(us, C, first, count, out[begin : begin + BLOCK])
                 _add_readout(vs, C, first, count, rate[begin : begin + BLOCK])
         else:
@@ -188,7 +191,7 @@ def _output_and_derivative(
                         for i in range(len(unrolled)):
                             u += x[p, i] * W[i, first + k]
                             v += x[p, i] * D[i, first + k]
-                        unit, unit_rate = _unit_and_rate(u, v, du[0, k], dv[0, k])
+                        unit, unit_rate = _unit_and_rate(u, v, du[0, k], dv[0, k], initial)
                         total = _sum(total, C[j, first + k] * unit)
                         total_rate = _sum(total_rate, C[j, first + k] * unit_rate)
                     out[p, j] += total
@@ -280,13 +283,14 @@ def output_and_derivative(
     D: Floats,
     C: Floats,
     unrolled: Unrolled,
+    initial: np.float32,
     out: Floats,
     rate: Floats,
 ) -> None:
     """`output`, and in the same pass df/dx along the (1, inputs) `direction`, into `rate`."""
     for seed in prange(len(x)):
         _output_and_derivative(
-            x[seed], direction, W[seed], D[seed], C[seed], unrolled, out[seed], rate[seed]
+            x[seed], direction, W[seed], D[seed], C[seed], unrolled, initial, out[seed], rate[seed]
         )
 
 

@@ -28,7 +28,13 @@ class Network(nn.Module):
     Every parameter and buffer has the seed as its first axis. `output`, `output_and_derivative`,
     `weight_derivative` and `weight_gradient` use `forward` and autograd, unless the run has
     attached the fused kernels.
+
+    Attributes:
+        includes_initial_function: Which of the kernels' two layers `forward` is: equation 7, or
+            equation 7 less its value at D = 0.
     """
+
+    includes_initial_function = True
 
     def __init__(self, width: int) -> None:
         super().__init__()

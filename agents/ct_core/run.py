@@ -4,8 +4,9 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Generic, Self, TypeVar, cast
+from typing import Any, Generic, Self, TypeVar, cast
 
+import gymnasium as gym
 import numpy as np
 from torch import Tensor
 
@@ -13,7 +14,7 @@ from ct_core import process, report, startup
 from ct_core.config import ArgsT
 from ct_core.dashboards import log_in_to_wandb
 from ct_core.env_batch import EnvBatch
-from ct_core.errors import StorageError
+from ct_core.errors import StorageError, as_bad_input
 from ct_core.network import Network, Sizes
 from ct_core.problem import make_problem
 from ct_core.scoring import Result, Scorer, Status, Summary
@@ -43,6 +44,7 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
 
     `run.args` has the defaults filled in. The batch may change between updates: a seed that
     diverges leaves it, and one resumed from a later checkpoint joins when the others get there.
+    `check_env` may try a spare env, and refuse it with a ValueError before any file is written.
     """
 
     def __init__(
@@ -51,8 +53,9 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
         agent: str,
         actor_class: Callable[[ArgsT, Sizes, Sequence[int]], ActorT],
         critic_class: Callable[[ArgsT, Sizes, Sequence[int]], CriticT],
+        check_env: Callable[[gym.Env[Any, Any]], None] | None = None,
     ) -> None:
-        self.args, self._agent = args, agent
+        self.args, self._agent, self._check_env = args, agent, check_env
         self._classes = {"actor": actor_class, "critic": critic_class}
         self._logs: list[SeedLog] = []
         self._seconds, self._steps_taken = 0.0, 0
@@ -174,6 +177,12 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
         args, folders = startup.checked_args(self.args, self._agent)
         self._problem = problem = make_problem(args)
         self._cleanup.callback(problem.env.close)
+        if self._check_env is not None:
+            with (
+                problem.make_env() as env,
+                as_bad_input(f"{self._agent} cannot learn {args.env_id}"),
+            ):
+                self._check_env(env)
         self.args = args = args.with_defaults(problem.sizes)
         self._camera = Camera(problem) if args.capture_video else None
         if self._camera is not None:

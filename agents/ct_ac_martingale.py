@@ -1,0 +1,306 @@
+"""An actor-critic with a true policy gradient, for any control-affine SDE with white exploration.
+
+The gradient of J needs h' dv/ds, the value's slope along each action. That takes no model: it is
+the covariation of the exploration noise b with the increments e of the value's martingale.
+
+    e_k    = reward_k + exp(-beta dt) v(s_{k+1}, t_{k+1}) - v(s_k, t_k),        v(., T) = 0
+    A_k    = sum_{j >= k} exp(-(beta + lambda) (t_j - t_k)) e_j
+    grad J = E sum_k exp(-beta t_k) grad pi(s_k, t_k)' [A_k b_k / exp_noise^2 + (dr/da)_k] dt
+
+Each update plays a batch of episodes, fits the critic to v + A, and moves the actor along its
+natural gradient. The step is a fraction of the action's own size, so no setting depends on the
+units of the reward, the state or the action. docs/ct_ac_martingale.md has the derivation.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import ct_core
+
+AGENT = Path(__file__).stem
+
+WHAT_TO_TRY = "The gradient was too noisy: give it more --episodes, or more --exploration-noise."
+
+
+@dataclass
+class Args(ct_core.CommonArgs):
+    """Train the martingale actor-critic with linearized wide networks.
+
+    Defaults: episodes = 800 (d + 2); batch size = episodes / 400, between 4 and 64; and learning
+    rate = 2.3 / sqrt(updates), the first step's share of the action's size.
+    """
+
+    exp_name: str = AGENT
+    """the name of this experiment, used in the names of its run folders"""
+    batch_size: int | None = None
+    """episodes per seed for each update; None means episodes / 400, between 4 and 64"""
+    trace_decay: float = 5.0
+    """lambda T: at 0 the gradient is unbiased; more relies on the critic, for less noise"""
+    damping: float = 0.1
+    """mu over the curvature along the gradient; more is nearer to a plain gradient step"""
+    actor_iterations: int = 5
+    """conjugate-gradient steps for the actor's direction"""
+    critic_iterations: int = 10
+    """conjugate-gradient steps for the critic's fit"""
+    fit_points: int = 1024
+    """the most points of a batch that the conjugate-gradient steps visit"""
+
+    @property
+    def episodes_per_update(self) -> int:
+        assert self.batch_size is not None, "with_defaults() sets the batch size"
+        return self.batch_size
+
+    def validate(self) -> None:
+        super().validate()
+        self.check_integer("batch_size", 2, 2**16)  # an episode's baseline comes from the others
+        self.check_number("trace_decay")
+        self.check_number("damping", positive=True)
+        self.check_integer("actor_iterations", 1, 1000)
+        self.check_integer("critic_iterations", 0, 1000)
+        self.check_integer("fit_points", 1, 2**27)
+
+    def with_defaults(self, sizes: ct_core.Sizes) -> Self:
+        episodes = self.episodes or 800 * (sizes.state_dim + 2)
+        batch_size = self.batch_size or min(max(episodes // 400, 4), 64)
+        rate = self.learning_rate
+        if rate is None:
+            rate = min(2.3 / math.sqrt(math.ceil(episodes / batch_size)), 0.5)
+        return replace(self, episodes=episodes, batch_size=batch_size, learning_rate=rate)
+
+
+def check_env(env: gym.Env[Any, Any]) -> None:
+    """Raise a ValueError unless the env adds white noise to the action, and reports it."""
+    if not (env.has_wrapper_attr("exploration") and env.has_wrapper_attr("exp_noise")):
+        raise ValueError("the env must have the attributes exploration and exp_noise")
+    reason = "the gradient comes from the white noise that the env adds to the action, so"
+    if (scheme := env.get_wrapper_attr("exploration")) != "white":
+        raise ValueError(f"{reason} exploration must be 'white', not {scheme!r}")
+    if not env.get_wrapper_attr("exp_noise") > 0:
+        raise ValueError(f"{reason} exp_noise (--exploration-noise) must be above 0")
+    env.reset(seed=0)
+    *_, info = env.step(np.zeros_like(env.action_space.sample()))
+    for key in ("exploration_noise", "reward_action_gradient"):
+        if key not in info or np.shape(info[key]) != env.action_space.shape:
+            raise ValueError(f"each step's info must hold {key!r}, in the shape of the action")
+
+
+class TangentNetwork(ct_core.Network):
+    """f(x) = n^(-1/2) sum_k C_k (D_k.x) tanh'(W_k.x), with x = (s, t, 1) / units, for each seed.
+
+    This is equation 7 less its value at D = 0: it starts as the zero function, and is linear in D.
+    Without the constant input it would be odd in x.
+    """
+
+    includes_initial_function = False
+    first_layer: Tensor  # W, (seeds, d + 2, n)
+    head: Tensor  # C, (seeds, outputs, n)
+    units: Tensor  # (seeds, 1, d + 2)
+
+    def __init__(self, name: str, d: int, outputs: int, n: int, seeds: Sequence[int]) -> None:
+        super().__init__(n)
+        W = ct_core.initial_weights(seeds, f"{name} W", lambda rng: rng.normal(size=(d + 2, n)))
+        C = ct_core.initial_weights(
+            seeds, f"{name} C", lambda rng: rng.uniform(-1, 1, (outputs, n))
+        )
+        W[:, :d] /= math.sqrt(d)
+        self.register_buffer("first_layer", W)
+        self.register_buffer("head", C)
+        self.register_buffer("units", W.new_ones(len(seeds), 1, d + 2))
+        self.displacement = nn.Parameter(torch.zeros_like(W))
+
+    def inputs(self, states: Tensor, times: Tensor) -> Tensor:
+        times = times.expand(states.shape[:-1])[..., None]
+        return torch.cat([states, times, torch.ones_like(times)], dim=-1) / self.units
+
+    def forward(self, x: Tensor) -> Tensor:
+        """(seeds, points, inputs) -> (seeds, points, outputs)."""
+        slope = 1 - torch.tanh(x @ self.first_layer) ** 2
+        return (slope * (x @ self.displacement)) @ self.head.mT / math.sqrt(self.width)
+
+    def jacobian(self, x: Tensor, direction: Tensor) -> Tensor:
+        """F direction, where F is the Jacobian in D of the outputs at x."""
+        return self.weight_derivative(x, [direction])
+
+    def transposed_jacobian(self, x: Tensor, coefficients: Tensor) -> Tensor:
+        """F' coefficients, shaped like D."""
+        return self.weight_gradient(x, coefficients)[0]
+
+
+class Actor(TangentNetwork):
+    """The deterministic policy pi(s, t). The env clips it and adds the exploration noise."""
+
+    def __init__(self, args: Args, sizes: ct_core.Sizes, seeds: Sequence[int]) -> None:
+        super().__init__("actor", sizes.state_dim, sizes.action_dim, args.width, seeds)
+
+
+class Critic(TangentNetwork):
+    """The value estimate v(s, t)."""
+
+    def __init__(self, args: Args, sizes: ct_core.Sizes, seeds: Sequence[int]) -> None:
+        super().__init__("critic", sizes.state_dim, 1, args.width, seeds)
+
+
+class Batch(NamedTuple):
+    """The episodes of one update. The last axis of `rewards` has length 1."""
+
+    states: Tensor  # (seeds, episodes, steps, d), each before its step
+    actions: Tensor  # (seeds, episodes, steps, m), before the clip
+    rewards: Tensor
+    noise: Tensor  # b
+    reward_slopes: Tensor  # dr/da
+
+
+def rollout(envs: ct_core.EnvBatch, actor: Actor) -> Batch:
+    steps, infos = [], []
+    state = envs.reset()  # (seeds, episodes, d)
+    for time in envs.times:
+        action = actor.output(actor.inputs(state, time))
+        next_state, reward, info = envs.step(action)
+        steps.append((state, action, reward))
+        infos.append(info)
+        state = next_state
+    states, actions, rewards = (torch.stack(column, dim=2) for column in zip(*steps, strict=True))
+    noise, slopes = (
+        envs.stack(infos, key) for key in ("exploration_noise", "reward_action_gradient")
+    )
+    return Batch(states, actions, rewards[..., None], noise, slopes)
+
+
+def set_units(network: TangentNetwork, batch: Batch, envs: ct_core.EnvBatch) -> None:
+    """Measure states by their RMS early on, before an unstable system runs away; time by T."""
+    early = batch.states[:, :, : len(envs.times) // 4 + 2]
+    size = rms(early.double()).float()
+    network.units[..., :-2] = torch.where(size > 0, size, 1)
+    network.units[..., -2] = envs.horizon
+
+
+def advantages(rewards: Tensor, values: Tensor, discount: float, decay: float) -> Tensor:
+    """A_k = e_k + discount decay A_{k+1}. All tensors are (seeds, episodes, steps, 1)."""
+    increments = rewards - values
+    increments[:, :, :-1] += discount * values[:, :, 1:]
+    # Doubling: after each pass, entry k sums twice as many of the increments that follow it.
+    reach = 1
+    while reach < increments.shape[2]:
+        increments[:, :, :-reach] += (discount * decay) ** reach * increments[:, :, reach:]
+        reach *= 2
+    return increments
+
+
+def action_gradient(batch: Batch, advantage: Tensor, envs: ct_core.EnvBatch, beta: float) -> Tensor:
+    """Estimates dJ/da_k at each step, so that grad J = F' action_gradient."""
+    episodes = advantage.shape[1]
+    # Less the mean of the other episodes, which knows nothing of this one's noise.
+    centred = (advantage - advantage.mean(dim=1, keepdim=True)) * episodes / (episodes - 1)
+    slope = centred * batch.noise / envs.exp_noise**2 + batch.reward_slopes
+    unclipped = batch.actions == envs.clip(batch.actions)
+    return torch.exp(-beta * envs.times)[:, None] * slope * unclipped * envs.dt / episodes
+
+
+def rms(tensor: Tensor) -> Tensor:
+    """Each seed's root mean square, of shape (seeds, 1, 1)."""
+    return tensor.flatten(1).square().mean(dim=1).sqrt()[:, None, None]
+
+
+def dot(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b).sum(dim=(1, 2), keepdim=True)
+
+
+def ratio(a: Tensor, b: Tensor) -> Tensor:
+    """a / b, or 0 where b = 0: a seed with nothing to learn stays where it is."""
+    return torch.where(b == 0, 0, a / b)
+
+
+def conjugate_gradient(matrix: Callable[[Tensor], Tensor], target: Tensor, steps: int) -> Tensor:
+    """Approaches each seed's solution of matrix(x) = target, from x = 0."""
+    size = target.abs().amax(dim=(1, 2), keepdim=True)  # divided out, as squares could overflow
+    residual = direction = ratio(target, size)
+    solution, error = torch.zeros_like(target), dot(residual, residual)
+    for _ in range(steps):
+        image = matrix(direction)
+        length = ratio(error, dot(direction, image))
+        solution, residual = solution + length * direction, residual - length * image
+        error, previous = dot(residual, residual), error
+        direction = residual + ratio(error, previous) * direction
+    return solution * size
+
+
+def fit_critic(critic: Critic, x: Tensor, advantage: Tensor, args: Args) -> None:
+    """Least squares from v towards v + A: F'F change = F'A."""
+    critic.displacement += conjugate_gradient(
+        lambda direction: critic.transposed_jacobian(x, critic.jacobian(x, direction)),
+        critic.transposed_jacobian(x, advantage),
+        args.critic_iterations,
+    )
+
+
+def step_actor(actor: Actor, x: Tensor, gradient: Tensor, change: Tensor, args: Args) -> None:
+    """Move along (F'F + mu)^-1 gradient, so far that the actions at x move by `change` in RMS."""
+    gradient = ratio(gradient, gradient.abs().amax(dim=(1, 2), keepdim=True))
+    image = actor.jacobian(x, gradient)
+    mu = args.damping * ratio(dot(image, image), dot(gradient, gradient))
+    natural = conjugate_gradient(
+        lambda step: actor.transposed_jacobian(x, actor.jacobian(x, step)) + mu * step,
+        gradient,
+        args.actor_iterations,
+    )
+    actor.displacement += ratio(change, rms(actor.jacobian(x, natural))) * natural
+
+
+@torch.no_grad()
+def update(
+    actor: Actor, critic: Critic, batch: Batch, envs: ct_core.EnvBatch, args: Args
+) -> dict[str, Tensor]:
+    """One step of both networks. Returns the metrics to log."""
+    if envs.update == 0:  # both are still zero, so new units change neither
+        set_units(actor, batch, envs)
+        set_units(critic, batch, envs)
+    _, episodes, steps, _ = batch.states.shape
+    points = batch.states.flatten(1, 2), envs.times.repeat(episodes)
+    actor_x, critic_x = actor.inputs(*points), critic.inputs(*points)
+
+    values = critic.output(critic_x).view_as(batch.rewards)
+    discount, decay = math.exp(-args.beta * envs.dt), math.exp(-args.trace_decay / steps)
+    advantage = advantages(batch.rewards, values, discount, decay)
+    slopes = action_gradient(batch, advantage, envs, args.beta)
+    gradient = actor.transposed_jacobian(actor_x, slopes.flatten(1, 2))
+
+    # Neighbouring steps say much the same. A stride coprime to the steps still visits all times.
+    stride = math.ceil(episodes * steps / args.fit_points)
+    while math.gcd(stride, steps) > 1:
+        stride += 1
+    sample = slice(envs.update % stride, None, stride)
+    fit_critic(critic, critic_x[:, sample].contiguous(), advantage.flatten(1, 2)[:, sample], args)
+
+    # While the policy is zero, the noise's mean over an episode gives the action a size.
+    clipped = envs.clip(batch.actions)
+    action_size = rms(clipped) + envs.exp_noise / math.sqrt(envs.horizon)
+    assert args.learning_rate is not None
+    change = args.learning_rate * (1 - envs.update / args.updates) * action_size
+    step_actor(actor, actor_x[:, sample].contiguous(), gradient, change, args)
+    return {
+        "value_error": advantage.abs(),
+        "action_step": change,
+        "clipped_fraction": (clipped != batch.actions).float(),
+    }
+
+
+def train(args: Args) -> list[ct_core.Result]:
+    """Train `args.num_seeds` seeds as one batch. Returns each one's folder and summary."""
+    with ct_core.Run(args, AGENT, Actor, Critic, check_env) as run:
+        while run.training:
+            with run.next_update():
+                batch = rollout(run.envs, run.actor)
+                run.log(**update(run.actor, run.critic, batch, run.envs, run.args))
+        return run.finish(if_worse_than_zero=WHAT_TO_TRY)
+
+
+if __name__ == "__main__":
+    ct_core.main(Args, train)
