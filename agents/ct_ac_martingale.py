@@ -3,9 +3,9 @@
 The gradient of J needs h' dv/ds, the value's slope along each action. That takes no model: it is
 the covariation of the exploration noise b with the increments e of the value's martingale.
 
-    e_k    = reward_k + exp(-beta dt) v(s_{k+1}, t_{k+1}) - v(s_k, t_k),        v(., T) = 0
+    e_k    = reward_k + (dr/da)_k.b_k dt + exp(-beta dt) v_{k+1} - v_k,         v(., T) = 0
     A_k    = sum_{j >= k} exp(-(beta + lambda) (t_j - t_k)) e_j
-    grad J = E sum_k exp(-beta t_k) grad pi(s_k, t_k)' [A_k b_k / exp_noise^2 + (dr/da)_k] dt
+    grad J = E sum_k exp(-beta t_k) grad pi(s_k, t_k)' b_k A_k dt / exp_noise^2
 
 Each update plays a batch of episodes, fits the critic to v + A, and moves the actor along its
 natural gradient. The step is a fraction of the action's own size, so no setting depends on the
@@ -34,14 +34,16 @@ WHAT_TO_TRY = "The gradient was too noisy: give it more --episodes, or more --ex
 class Args(ct_core.CommonArgs):
     """Train the martingale actor-critic with linearized wide networks.
 
-    Defaults: episodes = 800 (d + 2); batch size = episodes / 400, between 4 and 64; and learning
-    rate = 2.3 / sqrt(updates), the first step's share of the action's size.
+    Defaults: episodes = 800 (d + 2), and learning rate = 2.3 / sqrt(updates), at most 0.5. That
+    is the first step's share of the action's size; it falls linearly to 0.
     """
 
     exp_name: str = AGENT
     """the name of this experiment, used in the names of its run folders"""
     batch_size: int | None = None
     """episodes per seed for each update; None means episodes / 400, between 4 and 64"""
+    momentum: float | None = None
+    """the share of the last gradient that is kept; None means 1 - batch size / 8, at least 0"""
     trace_decay: float = 5.0
     """lambda T: at 0 the gradient is unbiased; more relies on the critic, for less noise"""
     damping: float = 0.1
@@ -50,6 +52,8 @@ class Args(ct_core.CommonArgs):
     """conjugate-gradient steps for the actor's direction"""
     critic_iterations: int = 10
     """conjugate-gradient steps for the critic's fit"""
+    critic_step: float = 0.5
+    """the share of the way to each batch's fit that the critic moves"""
     fit_points: int = 1024
     """the most points of a batch that the conjugate-gradient steps visit"""
 
@@ -65,15 +69,21 @@ class Args(ct_core.CommonArgs):
         self.check_number("damping", positive=True)
         self.check_integer("actor_iterations", 1, 1000)
         self.check_integer("critic_iterations", 0, 1000)
-        self.check_integer("fit_points", 1, 2**27)
+        self.check_integer("fit_points", 16, 2**27)
+        for name in ("momentum", "critic_step"):
+            self.check_number(name, at_most=1)
 
     def with_defaults(self, sizes: ct_core.Sizes) -> Self:
         episodes = self.episodes or 800 * (sizes.state_dim + 2)
         batch_size = self.batch_size or min(max(episodes // 400, 4), 64)
-        rate = self.learning_rate
+        rate, momentum = self.learning_rate, self.momentum
         if rate is None:
             rate = min(2.3 / math.sqrt(math.ceil(episodes / batch_size)), 0.5)
-        return replace(self, episodes=episodes, batch_size=batch_size, learning_rate=rate)
+        if momentum is None:  # so that a step rests on 8 episodes or more
+            momentum = max(1 - batch_size / 8, 0.0)
+        return replace(
+            self, episodes=episodes, batch_size=batch_size, learning_rate=rate, momentum=momentum
+        )
 
 
 def check_env(env: gym.Env[Any, Any]) -> None:
@@ -96,7 +106,8 @@ class TangentNetwork(ct_core.Network):
     """f(x) = n^(-1/2) sum_k C_k (D_k.x) tanh'(W_k.x), with x = (s, t, 1) / units, for each seed.
 
     This is equation 7 less its value at D = 0: it starts as the zero function, and is linear in D.
-    Without the constant input it would be odd in x.
+    Without the constant input it would be odd in x. With F the Jacobian of the outputs in D,
+    `weight_derivative` multiplies by F and `weight_gradient` by F'.
     """
 
     includes_initial_function = False
@@ -125,20 +136,15 @@ class TangentNetwork(ct_core.Network):
         slope = 1 - torch.tanh(x @ self.first_layer) ** 2
         return (slope * (x @ self.displacement)) @ self.head.mT / math.sqrt(self.width)
 
-    def jacobian(self, x: Tensor, direction: Tensor) -> Tensor:
-        """F direction, where F is the Jacobian in D of the outputs at x."""
-        return self.weight_derivative(x, [direction])
-
-    def transposed_jacobian(self, x: Tensor, coefficients: Tensor) -> Tensor:
-        """F' coefficients, shaped like D."""
-        return self.weight_gradient(x, coefficients)[0]
-
 
 class Actor(TangentNetwork):
     """The deterministic policy pi(s, t). The env clips it and adds the exploration noise."""
 
+    gradient_sum: Tensor  # a buffer, so that the momentum survives a resume
+
     def __init__(self, args: Args, sizes: ct_core.Sizes, seeds: Sequence[int]) -> None:
         super().__init__("actor", sizes.state_dim, sizes.action_dim, args.width, seeds)
+        self.register_buffer("gradient_sum", torch.zeros_like(self.first_layer))
 
 
 class Critic(TangentNetwork):
@@ -175,33 +181,35 @@ def rollout(envs: ct_core.EnvBatch, actor: Actor) -> Batch:
 
 
 def set_units(network: TangentNetwork, batch: Batch, envs: ct_core.EnvBatch) -> None:
-    """Measure states by their RMS early on, before an unstable system runs away; time by T."""
-    early = batch.states[:, :, : len(envs.times) // 4 + 2]
-    size = rms(early.double()).float()
+    """Measure time by T, and states by their RMS early on, before an unstable system runs away."""
+    early = batch.states[:, :, : len(envs.times) // 4 + 2].flatten(1, 2).double()
+    own, common = early.square().mean(dim=1, keepdim=True).sqrt(), rms(early)
+    # A velocity that starts at rest will grow, so a small coordinate gets some room.
+    size = torch.where(own > 0, common.clamp(own / 2, own * 6), common)
     network.units[..., :-2] = torch.where(size > 0, size, 1)
     network.units[..., -2] = envs.horizon
 
 
-def advantages(rewards: Tensor, values: Tensor, discount: float, decay: float) -> Tensor:
-    """A_k = e_k + discount decay A_{k+1}. All tensors are (seeds, episodes, steps, 1)."""
-    increments = rewards - values
-    increments[:, :, :-1] += discount * values[:, :, 1:]
+def advantages(batch: Batch, values: Tensor, dt: float, args: Args) -> Tensor:
+    """A, from v at each of the batch's states. Both are (seeds, episodes, steps, 1)."""
+    steps, discount = values.shape[2], math.exp(-args.beta * dt)
+    cost_of_noise = (batch.reward_slopes * batch.noise).sum(dim=-1, keepdim=True) * dt
+    sums = batch.rewards + cost_of_noise - values
+    sums[:, :, :-1] += discount * values[:, :, 1:]
     # Doubling: after each pass, entry k sums twice as many of the increments that follow it.
-    reach = 1
-    while reach < increments.shape[2]:
-        increments[:, :, :-reach] += (discount * decay) ** reach * increments[:, :, reach:]
+    decay, reach = discount * math.exp(-args.trace_decay / steps), 1
+    while reach < steps:
+        sums[:, :, :-reach] += decay**reach * sums[:, :, reach:]
         reach *= 2
-    return increments
+    return sums
 
 
 def action_gradient(batch: Batch, advantage: Tensor, envs: ct_core.EnvBatch, beta: float) -> Tensor:
     """Estimates dJ/da_k at each step, so that grad J = F' action_gradient."""
-    episodes = advantage.shape[1]
-    # Less the mean of the other episodes, which knows nothing of this one's noise.
-    centred = (advantage - advantage.mean(dim=1, keepdim=True)) * episodes / (episodes - 1)
-    slope = centred * batch.noise / envs.exp_noise**2 + batch.reward_slopes
-    unclipped = batch.actions == envs.clip(batch.actions)
-    return torch.exp(-beta * envs.times)[:, None] * slope * unclipped * envs.dt / episodes
+    # Less the mean of the other episodes, which know nothing of this one's noise; over N.
+    centred = (advantage - advantage.mean(dim=1, keepdim=True)) / (advantage.shape[1] - 1)
+    weight = torch.exp(-beta * envs.times)[:, None] * envs.dt / envs.exp_noise**2
+    return weight * centred * batch.noise * (batch.actions == envs.clip(batch.actions))
 
 
 def rms(tensor: Tensor) -> Tensor:
@@ -218,13 +226,21 @@ def ratio(a: Tensor, b: Tensor) -> Tensor:
     return torch.where(b == 0, 0, a / b)
 
 
-def conjugate_gradient(matrix: Callable[[Tensor], Tensor], target: Tensor, steps: int) -> Tensor:
-    """Approaches each seed's solution of matrix(x) = target, from x = 0."""
+def least_squares(
+    network: TangentNetwork, x: Tensor, target: Tensor, damping: float, iterations: int
+) -> Tensor:
+    """Conjugate-gradient steps on (F'F + mu) solution = target, for each seed, from 0.
+
+    mu is `damping` times the curvature along `target`, so it has no units of its own.
+    """
     size = target.abs().amax(dim=(1, 2), keepdim=True)  # divided out, as squares could overflow
     residual = direction = ratio(target, size)
     solution, error = torch.zeros_like(target), dot(residual, residual)
-    for _ in range(steps):
-        image = matrix(direction)
+    for iteration in range(iterations):
+        outputs = network.weight_derivative(x, [direction])
+        if iteration == 0:
+            mu = damping * ratio(dot(outputs, outputs), error)
+        image = network.weight_gradient(x, outputs)[0] + mu * direction
         length = ratio(error, dot(direction, image))
         solution, residual = solution + length * direction, residual - length * image
         error, previous = dot(residual, residual), error
@@ -233,25 +249,18 @@ def conjugate_gradient(matrix: Callable[[Tensor], Tensor], target: Tensor, steps
 
 
 def fit_critic(critic: Critic, x: Tensor, advantage: Tensor, args: Args) -> None:
-    """Least squares from v towards v + A: F'F change = F'A."""
-    critic.displacement += conjugate_gradient(
-        lambda direction: critic.transposed_jacobian(x, critic.jacobian(x, direction)),
-        critic.transposed_jacobian(x, advantage),
-        args.critic_iterations,
-    )
+    """Move v part of the way to the least-squares fit of v + A."""
+    (target,) = critic.weight_gradient(x, advantage)
+    change = least_squares(critic, x, target, 0.0, args.critic_iterations)
+    critic.displacement += args.critic_step * change
 
 
 def step_actor(actor: Actor, x: Tensor, gradient: Tensor, change: Tensor, args: Args) -> None:
     """Move along (F'F + mu)^-1 gradient, so far that the actions at x move by `change` in RMS."""
+    gradient = actor.gradient_sum.mul_(args.momentum or 0).add_(gradient)
     gradient = ratio(gradient, gradient.abs().amax(dim=(1, 2), keepdim=True))
-    image = actor.jacobian(x, gradient)
-    mu = args.damping * ratio(dot(image, image), dot(gradient, gradient))
-    natural = conjugate_gradient(
-        lambda step: actor.transposed_jacobian(x, actor.jacobian(x, step)) + mu * step,
-        gradient,
-        args.actor_iterations,
-    )
-    actor.displacement += ratio(change, rms(actor.jacobian(x, natural))) * natural
+    natural = least_squares(actor, x, gradient, args.damping, args.actor_iterations)
+    actor.displacement += ratio(change, rms(actor.weight_derivative(x, [natural]))) * natural
 
 
 @torch.no_grad()
@@ -266,11 +275,15 @@ def update(
     points = batch.states.flatten(1, 2), envs.times.repeat(episodes)
     actor_x, critic_x = actor.inputs(*points), critic.inputs(*points)
 
-    values = critic.output(critic_x).view_as(batch.rewards)
-    discount, decay = math.exp(-args.beta * envs.dt), math.exp(-args.trace_decay / steps)
-    advantage = advantages(batch.rewards, values, discount, decay)
+    advantage = advantages(batch, critic.output(critic_x).view_as(batch.rewards), envs.dt, args)
     slopes = action_gradient(batch, advantage, envs, args.beta)
-    gradient = actor.transposed_jacobian(actor_x, slopes.flatten(1, 2))
+    (gradient,) = actor.weight_gradient(actor_x, slopes.flatten(1, 2))
+
+    # While the policy is zero, the noise's mean over an episode gives the action a size.
+    clipped = envs.clip(batch.actions)
+    action_size = rms(clipped) + envs.exp_noise / math.sqrt(envs.horizon)
+    assert args.learning_rate is not None
+    change = args.learning_rate * (1 - envs.update / args.updates) * action_size
 
     # Neighbouring steps say much the same. A stride coprime to the steps still visits all times.
     stride = math.ceil(episodes * steps / args.fit_points)
@@ -278,12 +291,6 @@ def update(
         stride += 1
     sample = slice(envs.update % stride, None, stride)
     fit_critic(critic, critic_x[:, sample].contiguous(), advantage.flatten(1, 2)[:, sample], args)
-
-    # While the policy is zero, the noise's mean over an episode gives the action a size.
-    clipped = envs.clip(batch.actions)
-    action_size = rms(clipped) + envs.exp_noise / math.sqrt(envs.horizon)
-    assert args.learning_rate is not None
-    change = args.learning_rate * (1 - envs.update / args.updates) * action_size
     step_actor(actor, actor_x[:, sample].contiguous(), gradient, change, args)
     return {
         "value_error": advantage.abs(),

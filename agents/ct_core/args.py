@@ -161,7 +161,11 @@ class CommonArgs:
         if (value := getattr(self, name)) is not None:
             checks.integer(flag(name), value, low, high)
 
-    def check_number(self, name: str, *, positive: bool = False, finite: bool = True) -> None:
+    def check_number(
+        self, name: str, *, positive: bool = False, finite: bool = True, at_most: float = math.inf
+    ) -> None:
         """The flag must be None or a number >= 0 (> 0 if `positive`), and not NaN."""
         if (value := getattr(self, name)) is not None:
             checks.number(flag(name), value, positive=positive, finite=finite)
+            if value > at_most:
+                raise ValueError(f"{flag(name)} must be at most {at_most:g}, got {value}")

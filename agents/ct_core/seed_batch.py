@@ -138,7 +138,8 @@ def _check_size(args: CommonArgs, problem: Problem) -> None:
         )
     values = args.num_seeds * args.episodes_per_update * problem.steps * (d + m)
     if values > MAX_EPISODE_VALUES:
+        batch = f"{count} episodes of " if (count := args.episodes_per_update) > 1 else ""
         raise BadInputError(
-            f"--num-seeds {args.num_seeds} with {problem.steps} steps (--horizon / --dt) stores "
-            f"{values:.2g} numbers per update, above the limit of {MAX_EPISODE_VALUES:.2g}"
+            f"--num-seeds {args.num_seeds} with {batch}{problem.steps} steps (--horizon / --dt) "
+            f"stores {values:.2g} numbers per update, above the limit of {MAX_EPISODE_VALUES:.2g}"
         )
