@@ -13,7 +13,7 @@ units of the reward, the state or the action. docs/ct_ac_martingale.md has the d
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -50,7 +50,7 @@ class Args(ct_core.CommonArgs):
     """mu over the curvature along the gradient; more is nearer to a plain gradient step"""
     actor_iterations: int = 5
     """conjugate-gradient steps for the actor's direction"""
-    critic_iterations: int = 10
+    critic_iterations: int = 20
     """conjugate-gradient steps for the critic's fit"""
     critic_step: float = 0.5
     """the share of the way to each batch's fit that the critic moves"""
@@ -182,10 +182,11 @@ def rollout(envs: ct_core.EnvBatch, actor: Actor) -> Batch:
 
 def set_units(network: TangentNetwork, batch: Batch, envs: ct_core.EnvBatch) -> None:
     """Measure time by T, and states by their RMS early on, before an unstable system runs away."""
-    early = batch.states[:, :, : len(envs.times) // 4 + 2].flatten(1, 2).double()
-    own, common = early.square().mean(dim=1, keepdim=True).sqrt(), rms(early)
-    # A velocity that starts at rest will grow, so a small coordinate gets some room.
-    size = torch.where(own > 0, common.clamp(own / 2, own * 6), common)
+    early = batch.states[:, :, : len(envs.times) // 4 + 2].double()
+    own = early.flatten(1, 2).square().mean(dim=1, keepdim=True).sqrt()
+    own += early[:, :, 0].std(dim=1, keepdim=True) / 2  # a random start has tails to cover
+    # Coordinates share a unit within limits, as a velocity that starts at rest will grow.
+    size = torch.where(own > 0, rms(own).clamp(own / 2, own * 6), rms(own))
     network.units[..., :-2] = torch.where(size > 0, size, 1)
     network.units[..., -2] = envs.horizon
 
@@ -252,7 +253,7 @@ def fit_critic(critic: Critic, x: Tensor, advantage: Tensor, args: Args) -> None
     """Move v part of the way to the least-squares fit of v + A."""
     (target,) = critic.weight_gradient(x, advantage)
     change = least_squares(critic, x, target, 0.0, args.critic_iterations)
-    critic.displacement += args.critic_step * change
+    critic.displacement.add_(args.critic_step * change)
 
 
 def step_actor(actor: Actor, x: Tensor, gradient: Tensor, change: Tensor, args: Args) -> None:
@@ -260,7 +261,7 @@ def step_actor(actor: Actor, x: Tensor, gradient: Tensor, change: Tensor, args: 
     gradient = actor.gradient_sum.mul_(args.momentum or 0).add_(gradient)
     gradient = ratio(gradient, gradient.abs().amax(dim=(1, 2), keepdim=True))
     natural = least_squares(actor, x, gradient, args.damping, args.actor_iterations)
-    actor.displacement += ratio(change, rms(actor.weight_derivative(x, [natural]))) * natural
+    actor.displacement.add_(ratio(change, rms(actor.weight_derivative(x, [natural]))) * natural)
 
 
 @torch.no_grad()

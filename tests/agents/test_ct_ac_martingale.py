@@ -1,0 +1,313 @@
+import math
+import types
+
+import gymnasium as gym
+import pytest
+import torch
+
+import ct_ac_martingale as agent
+import ct_core
+import custom_envs
+from ct_ac_martingale import Actor, Args, Critic
+from ct_core import EnvBatch, Sizes
+from ct_core.fused import FusedLayer
+from ct_core.problem import make_problem
+from ct_core.process import thread_limit
+
+# ds = (A s + B (clip(a) + b)) dt + Sigma dw, with costs Q s^2 + R clip(a)^2 and Qf s^2.
+PLANT = {"A": -0.5, "B": 1.5, "Q": 1.0, "R": 0.5, "Qf": 0.5, "Sigma": 0.2, "exp_noise": 0.5}
+BETA = 0.7
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    with thread_limit(1):
+        yield
+
+
+@pytest.fixture
+def train(tmp_path):
+    small = {"width": 64, "episodes": 12, "eval_episodes": 50, "runs_dir": tmp_path / "runs"}
+    return lambda **flags: agent.train(Args(**small | flags))
+
+
+def envs_for(args, seeds, copies):
+    return EnvBatch(make_problem(args), seeds, copies, torch.device("cpu"))
+
+
+def fused(network):
+    network.fused = FusedLayer(network)
+    return network
+
+
+def stabilising_actor(envs):
+    """A network near a = -1.5 s. Its four units keep the gradient's dimension low."""
+    actor = Actor(Args(width=4), Sizes(1, 1), [0])
+    x = actor.inputs(torch.linspace(-2, 2, len(envs.times))[None, :, None], envs.times)
+    (target,) = actor.weight_gradient(x, -1.5 * x[..., :1])
+    actor.displacement.data = agent.least_squares(actor, x, target, 1e-3, 10)
+    return fused(actor)
+
+
+def gradient_estimates(actor, envs, args, count, critic=None):
+    estimates = []
+    for envs.update in range(count):
+        batch = agent.rollout(envs, actor)
+        x = actor.inputs(batch.states.flatten(1, 2), envs.times.repeat(batch.states.shape[1]))
+        values = (critic.output(x) if critic else 0 * x[..., :1]).view_as(batch.rewards)
+        advantage = agent.advantages(batch, values, envs.dt, args)
+        slopes = agent.action_gradient(batch, advantage, envs, args.beta)
+        estimates.append(actor.weight_gradient(x, slopes.flatten(1, 2))[0].flatten())
+    return torch.stack(estimates), batch
+
+
+def gradient_through_the_simulation(actor, dt, u_max, paths=100_000):
+    normal = torch.Generator().manual_seed(0)
+    plant = types.SimpleNamespace(**PLANT)
+    state, total = torch.ones(1, paths, 1), 0
+    for time in torch.arange(round(1 / dt)) * dt:
+        action = actor(actor.inputs(state, time)).clamp(-u_max, u_max)
+        total = total - torch.exp(-BETA * time) * (plant.Q * state**2 + plant.R * action**2) * dt
+        spread = math.hypot(plant.B * plant.exp_noise, plant.Sigma) * math.sqrt(dt)
+        noise = spread * torch.randn(state.shape, generator=normal)
+        state = state + (plant.A * state + plant.B * action) * dt + noise
+    total = total - torch.exp(-BETA * time) * plant.Qf * state**2  # paid with the last step
+    return torch.autograd.grad(total.mean(), actor.displacement)[0].flatten()
+
+
+@pytest.mark.parametrize("u_max", [math.inf, 0.9])
+def test_at_lambda_0_the_mean_gradient_is_exact_whatever_the_critic(u_max):
+    args = Args(env_kwargs=PLANT, dt=0.125, u_max=u_max, beta=BETA, trace_decay=0)
+    envs = envs_for(args, [0], 1000)
+    actor, critic = stabilising_actor(envs), Critic(Args(width=4), Sizes(1, 1), [0])
+    critic.displacement.data.fill_(0.5)
+    estimates, batch = gradient_estimates(actor, envs, args, 40, critic)
+    exact = gradient_through_the_simulation(actor, args.dt, u_max)
+
+    clipped_share = float((batch.actions.abs() > u_max).float().mean())
+    assert 0.2 < clipped_share < 0.8 or u_max == math.inf
+    standard_error = estimates.std(dim=0) / math.sqrt(len(estimates))
+    assert standard_error.norm() < 0.04 * exact.norm()  # so that the next line says something
+    assert ((estimates.mean(dim=0) - exact).abs() < 4 * standard_error).all()
+
+
+def test_the_other_episodes_mean_adds_no_bias_in_a_batch_of_two():
+    envs = envs_for(Args(horizon=0.02), [0], 2)
+    noise = envs.exp_noise / math.sqrt(envs.dt) * torch.tensor([[1, 1], [1, -1], [-1, 1], [-1, -1]])
+    noise = noise[..., None, None]  # every pair of signs, each as a seed
+    batch = agent.Batch(*[torch.zeros_like(noise)] * 3, noise, torch.zeros_like(noise))
+    slopes = agent.action_gradient(batch, 7 + 3 * noise, envs, beta=0.0)
+    assert slopes.sum(dim=1).mean() == pytest.approx(3)
+
+
+def test_the_gradients_variance_stays_bounded_as_dt_falls_tenfold():
+    actor, variances = stabilising_actor(envs_for(Args(), [0], 2)), []
+    for dt in (0.1, 0.01):
+        args = Args(env_kwargs=PLANT, dt=dt, beta=BETA, trace_decay=0)
+        estimates, _ = gradient_estimates(actor, envs_for(args, [0], 32), args, 80)
+        variances.append(float(estimates.var(dim=0).sum()))
+    assert variances[1] < 1.5 * variances[0]  # the noise b itself has ten times the variance
+
+
+@pytest.mark.parametrize("steps", [1, 2, 7, 16])
+def test_the_advantages_are_the_sum_in_the_docstring(steps):
+    torch.manual_seed(0)
+    rewards, values, noise, slopes = (torch.randn(1, 1, steps, m) for m in (1, 1, 2, 2))
+    dt, args = 0.1, Args(beta=0.3, trace_decay=2.0)
+    v, rate = [*values.flatten(), 0], args.beta + args.trace_decay / (steps * dt)
+    r = rewards.flatten() + (noise * slopes).sum(dim=-1).flatten() * dt
+    e = [r[k] + math.exp(-args.beta * dt) * v[k + 1] - v[k] for k in range(steps)]
+    sums = [sum(math.exp(-rate * j * dt) * x for j, x in enumerate(e[k:])) for k in range(steps)]
+    actual = agent.advantages(agent.Batch(None, None, rewards, noise, slopes), values, dt, args)
+    torch.testing.assert_close(actual.flatten(), torch.stack(sums))
+
+
+class LinearActor(Actor):
+    gain = -1.0
+
+    def output(self, x):
+        return self.gain * x[..., :1] * self.units[..., :1]
+
+
+def test_under_a_fixed_linear_policy_the_critic_finds_the_closed_form_value():
+    flags = {"env_kwargs": PLANT | {"x0_std": 0.5}, "dt": 0.05, "beta": BETA, "width": 128}
+    args = Args(**flags, episodes=40 * 256, batch_size=256, learning_rate=0, fit_points=5120)
+    envs, sizes = envs_for(args, [0], args.batch_size), Sizes(1, 1)
+    actor, critic = fused(LinearActor(args, sizes, [0])), fused(Critic(args, sizes, [0]))
+    for envs.update in range(args.updates):
+        agent.update(actor, critic, agent.rollout(envs, actor), envs, args)
+
+    # v(s, t_k) = -(P_k s^2 + c_k). The terminal reward comes with the last step, undiscounted.
+    plant, dt, discount = types.SimpleNamespace(**PLANT), args.dt, math.exp(-BETA * args.dt)
+    growth = (1 + (plant.A + plant.B * actor.gain) * dt) ** 2
+    variance = ((plant.B * plant.exp_noise) ** 2 + plant.Sigma**2) * dt
+    P, c, terms = plant.Qf / discount, 0.0, []
+    for _ in envs.times:
+        c = discount * (c + P * variance)
+        P = (plant.Q + plant.R * actor.gain**2) * dt + discount * P * growth
+        terms.insert(0, (P, c))
+    P, c = torch.tensor(terms).T
+
+    envs.update += 1
+    states = agent.rollout(envs, actor).states
+    exact = -(P * states[..., 0] ** 2 + c).flatten()
+    x = critic.inputs(states.flatten(1, 2), envs.times.repeat(args.batch_size))
+    assert (critic.output(x).flatten() - exact).norm() < 0.05 * exact.norm()
+
+
+def test_conjugate_gradients_solve_the_damped_normal_equations_of_each_seed():
+    torch.manual_seed(0)
+    network = Actor(Args(width=2), Sizes(1, 2), [1, 2]).double()
+    x, target = torch.randn(2, 9, 3).double(), torch.randn(2, 3, 2).double()
+    units = torch.eye(6).double().view(6, 1, 3, 2).expand(6, 2, 3, 2)
+    F = torch.stack([network.weight_derivative(x, [unit]).flatten(1) for unit in units], dim=-1)
+    g = target.view(2, 6, 1)
+    mu = 0.1 * (F @ g).square().sum(1, keepdim=True) / g.square().sum(1, keepdim=True)
+    expected = torch.linalg.solve(F.mT @ F + mu * torch.eye(6), g)
+    actual = agent.least_squares(network, x, target, 0.1, 6)
+    torch.testing.assert_close(actual.view_as(g), expected)
+
+
+def test_the_defaults_follow_the_stated_rule_and_yield_to_flags():
+    def rule(d=1, **flags):
+        args = Args(**flags).with_defaults(Sizes(d, 1))
+        return args.episodes, args.batch_size, args.momentum, args.learning_rate
+
+    assert rule() == (2400, 6, 0.25, pytest.approx(0.115))
+    assert rule(d=8) == (8000, 20, 0, pytest.approx(0.115))
+    assert rule(episodes=102_400) == (102_400, 64, 0, pytest.approx(0.0575))
+    assert rule(episodes=8) == (8, 4, 0.5, 0.5)
+    assert rule(batch_size=3, momentum=0, learning_rate=0) == (2400, 3, 0, 0)
+
+
+@pytest.mark.parametrize(
+    "keywords", [{}, {"B": -1}, {"x0_mean": -1}, {"Q": 1, "R": 0.1}, {"u_max": 3}], ids=str
+)
+def test_it_solves_what_algorithm_1_cannot(train, keywords):
+    (result,) = train(episodes=240, env_kwargs=keywords)
+    assert 0.99 < result.summary["cost_ratio"] < 1.1
+
+
+@pytest.mark.parametrize(
+    ("keywords", "factor"),
+    [
+        ({"Q": 500 * 2.0**80}, 2.0**80),
+        ({"Q": 500 * 2.0**-80}, 2.0**-80),
+        ({"B": 1024, "u_max": 20 / 1024, "exp_noise": 0.05 / 1024}, 1),
+        ({"x0_mean": 1024, "B": 1024, "Sigma": 102.4, "Q": 500 / 1024**2}, 1),
+        ({"T": 4, "dt": 0.08, "A": -0.125, "B": 0.25, "Sigma": 0.05, "exp_noise": 0.1}, 4),
+    ],
+    ids=["huge reward", "tiny reward", "action", "state", "time"],
+)
+def test_a_change_of_units_changes_nothing(train, keywords, factor):
+    plain, scaled = (train(beta=0, env_kwargs=given)[0].summary for given in ({}, keywords))
+    assert plain["score"] > 0.03
+    assert scaled["return"] / factor == pytest.approx(plain["return"], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "keywords", [{"Q": 0}, {"x0_mean": 0, "B": 0, "Sigma": 0}, {"T": 0.02}], ids=str
+)
+def test_with_nothing_to_learn_the_policy_stays_zero(train, keywords):
+    (result,) = train(env_kwargs=keywords)
+    assert not ct_core.load_policy(result.folder)([[1.0]], 0.0).any()
+
+
+@pytest.mark.parametrize("d", [1, 3])
+def test_the_backends_agree(train, read_metrics, d):
+    # Few iterations: conjugate gradients amplify float32's rounding as they go on.
+    flags = {"data_dim": d, "critic_iterations": 3, "actor_iterations": 3}
+    on_torch, on_kernels = (train(backend=name, **flags)[0] for name in ("torch", "fused"))
+    for row, other in zip(*map(read_metrics, (on_torch.folder, on_kernels.folder)), strict=True):
+        assert row == pytest.approx(other, rel=1e-3)
+    assert on_torch.summary["return"] == pytest.approx(on_kernels.summary["return"], rel=1e-3)
+
+
+def test_a_seed_does_not_depend_on_its_batch(train, read_metrics):
+    assert read_metrics(train(num_seeds=3)[2].folder) == read_metrics(train(seed=3)[0].folder)
+
+
+def test_an_interrupted_run_resumes_exactly(train, monkeypatch, tmp_path, read_weights):
+    whole, update = train(episodes=20, exp_name="whole")[0].folder, agent.update
+
+    def interrupted_update(actor, critic, batch, envs, args):
+        if envs.update == 3:
+            raise KeyboardInterrupt
+        return update(actor, critic, batch, envs, args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(agent, "update", interrupted_update)
+        with pytest.raises(KeyboardInterrupt):
+            train(episodes=20, exp_name="cut", checkpoint_seconds=0)
+    (cut,) = tmp_path.glob("runs/*cut*")
+    assert torch.load(cut / "checkpoint.pt")["update"] == 3
+    agent.train(Args(resume=[cut]))
+    torch.testing.assert_close(read_weights(cut), read_weights(whole), rtol=0, atol=0)
+    assert (cut / "metrics.csv").read_text() == (whole / "metrics.csv").read_text()
+
+
+def test_the_command_leaves_curves_a_policy_and_a_critic(command, tmp_path, read_events):
+    status, out, _ = command("--width", 64, "--episodes", 240, agent=agent)
+    (folder,) = tmp_path.glob("runs/LQRd-v1__ct_ac_martingale__1__*")
+    assert (status, "finished" in out) == (0, True)
+    losses = {tag for tag in read_events(folder).Tags()["scalars"] if tag.startswith("losses/")}
+    assert losses == {"losses/value_error", "losses/action_step", "losses/clipped_fraction"}
+    learned = custom_envs.evaluate_policy(gym.make("LQRd-v1"), ct_core.load_policy(folder)).mean
+    assert learned == pytest.approx(-13.93, rel=0.05)
+    assert ct_core.load_critic(folder)([[1.0]], 0.0) == pytest.approx([learned], rel=0.1)
+
+
+def test_every_tensor_has_an_explicit_device(train):
+    with torch.device("meta"):
+        assert train(backend="torch", episodes=8)[0].summary["status"] == "finished"
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_it_learns_on_a_gpu(train):
+    assert train(cuda=True, episodes=240)[0].summary["cost_ratio"] < 1.1
+
+
+class WithoutKey(gym.Wrapper):
+    def __init__(self, missing):
+        super().__init__(custom_envs.LQRdEnv())
+        self.missing = missing
+
+    def step(self, action):
+        *rest, info = self.env.step(action)
+        return *rest, {key: value for key, value in info.items() if key != self.missing}
+
+
+@pytest.fixture
+def foreign_env():
+    gym.register("Foreign-v0", lambda missing=None: WithoutKey(missing))
+    yield "Foreign-v0"
+    del gym.registry["Foreign-v0"]
+
+
+def test_any_env_with_the_info_keys_trains_as_a_native_one(train, read_metrics, foreign_env):
+    foreign = train(env_id=foreign_env, eval_episodes=2)[0].folder
+    assert read_metrics(foreign) == read_metrics(train()[0].folder)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--env-kwargs", '{"exploration": "merged"}'], "must be 'white', not 'merged'"),
+        (["--env-kwargs", '{"exploration": "wiener"}'], "must be 'white', not 'wiener'"),
+        (["--exploration-noise", 0], "exp_noise (--exploration-noise) must be above 0"),
+        *(
+            (["--env-id", "Foreign-v0", "--env-kwargs", f'{{"missing": "{key}"}}'], repr(key))
+            for key in ("exploration_noise", "reward_action_gradient")
+        ),
+        (["--batch-size", 1], "--batch-size"),
+        (["--momentum", 1.5], "--momentum must be at most 1"),
+        (["--damping", "nan"], "--damping"),
+        (["--fit-points", 1], "--fit-points"),
+        (["--batch-size", 60_000, "--dt", 1e-4], "60000 episodes of 10000 steps"),
+    ],
+)
+@pytest.mark.usefixtures("foreign_env")
+def test_what_it_cannot_learn_is_refused_before_any_file(command, tmp_path, flags, message):
+    status, _, error = command(*flags, agent=agent)
+    assert (status, message in " ".join(error.split())) == (2, True)
+    assert not (tmp_path / "runs").exists()
