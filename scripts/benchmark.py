@@ -1,4 +1,4 @@
-"""Time and memory of both backends beside a plain baseline. See docs/performance.md."""
+"""Speed, memory and results of the agents, beside baselines and peers. See docs/performance.md."""
 
 import ct_core
 from ct_experiments.benchmark import Benchmark

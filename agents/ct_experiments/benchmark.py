@@ -1,9 +1,10 @@
-"""The measurements that docs/performance.md and docs/ct_ac_linearized.md quote."""
+"""The measurements that the docs quote."""
 
 import platform
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Any, Literal
 
 from gymnasium import VectorizeMode
@@ -11,30 +12,41 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+import ct_ac_martingale
 from ct_ac_linearized import Args
 from ct_core import Summary
 from ct_core.errors import as_bad_input
 from ct_core.report import waiting
+from ct_experiments import martingale_suites
 from ct_experiments.env_timing import steps_per_second, timed_oracle
+from ct_experiments.martingale_suites import RACES, Rows
 from ct_experiments.measurement import Measurement, measure
+from ct_experiments.targets import TARGETS
 from custom_envs import BUILT_IN_SYSTEMS, checks
 
-Rows = Iterator[Sequence[str]]  # the first row is the header
-Suite = Literal["speed", "scaling", "envs", "oracles", "figure5", "limits"]
+Suite = Literal[
+    "speed", "scaling", "envs", "oracles", "figure5", "limits", "solve", "memory", "peers"
+]
 
 
 @dataclass
 class Benchmark:
-    """Measure Algorithm 1 and the envs, and print Markdown tables."""
+    """Measure the agents and the envs, and print Markdown tables."""
 
     suites: tuple[Suite, ...] = ("speed", "scaling", "envs", "oracles")
     """speed: both backends and the baseline; scaling: ten times the width, seeds and steps;
     envs: the native vector env and SyncVectorEnv; oracles: each built-in env's;
-    figure5: scores for d = 1, 2, 8, 32; limits: where the printed rule fails, and its readings"""
-    width: int = 4096
-    """the usual width"""
-    num_seeds: int = 20
-    """the usual number of seeds"""
+    figure5: scores for d = 1, 2, 8, 32; limits: where the printed rule fails, and its readings;
+    solve: the martingale agent on each problem; memory: its peak against the number of updates;
+    peers: its effort to reach a cost ratio of 1.1, beside PPO's and SAC's"""
+    width: int | None = None
+    """the usual width; None means 4096 for Algorithm 1, 1024 for solve and memory, 128 for peers"""
+    num_seeds: int | None = None
+    """the usual seed count; None means 20 for Algorithm 1, 5 for solve and memory, 3 for peers"""
+    problems: tuple[str, ...] = ()
+    """the rows of solve and peers to measure, by name; none means all"""
+    cpu_cap: float = 120.0
+    """the CPU seconds after which a seed in peers gives up"""
     episodes: int = 200
     """episodes per seed in a timed run"""
     num_envs: int = 1024
@@ -44,9 +56,7 @@ class Benchmark:
 
     def run(self) -> None:
         with as_bad_input():
-            self._timed_args().validate()
-            checks.integer("--repeats", self.repeats, 1)
-            checks.integer("--num-envs", self.num_envs, 1, 2**16)
+            self._validate()
         console = Console(width=120)
         console.out(f"{platform.platform()}, Python {platform.python_version()}", highlight=False)
         for name in self.suites:
@@ -86,10 +96,10 @@ class Benchmark:
         usual = replace(self._timed_args(), episodes=max(1, self.episodes // 4))
         cases = {
             "usual": usual,
-            "10 x width": replace(usual, width=10 * self.width),
-            "10 x seeds": replace(usual, num_seeds=10 * self.num_seeds),
+            "10 x width": replace(usual, width=10 * self._width),
+            "10 x seeds": replace(usual, num_seeds=10 * self._num_seeds),
             "10 x steps": replace(usual, dt=0.002),
-            "256 x width, one seed": replace(usual, width=256 * self.width, num_seeds=1),
+            "256 x width, one seed": replace(usual, width=256 * self._width, num_seeds=1),
         }
         results = self._fastest([("fused", args) for args in cases.values()])
         first = results[0]
@@ -126,15 +136,15 @@ class Benchmark:
         yield from self._outcomes({f"d = {d}": {"data_dim": d} for d in (1, 2, 8, 32)})
 
     def limits(self) -> Rows:
-        default_episodes = round(20 * self.width**0.5)
+        default_episodes = round(20 * self._width**0.5)
         yield from self._outcomes(
             {
                 "defaults": {},
                 "B = -1": {"env_kwargs": {"B": -1}},
                 "s0 = -1": {"env_kwargs": {"x0_mean": -1}},
                 "4 x the episodes": {"episodes": 4 * default_episodes},
-                "d = 32, width / 4": {"data_dim": 32, "width": max(1, self.width // 4)},
-                "d = 32, width / 16": {"data_dim": 32, "width": max(1, self.width // 16)},
+                "d = 32, width / 4": {"data_dim": 32, "width": max(1, self._width // 4)},
+                "d = 32, width / 16": {"data_dim": 32, "width": max(1, self._width // 16)},
                 "--alpha-critic 0": {"alpha_critic": 0.0},
                 "--time-derivative path": {"time_derivative": "path"},
                 "--scaling listing2": {"scaling": "listing2"},
@@ -142,11 +152,47 @@ class Benchmark:
             }
         )
 
+    def solve(self) -> Rows:
+        return martingale_suites.solve(self._martingale_args(1024, 5), self.problems)
+
+    def memory(self) -> Rows:
+        return martingale_suites.memory(self._martingale_args(1024, 5), self.episodes)
+
+    def peers(self) -> Rows:
+        return martingale_suites.peers(self._martingale_args(128, 3), self.problems, self.cpu_cap)
+
+    @property
+    def _width(self) -> int:
+        return 4096 if self.width is None else self.width
+
+    @property
+    def _num_seeds(self) -> int:
+        return 20 if self.num_seeds is None else self.num_seeds
+
+    def _martingale_args(self, width: int, num_seeds: int) -> ct_ac_martingale.Args:
+        return ct_ac_martingale.Args(
+            width=self.width or width, num_seeds=self.num_seeds or num_seeds
+        )
+
+    def _validate(self) -> None:
+        self._timed_args().validate()
+        checks.integer("--repeats", self.repeats, 1)
+        checks.integer("--num-envs", self.num_envs, 1, 2**16)
+        checks.number("--cpu-cap", self.cpu_cap, positive=True)
+        known = RACES if "peers" in self.suites else TARGETS
+        if unknown := [name for name in self.problems if name not in known]:
+            raise ValueError(f"--problems: {unknown[0]!r} is not one of {' '.join(known)}")
+        if "peers" in self.suites and find_spec("stable_baselines3") is None:
+            raise ValueError(
+                "--suites peers needs Stable-Baselines3: in a clone of ticks-to-flows, run "
+                'pip install -c constraints.txt -e ".[peers]"'
+            )
+
     def _outcomes(self, cases: dict[str, dict[str, Any]]) -> Rows:
         """Train to the end with the default rule, and summarise the seeds that finish."""
         yield "case", "finished", "median return", "optimum", "median score", "lowest score"
         for name, flags in cases.items():
-            usual = Args(width=self.width, num_seeds=self.num_seeds)
+            usual = Args(width=self._width, num_seeds=self._num_seeds)
             summaries = measure(replace(usual, **flags)).summaries
             done = [summary for summary in summaries if summary["status"] == "finished"]
             yield (
@@ -160,8 +206,8 @@ class Benchmark:
 
     def _timed_args(self) -> Args:
         return Args(
-            width=self.width,
-            num_seeds=self.num_seeds,
+            width=self._width,
+            num_seeds=self._num_seeds,
             episodes=self.episodes,
             threads=1,
             backend="fused",

@@ -6,16 +6,21 @@ import multiprocessing
 import resource
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from ct_ac_linearized import Args, train
+import ct_ac_linearized
+import ct_ac_martingale
 from ct_core import Summary
 from ct_experiments.baseline import Baseline
+
+T = TypeVar("T")
+AgentArgs = ct_ac_linearized.Args | ct_ac_martingale.Args
 
 
 class Measurement(NamedTuple):
@@ -24,25 +29,38 @@ class Measurement(NamedTuple):
     summaries: list[Summary]
 
 
-def measure(args: Args, *, baseline: bool = False) -> Measurement:
-    """Run the agent, or the baseline, in a fresh process: peak memory cannot be reset."""
+def measure(args: AgentArgs, *, baseline: bool = False) -> Measurement:
+    """Run the agent that `args` belongs to, or Algorithm 1's baseline."""
+    return in_fresh_process(_measure_here, args, baseline)
+
+
+def in_fresh_process(function: Callable[..., T], *arguments: Any) -> T:
+    """Peak memory cannot be reset, and the caller's threads would count as CPU time."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure_here, args, baseline).result()
+        return pool.submit(function, *arguments).result()
 
 
-def _measure_here(args: Args, baseline: bool) -> Measurement:
+@contextlib.contextmanager
+def without_a_trace() -> Iterator[Path]:
+    """Swallow what is printed, and give a folder for runs that is deleted afterwards."""
     quiet = io.StringIO()
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.redirect_stdout(quiet),
         contextlib.redirect_stderr(quiet),
     ):
-        if baseline:
+        yield Path(folder)
+
+
+def _measure_here(args: AgentArgs, baseline: bool) -> Measurement:
+    with without_a_trace() as folder:
+        if baseline and isinstance(args, ct_ac_linearized.Args):
             torch.set_num_threads(args.threads or torch.get_num_threads())
             summaries: list[Summary] = []
-            seconds, episodes = Baseline(args, Path(folder)).time_training(), args.updates
+            seconds, episodes = Baseline(args, folder).time_training(), args.updates
         else:
-            summaries = [result.summary for result in train(replace(args, runs_dir=Path(folder)))]
+            agent = sys.modules[type(args).__module__]
+            summaries = [result.summary for result in agent.train(replace(args, runs_dir=folder))]
             seconds = max(summary["train_seconds"] for summary in summaries)
             episodes = sum(summary["episodes"] for summary in summaries)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

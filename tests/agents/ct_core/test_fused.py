@@ -5,6 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import ct_ac_linearized
+import ct_ac_martingale
 from ct_ac_linearized import Actor, Args
 from ct_core import Sizes, kernels
 from ct_core.fused import FusedLayer, difference_from_kernels
@@ -24,6 +26,7 @@ def test_the_rational_tanh_is_within_its_stated_error():
     assert (np.abs(values[np.abs(points) > 7.6]) == 1).all()  # so that tanh' is exactly 0 there
 
 
+@pytest.mark.parametrize("agent", [ct_ac_linearized, ct_ac_martingale], ids=["eq. 7", "tangent"])
 @given(
     shape=st.sampled_from([(1, 1), (2, 1), (2, 2), (1, 3), (5, 1), (8, 8), (19, 11)]),
     width=st.sampled_from([1, 17, 512, 1100]),
@@ -31,17 +34,19 @@ def test_the_rational_tanh_is_within_its_stated_error():
     seeds=st.integers(1, 3),
     scale=st.sampled_from([0.0, 1e-3, 1.0, 50.0]),
 )
-def test_the_kernels_match_autograd_in_float64(shape, width, points, seeds, scale):
+def test_the_kernels_match_autograd_in_float64(agent, shape, width, points, seeds, scale):
     torch.manual_seed(0)
-    network = Actor(Args(width=width), Sizes(*shape), range(seeds))
+    network = agent.Actor(agent.Args(width=width), Sizes(*shape), range(seeds))
     network.displacement.data.normal_()
-    x, direction = scale * torch.randn(seeds, points, shape[0]), torch.randn(shape[0])
+    inputs, along = network.first_layer.shape[1], torch.randn_like(network.displacement)
+    x, direction = scale * torch.randn(seeds, points, inputs), torch.randn(inputs)
     coefficients = torch.randn(seeds, points, shape[1])
     fused = FusedLayer(network)
     actual = [
         fused.output(x),
         *fused.output_and_derivative(x, direction),
         fused.weight_gradient(x, coefficients),
+        fused.weight_derivative(x, along),
     ]
 
     network.double()
@@ -49,8 +54,10 @@ def test_the_kernels_match_autograd_in_float64(shape, width, points, seeds, scal
         network, x.double(), direction.expand_as(x).double()
     )
     (gradient,) = torch.autograd.grad(network(x.double()), network.displacement, coefficients)
-    tolerance = 2e-5 * shape[0] * (1 + scale) ** 1.5
-    for result, expected in zip(actual, [output, output, rate, gradient], strict=True):
+    network.displacement.data += along  # the layer is affine in D
+    change = network(x.double()) - output
+    tolerance = 2e-5 * inputs * (1 + scale) ** 1.5
+    for result, expected in zip(actual, [output, output, rate, gradient, change], strict=True):
         torch.testing.assert_close(result.double(), expected, rtol=0, atol=tolerance)
 
 

@@ -15,6 +15,9 @@ def test_chunks_of_points_change_no_result(monkeypatch):
     torch.testing.assert_close(actor.output_and_derivative(x, direction), expected)
     gradient = torch.autograd.grad(actor(x), actor.displacement, coefficients)
     torch.testing.assert_close(actor.weight_gradient(x, coefficients), list(gradient))
+    along = torch.randn_like(actor.displacement)  # <c, F along> = <F' c, along>
+    derivative = actor.weight_derivative(x, [along])
+    torch.testing.assert_close((coefficients * derivative).sum(), (gradient[0] * along).sum())
 
 
 def test_a_copy_that_also_trains_the_head_does(edited_agent, small_args, train, read_weights):

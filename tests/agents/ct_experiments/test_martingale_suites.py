@@ -1,0 +1,122 @@
+import itertools
+import math
+import types
+from dataclasses import replace
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import custom_envs
+from ct_ac_martingale import Args
+from ct_core import BadInputError
+from ct_experiments import benchmark, martingale_suites, measurement, peers, race
+from ct_experiments.race import Finish
+from ct_experiments.targets import TARGETS, Target, Verdict
+
+
+@pytest.mark.parametrize(
+    ("figure", "bound", "seeds", "verdict"),
+    [
+        ("cost_ratio", 1.1, [(1.0, 1), (1.1, 0.9), (3, 0.5)], (1.1, 3, 0, True)),
+        ("cost_ratio", 1.1, [(1.0, 1), (1.2, 0.9), (3, 0.5)], (1.2, 3, 0, False)),
+        ("cost_ratio", 1.1, [(1.0, 1), (1.0, 1), (30, -0.1)], (1.0, 30, 1, False)),
+        ("cost_ratio", 1.1, [(1.0, 1), (1.0, 1), (None, None)], (1.0, math.inf, 1, False)),
+        ("score", 0.95, [(None, 1), (None, 0.96), (None, 0.5)], (0.96, 0.5, 0, True)),
+        ("score", 0.95, [(None, 1), (None, 0.94), (None, 0.5)], (0.94, 0.5, 0, False)),
+    ],
+)
+def test_a_target_needs_its_median_and_every_seed_above_zero(figure, bound, seeds, verdict):
+    summaries = [{"cost_ratio": cost_ratio, "score": score} for cost_ratio, score in seeds]
+    assert Target(1, bound, {}, figure=figure).judge(summaries) == Verdict(*verdict)
+
+
+def test_every_built_in_env_has_a_target_that_can_be_posed():
+    ids = {gym.make(target.env_id, **target.env_kwargs).spec.id for target in TARGETS.values()}
+    assert ids == set(custom_envs.BUILT_IN_SYSTEMS)
+
+
+@pytest.mark.parametrize(("cap", "episodes", "reached"), [(10, 30, True), (2, 20, False)])
+def test_the_race_times_training_alone_and_ends_at_the_goal_or_the_cap(
+    monkeypatch, cap, episodes, reached
+):
+    clock = types.SimpleNamespace(now=0.0, process_time=lambda: clock.now)
+    monkeypatch.setattr(race, "time", clock)
+    optimal = custom_envs.optimal_control(gym.make("LQRd-v1")).policy
+
+    def learner(args):
+        def policy(s, t):
+            clock.now += 1000
+            return optimal(s, t) * (piece >= 3)
+
+        clock.now += 1000
+        for piece in itertools.count():
+            yield 10 * piece, policy
+            clock.now += 1
+
+    finish = race.race(learner, Args(), cap)
+    assert (finish.episodes, finish.cpu_seconds, finish.reached) == (
+        episodes,
+        episodes / 10,
+        reached,
+    )
+    assert finish.best_cost_ratio == pytest.approx(1 if reached else 308 / 13.93, rel=0.1)
+
+
+def test_a_seed_that_gave_up_never_ranks_as_quick():
+    quick, slow, gave_up = Finish(1, 1.0, 1.09), Finish(9, 9.0, 1.01), Finish(5, 5.0, 1.5)
+    assert race.median([gave_up, quick, slow]) == slow
+    assert race.median([gave_up, quick]) == gave_up
+
+
+def test_a_peers_policy_acts_as_its_model_does_in_training():
+    progress = peers.sac(Args(u_max=7))
+    next(progress)
+    episodes, policy = next(progress)
+    model = progress.gi_frame.f_locals["model"]
+    assert (episodes, model.gamma) == (1, math.exp(-0.1 * 0.02))
+
+    observation, *_ = model.env.step(np.zeros((1, 1), np.float32))
+    ((state, time),) = model.env.get_original_obs()
+    scaled_action, _ = model.predict(observation, deterministic=True)
+    assert time == pytest.approx(0.02)
+    np.testing.assert_allclose(
+        policy(np.array([[state]]), time), model.env.envs[0].action(scaled_action), atol=1e-5
+    )
+
+
+def test_the_suites_print_what_they_measured(monkeypatch, capsys):
+    def measure_briefly(args):
+        return measurement._measure_here(replace(args, episodes=4, eval_episodes=8), False)
+
+    def one_piece_of_training(learner, args, cpu_cap):
+        finish = real_race(learner, replace(args, horizon=0.2), 1e-9)
+        return Finish(finish.episodes, *((2.0, 1.05) if args.episodes else (30.0, 5.0)))
+
+    real_race = race.race
+    monkeypatch.setattr(race, "race", one_piece_of_training)
+    monkeypatch.setattr(martingale_suites, "measure", measure_briefly)
+    monkeypatch.setattr(martingale_suites, "in_fresh_process", lambda f, *given: f(*given))
+    suites = ("solve", "memory", "peers")
+    benchmark.Benchmark(suites, width=8, num_seeds=1, problems=("paper",)).run()
+
+    lines = capsys.readouterr().out.splitlines()
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+    solved, *raced = (row[1:] for row in rows if row[:1] == ["paper"])
+    assert (solved[1], solved[5]) == ("cost ratio 1.02", "NO")
+    assert float(solved[2]) > 10  # after one update
+    assert raced == [
+        ["PPO", "0 of 1", "> 204", "> 30", "-", "5.00"],
+        ["SAC", "0 of 1", "> 5", "> 30", "-", "5.00"],
+        ["ours", "0 of 1", "> 6", "> 30", "-", "5.00"],
+        ["ours, --episodes 240", "1 of 1", "4", "2", "> 15.0", "1.05"],
+    ]
+    assert [row[0] for row in rows if len(row) == 3][2:] == ["50", "500", "5,000"]
+
+
+def test_an_unknown_problem_or_a_missing_extra_is_refused(monkeypatch):
+    with pytest.raises(BadInputError, match="'d=9' is not one of paper "):
+        benchmark.Benchmark(("solve",), problems=("d=9",)).run()
+    monkeypatch.setattr(benchmark, "find_spec", lambda name: None)
+    with pytest.raises(BadInputError, match=r"\[peers\]"):
+        benchmark.Benchmark(("peers",)).run()
