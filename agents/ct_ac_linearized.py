@@ -34,7 +34,7 @@ WHY_IT_FAILS = (
     "Algorithm 1 is not a policy gradient: it lowers the action wherever the state has been, "
     "whatever that does to the return. This helps only where a lower action is better, as with "
     "B > 0 and a positive start, and only until it overshoots. Many dimensions also need a large "
-    "--width."
+    "--width. To solve the problem, use ct_ac_martingale.py."
 )
 
 

@@ -27,7 +27,12 @@ import ct_core
 
 AGENT = Path(__file__).stem
 
-WHAT_TO_TRY = "The gradient was too noisy: give it more --episodes, or more --exploration-noise."
+RESTART_FACTOR = 100  # the critic starts afresh when the rewards have shrunk so many times
+
+WHAT_TO_TRY = (
+    "A noisy gradient needs more --episodes or more --exploration-noise, and a system that runs "
+    "away before the agent can hold it needs a shorter --horizon."
+)
 
 
 @dataclass
@@ -150,8 +155,18 @@ class Actor(TangentNetwork):
 class Critic(TangentNetwork):
     """The value estimate v(s, t)."""
 
+    largest_rewards: Tensor  # (seeds, 1, 1): a batch's mean abs(reward), since the last restart
+
     def __init__(self, args: Args, sizes: ct_core.Sizes, seeds: Sequence[int]) -> None:
         super().__init__("critic", sizes.state_dim, 1, args.width, seeds)
+        self.register_buffer("largest_rewards", self.head.new_zeros(len(seeds), 1, 1))
+
+    def restart_if_stale(self, rewards: Tensor) -> None:
+        """Once a runaway is tamed, what is left of its huge values would swamp the new slopes."""
+        size = rewards.abs().flatten(1).mean(dim=1)[:, None, None]
+        stale = size * RESTART_FACTOR < self.largest_rewards
+        self.displacement.masked_fill_(stale, 0)
+        self.largest_rewards.copy_(torch.where(stale, size, size.maximum(self.largest_rewards)))
 
 
 class Batch(NamedTuple):
@@ -272,6 +287,7 @@ def update(
     if envs.update == 0:  # both are still zero, so new units change neither
         set_units(actor, batch, envs)
         set_units(critic, batch, envs)
+    critic.restart_if_stale(batch.rewards)
     _, episodes, steps, _ = batch.states.shape
     points = batch.states.flatten(1, 2), envs.times.repeat(episodes)
     actor_x, critic_x = actor.inputs(*points), critic.inputs(*points)

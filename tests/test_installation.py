@@ -17,6 +17,7 @@ def test_the_installed_wheel_learns_the_papers_problem(root, tmp_path, read_even
         "ct_core",
         "ct_experiments",
         "ct_ac_linearized.py",
+        "ct_ac_martingale.py",
     }
 
     def python(*arguments):

@@ -188,6 +188,22 @@ def test_it_solves_what_algorithm_1_cannot(train, keywords):
     assert 0.99 < result.summary["cost_ratio"] < 1.1
 
 
+def test_the_critic_restarts_in_each_seed_whose_rewards_shrink_a_hundredfold():
+    critic = Critic(Args(width=1), Sizes(1, 1), [1, 2]).requires_grad_(False)
+    kept = []
+    for sizes in ([1, 1], [500, 50], [4, 4], [4, 0.4]):
+        critic.displacement.fill_(1)
+        critic.restart_if_stale(-torch.tensor(sizes).float().view(2, 1, 1, 1))
+        kept.append(critic.displacement.flatten(1).all(dim=1).tolist())
+    assert kept == [[True, True], [True, True], [False, True], [True, False]]
+
+
+def test_it_tames_a_system_that_runs_away_at_first(train):
+    (result,) = train(episodes=480, env_kwargs={"A": 2}, horizon=2, dt=0.04)
+    assert result.summary["zero_policy_return"] < 1000 * result.summary["optimal_return"]
+    assert result.summary["cost_ratio"] < 1.1
+
+
 @pytest.mark.parametrize(
     ("keywords", "factor"),
     [
