@@ -9,6 +9,9 @@ from hypothesis import settings
 
 import custom_envs  # noqa: F401  (registers the envs)
 
+# Before torch loads: idle threads that spin would take the other test worker's core.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -8,7 +8,8 @@ from pathlib import Path
 import gymnasium as gym
 import pytest
 
-from ct_ac_linearized import Args
+import ct_ac_linearized
+import ct_ac_martingale
 from ct_experiments.benchmark import Benchmark
 
 ROOT = Path(__file__).parents[1]
@@ -60,5 +61,6 @@ def test_links_and_flags_exist(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
-    known = {field.name.replace("_", "-") for cls in (Args, Benchmark) for field in fields(cls)}
+    commands = ct_ac_linearized.Args, ct_ac_martingale.Args, Benchmark
+    known = {field.name.replace("_", "-") for cls in commands for field in fields(cls)}
     assert set(re.findall(r"(?<![\w-])--([a-z][\w-]*)", text)) <= known | {"help", "logdir"}
