@@ -7,15 +7,21 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-import custom_envs  # noqa: F401  (registers the envs)
-
-# Before torch loads: idle threads that spin would take the other test worker's core.
+# Before torch and NumPy load: idle threads that spin would take the other test worker's core.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+import custom_envs  # noqa: F401  (registers the envs)
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("seeded")
 
 ROOT = Path(__file__).parents[1]
+
+
+def pytest_collection_modifyitems(items):
+    """The longest test goes first: at the end, the other worker would sit idle."""
+    items.sort(key=lambda item: item.path.name != "test_installation.py")
 
 
 @pytest.fixture(scope="session")

@@ -217,7 +217,7 @@ def test_the_oracle_is_computed_once_for_a_batch_of_seeds(train, monkeypatch):
 
 
 def test_a_coarse_optimum_is_called_one(train, capsys):
-    (result,) = train(env_id="StochasticPendulum-v0")
+    (result,) = train(env_id="StochasticPendulum-v0", horizon=2)
     assert "The optimum comes from a grid, and may be off by" in capsys.readouterr().out
     assert result.summary["cost_ratio"] is None  # its rewards have either sign
 
