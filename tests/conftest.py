@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-# Before torch and NumPy load: idle threads that spin would take the other test worker's core.
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Before torch and NumPy load: a worker's further threads would take the other worker's core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import custom_envs  # noqa: F401  (registers the envs)
 

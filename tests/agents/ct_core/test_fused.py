@@ -10,6 +10,7 @@ import ct_ac_martingale
 from ct_ac_linearized import Actor, Args
 from ct_core import Sizes, kernels
 from ct_core.fused import FusedLayer, difference_from_kernels
+from ct_core.process import thread_limit
 
 
 def test_the_rational_tanh_is_within_its_stated_error():
@@ -64,11 +65,10 @@ def test_the_kernels_match_autograd_in_float64(agent, shape, width, points, seed
 def test_a_seeds_result_depends_on_neither_its_neighbours_nor_the_threads():
     batch, alone = (Actor(Args(width=777), Sizes(2, 2), seeds) for seeds in ([4, 5, 6], [6]))
     x = torch.randn(3, 9, 2)
-    together = FusedLayer(batch).output(x)[2:], FusedLayer(batch).weight_gradient(x, x)[2:]
-    threads = numba.get_num_threads()
-    numba.set_num_threads(1)
-    apart = FusedLayer(alone).output(x[2:]), FusedLayer(alone).weight_gradient(x[2:], x[2:])
-    numba.set_num_threads(threads)
+    with thread_limit(2):
+        together = FusedLayer(batch).output(x)[2:], FusedLayer(batch).weight_gradient(x, x)[2:]
+    with thread_limit(1):
+        apart = FusedLayer(alone).output(x[2:]), FusedLayer(alone).weight_gradient(x[2:], x[2:])
     assert all(map(torch.equal, together, apart))
 
 

@@ -223,10 +223,11 @@ def test_a_coarse_optimum_is_called_one(train, capsys):
 
 
 def test_the_thread_limit_holds_in_a_run_and_ends_with_it(small_args):
-    before = torch.get_num_threads(), numba.get_num_threads()
-    with ct_core.Run(small_args(threads=1, num_seeds=2), "test", Actor, Critic):
-        assert (torch.get_num_threads(), numba.get_num_threads()) == (1, 1)
-    assert (torch.get_num_threads(), numba.get_num_threads()) == before
+    with ct_core.process.thread_limit(2):
+        before = torch.get_num_threads(), numba.get_num_threads()
+        with ct_core.Run(small_args(threads=1, num_seeds=2), "test", Actor, Critic):
+            assert (torch.get_num_threads(), numba.get_num_threads()) == (1, 1)
+        assert (torch.get_num_threads(), numba.get_num_threads()) == before
 
 
 @pytest.mark.parametrize("backend", ["fused", "torch"])
