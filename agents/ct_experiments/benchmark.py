@@ -4,10 +4,10 @@ import platform
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from typing import Any, Literal
 
 from gymnasium import VectorizeMode
+from gymnasium.error import DependencyNotInstalled
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -23,6 +23,7 @@ from ct_experiments.martingale_suites import RACES, Rows
 from ct_experiments.measurement import Measurement, measure
 from ct_experiments.targets import TARGETS
 from custom_envs import BUILT_IN_SYSTEMS, checks
+from custom_envs.rendering import require
 
 Suite = Literal[
     "speed", "scaling", "envs", "oracles", "figure5", "limits", "solve", "memory", "peers"
@@ -182,11 +183,11 @@ class Benchmark:
         known = RACES if "peers" in self.suites else TARGETS
         if unknown := [name for name in self.problems if name not in known]:
             raise ValueError(f"--problems: {unknown[0]!r} is not one of {' '.join(known)}")
-        if "peers" in self.suites and find_spec("stable_baselines3") is None:
-            raise ValueError(
-                "--suites peers needs Stable-Baselines3: in a clone of ticks-to-flows, run "
-                'pip install -c constraints.txt -e ".[peers]"'
-            )
+        if "peers" in self.suites:
+            try:
+                require("--suites peers", "stable_baselines3", extra="peers")
+            except DependencyNotInstalled as error:
+                raise ValueError(str(error)) from error
 
     def _outcomes(self, cases: dict[str, dict[str, Any]]) -> Rows:
         """Train to the end with the default rule, and summarise the seeds that finish."""

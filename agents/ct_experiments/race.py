@@ -65,7 +65,7 @@ def race(learner: Learner, args: Args, cpu_cap: float) -> Finish:
     with (
         without_a_trace() as folder,
         thread_limit(1),
-        contextlib.closing(learner(replace(args, runs_dir=folder, threads=1))) as progress,
+        contextlib.closing(learner(replace(args, runs_dir=folder))) as progress,
     ):
         next(progress)
         began = time.process_time()

@@ -20,12 +20,12 @@ Frame = NDArray[np.uint8]
 MAX_RECORDED_VALUES = 2**27  # 1 GiB
 
 
-def require(purpose: str, *modules: str) -> None:
+def require(purpose: str, *modules: str, extra: str = "render") -> None:
     """Raise `DependencyNotInstalled`, with the command that mends it, if a module is missing."""
     if missing := [module for module in modules if find_spec(module) is None]:
         raise gym.error.DependencyNotInstalled(
             f"{purpose} needs {' and '.join(missing)}: in a clone of ticks-to-flows, run "
-            'pip install -c constraints.txt -e ".[render]"'
+            f'pip install -c constraints.txt -e ".[{extra}]"'
         )
 
 

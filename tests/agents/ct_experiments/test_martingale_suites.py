@@ -117,6 +117,6 @@ def test_the_suites_print_what_they_measured(monkeypatch, capsys):
 def test_an_unknown_problem_or_a_missing_extra_is_refused(monkeypatch):
     with pytest.raises(BadInputError, match="'d=9' is not one of paper "):
         benchmark.Benchmark(("solve",), problems=("d=9",)).run()
-    monkeypatch.setattr(benchmark, "find_spec", lambda name: None)
+    monkeypatch.setattr(custom_envs.rendering, "find_spec", lambda name: None)
     with pytest.raises(BadInputError, match=r"\[peers\]"):
         benchmark.Benchmark(("peers",)).run()
