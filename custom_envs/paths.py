@@ -50,6 +50,10 @@ class Paths:
     def time(self) -> Array:
         return self.step_index.astype(np.float64) * self.system.dt
 
+    def next_normals(self) -> Array:
+        """The (count, m + d) standard normal draws that the next step will use."""
+        return self._normals[self._copies, self.step_index % self._block]
+
     def requested_start(self, options: dict[str, Any]) -> Array | None:
         """The (count, d) states that `reset` was asked to start from, if any."""
         if unknown := options.keys() - {"state"}:

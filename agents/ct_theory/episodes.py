@@ -1,0 +1,51 @@
+"""One episode of a scalar env in float64, with the noise that drove it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from custom_envs import ControlAffineEnv, checks
+from custom_envs.checks import Array
+from custom_envs.paths import ALL, Paths
+from custom_envs.unwrapping import AnyEnv, plain_system
+
+
+class Episode(NamedTuple):
+    """Each array has an entry for every step."""
+
+    times: Array
+    states: Array  # before the step
+    reward_rates: Array  # the last one includes the terminal reward / dt
+    exploration_noise: Array  # b; zero under "merged" exploration
+    normals: Array  # z, the standard normal draws of the diffusion
+
+
+def scalar_system(env: AnyEnv) -> ControlAffineEnv:
+    """The system behind `env`, or a ValueError if it is outside the scope of Theorem 6.1."""
+    system = plain_system(env)
+    if (system.state_dim, system.action_dim) != (1, 1):
+        raise ValueError(
+            f"the one-step law is for one state and one action, but {type(system).__name__} has "
+            f"state_dim={system.state_dim} and action_dim={system.action_dim}; "
+            "ct_ac_infinite_width.py predicts learning in any dimension"
+        )
+    return system
+
+
+def play(env: AnyEnv, policy: Callable[[Array], Array], seed: int) -> Episode:
+    """The episode after `env.reset(seed=seed)`, on unrounded states. `env` is left untouched.
+
+    `policy` maps states (N, 1) to actions (N,), as an actor's `LinearizedNetwork` does.
+    """
+    system = scalar_system(env)
+    path = Paths(system, 1, observe_time=False)
+    generators = [np.random.default_rng(checks.integer("seed", seed, 0))]
+    path.restart(ALL, generators)
+    rows = []
+    for step in range(system.steps):
+        state, (_, normal) = path.state.copy(), path.next_normals()[0]
+        reward, _, info = path.advance(ALL, generators, np.reshape(policy(state), (1, 1)))
+        noise = info["exploration_noise"].item() if "exploration_noise" in info else 0.0
+        rows.append((step * system.dt, state.item(), reward.item() / system.dt, noise, normal))
+    return Episode(*np.transpose(rows))
