@@ -90,6 +90,9 @@ class Args(ct_core.CommonArgs):
             self, episodes=episodes, batch_size=batch_size, learning_rate=rate, momentum=momentum
         )
 
+    def weights_per_seed(self, sizes: ct_core.Sizes) -> tuple[str, int]:
+        return f"--width {self.width}", self.width * (5 * sizes.state_dim + sizes.action_dim + 11)
+
 
 def check_env(env: gym.Env[Any, Any]) -> None:
     """Raise a ValueError unless the env adds white noise to the action, and reports it."""

@@ -16,6 +16,8 @@ def test_the_installed_wheel_learns_the_papers_problem(root, tmp_path, read_even
         "custom_envs",
         "ct_core",
         "ct_experiments",
+        "ct_theory",
+        "ct_ac_infinite_width.py",
         "ct_ac_linearized.py",
         "ct_ac_martingale.py",
     }

@@ -2,6 +2,7 @@
 
 from ct_core.args import CommonArgs
 from ct_core.cli import exit_status_for_errors, main, parse_flags
+from ct_core.coupling import CoupledArgs
 from ct_core.env_batch import EnvBatch
 from ct_core.errors import BadInputError, StorageError
 from ct_core.loading import load_critic, load_policy
@@ -13,6 +14,7 @@ from ct_core.seeding import initial_weights
 __all__ = [
     "BadInputError",
     "CommonArgs",
+    "CoupledArgs",
     "EnvBatch",
     "Network",
     "Result",

@@ -14,6 +14,7 @@ from custom_envs import checks
 MAX_WIDTH = 2**24
 MAX_SEEDS = 4096
 MAX_EPISODES = 10**9
+MAX_WEIGHTS = 2**30  # 4 GiB
 MAX_SEED = 2**32 - 1  # one word of a SeedSequence; a longer seed would run into the update's word
 
 
@@ -126,6 +127,10 @@ class CommonArgs:
         """A copy in which `episodes`, `learning_rate` and the agent's own flags are not None."""
         raise NotImplementedError
 
+    def weights_per_seed(self, sizes: Sizes) -> tuple[str, int]:
+        """The flag that sets the networks' size, and the numbers that they hold: W, D and C."""
+        return f"--width {self.width}", self.width * (4 * sizes.state_dim + sizes.action_dim + 3)
+
     def validate(self) -> None:
         """Raise a ValueError that names the first flag out of its range."""
         self.check_integer("seed", 0, MAX_SEED)
@@ -169,3 +174,11 @@ class CommonArgs:
             checks.number(flag(name), value, positive=positive, finite=finite)
             if value > at_most:
                 raise ValueError(f"{flag(name)} must be at most {at_most:g}, got {value}")
+
+
+def check_weight_count(args: CommonArgs, cause: str, per_seed: int) -> None:
+    if (weights := args.num_seeds * per_seed) > MAX_WEIGHTS:
+        raise ValueError(
+            f"{cause} with --num-seeds {args.num_seeds} needs {weights:.2g} weights in this env, "
+            f"above the limit of {MAX_WEIGHTS:.2g}"
+        )

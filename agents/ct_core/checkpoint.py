@@ -37,7 +37,7 @@ def restore(checkpoint: Checkpoint, networks: Networks, folder: Path) -> None:
     for role, network in networks.items():
         stored = checkpoint["probe"][role]
         try:
-            network.load_state_dict(checkpoint[role])
+            network.load_seed(checkpoint[role])
         except RuntimeError:
             same = False
         else:

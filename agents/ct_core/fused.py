@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ct_core import kernels
 from ct_core.kernels import Floats
-from ct_core.network import Network
+from ct_core.network import INITIAL_FUNCTION, Network
 
 # (scale of the inputs, scale of the trained weights). The trained weights start at zero, where
 # they would hide an edit to their term; the large scales bring out a clamp.
@@ -23,7 +23,6 @@ class FusedLayer:
     def __init__(self, network: Network) -> None:
         self._network = network
         self._addresses: list[int] = []
-        self._scale = np.float32(network.width**-0.5)
         self._initial = np.float32(network.includes_initial_function)
 
     def output(self, x: Tensor) -> Tensor:
@@ -54,10 +53,13 @@ class FusedLayer:
         kernels.weight_gradient(points, scaled, W, C, unrolled, gradient.numpy())
         return gradient
 
+    def _tensors(self) -> list[Any]:
+        buffers, parameters = self._network._buffers, self._network._parameters
+        return [buffers["first_layer"], parameters["displacement"], buffers["head"]]
+
     def _operands(self, x: Tensor) -> tuple[Floats, Floats, Floats, Floats, kernels.Unrolled]:
         # The NumPy views are kept until a tensor is replaced, as an update rule may do.
-        buffers, parameters = self._network._buffers, self._network._parameters
-        tensors: list[Any] = [buffers["first_layer"], parameters["displacement"], buffers["head"]]
+        tensors = self._tensors()
         addresses = [tensor.data_ptr() for tensor in tensors]
         if addresses != self._addresses:
             W, D, C = arrays = [_floats(tensor) for tensor in tensors]
@@ -65,11 +67,55 @@ class FusedLayer:
                 raise ValueError(f"W, D and C do not fit together: {W.shape}, {D.shape}, {C.shape}")
             # The arrays' own addresses: one that had to be copied never passes for current.
             self._addresses = [array.ctypes.data for array in arrays]
+            self._scale = np.float32(W.shape[2] ** -0.5)
             self._weights = W, D, C, kernels.unrolled_for(W.shape[1], C.shape[1])
         points, (seeds, inputs, _) = _floats(x), self._weights[0].shape
         if points.ndim != 3 or points.shape[::2] != (seeds, inputs):  # the kernels check no bounds
             raise ValueError(f"x must be ({seeds}, points, {inputs}), got {points.shape}")
         return points, *self._weights
+
+
+class _InitialLayer(FusedLayer):
+    """A network's `initial_layer` and `initial_head`: equation 7 at D = 0."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__(network)
+        self._initial, self._zeros = np.float32(1), torch.empty(0)
+
+    def _tensors(self) -> list[Any]:
+        buffers: dict[str, Any] = self._network._buffers
+        if self._zeros.shape != buffers["initial_layer"].shape:
+            self._zeros = torch.zeros_like(buffers["initial_layer"])
+        return [buffers["initial_layer"], self._zeros, buffers["initial_head"]]
+
+
+class FusedSum(FusedLayer):
+    """An initial function, plus a layer whose one output is added to each of that function's."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__(network)
+        self._start = _InitialLayer(network)
+        self._outputs = network.get_buffer("initial_head").shape[1]
+
+    def output(self, x: Tensor) -> Tensor:
+        return self._start.output(x).add_(super().output(x))
+
+    def weight_derivative(self, x: Tensor, direction: Tensor) -> Tensor:
+        return super().weight_derivative(x, direction).repeat(1, 1, self._outputs)
+
+    def output_and_derivative(self, x: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
+        output, rate = super().output_and_derivative(x, direction)
+        initial_output, initial_rate = self._start.output_and_derivative(x, direction)
+        return initial_output + output, initial_rate + rate
+
+    def weight_gradient(self, x: Tensor, coefficients: Tensor) -> Tensor:
+        summed = coefficients.expand(-1, -1, self._outputs).sum(dim=-1, keepdim=True)
+        return super().weight_gradient(x, summed)
+
+
+def layer_for(network: Network) -> FusedLayer:
+    in_two_parts = all(name in network._buffers for name in INITIAL_FUNCTION)
+    return FusedSum(network) if in_two_parts else FusedLayer(network)
 
 
 def _floats(tensor: Tensor) -> Floats:
@@ -88,9 +134,11 @@ def difference_from_kernels(network: Network, input_dim: int) -> str | None:
         return f"{name} lacks the buffers `first_layer` and `head`"
     if frozen["first_layer"].shape != (1, input_dim, network.width):
         return f"{name}.first_layer is not of shape (seeds, inputs, width)"
+    if "initial_head" in frozen and frozen["head"].shape[1] != 1:
+        return f"{name} has an initial function, and a head of more than one output"
 
     plain = copy.deepcopy(network)
-    plain.fused, fused = None, FusedLayer(plain)
+    plain.fused, fused = None, layer_for(plain)
     displacement = plain.get_parameter("displacement")
     generator = np.random.default_rng(0)
 

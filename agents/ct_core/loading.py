@@ -21,7 +21,7 @@ from custom_envs.checks import Array
 
 StateFunction = Callable[[ArrayLike, ArrayLike], Array]
 
-BUILT_IN_AGENTS = ("ct_ac_linearized", "ct_ac_martingale")
+BUILT_IN_AGENTS = ("ct_ac_linearized", "ct_ac_martingale", "ct_ac_infinite_width")
 
 
 def load_policy(

@@ -16,6 +16,9 @@ State = Mapping[str, Tensor]
 # The torch backend takes the points in chunks, so that seeds x points x width stays below this.
 CHUNK_UNITS = {"cpu": 2**19, "cuda": 2**26}
 
+# The buffers of a frozen tanh layer that a network may add to the one that trains.
+INITIAL_FUNCTION = ("initial_layer", "initial_head")
+
 
 class Sizes(NamedTuple):
     state_dim: int
@@ -109,6 +112,13 @@ class Network(nn.Module):
             for name, tensor in self.state_dict().items()
         }
 
+    def load_seed(self, state: State) -> None:
+        """Load a `seed_state`. Its initial function may have another number of units."""
+        for name, own in self.named_buffers():
+            if name in INITIAL_FUNCTION and name in state:
+                own.data = own.new_empty(*own.shape[:-1], state[name].shape[-1])
+        self.load_state_dict(state)
+
     def set_seeds(self, states: Sequence[State], device: torch.device) -> None:
         """Become the batch of these `seed_state`s, on `device`."""
         self.to(device)
@@ -117,5 +127,6 @@ class Network(nn.Module):
 
     def _chunks(self, x: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
         units = CHUNK_UNITS["cuda" if x.is_cuda else "cpu"]
-        points = max(1, units // (len(x) * self.width))
+        widest = max([self.width, *(buffer.shape[-1] for buffer in self.buffers())])
+        points = max(1, units // (len(x) * widest))
         return zip(*(tensor.split(points, dim=1) for tensor in (x, *others)), strict=True)

@@ -18,7 +18,7 @@ from ct_core.errors import StorageError, as_bad_input
 from ct_core.network import Network, Sizes
 from ct_core.problem import make_problem
 from ct_core.scoring import Result, Scorer, Status, Summary
-from ct_core.seed_batch import SeedBatch
+from ct_core.seed_batch import Initialiser, SeedBatch
 from ct_core.seed_log import FIRST_COLUMNS, SeedLog
 from ct_core.seeding import evaluation_seed
 from ct_core.video import Camera, is_filmed
@@ -45,6 +45,7 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
     `run.args` has the defaults filled in. The batch may change between updates: a seed that
     diverges leaves it, and one resumed from a later checkpoint joins when the others get there.
     `check_env` may try a spare env, and refuse it with a ValueError before any file is written.
+    `initialise(args, seed, networks)` may change a new seed's networks; no resume or load calls it.
     """
 
     def __init__(
@@ -54,9 +55,11 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
         actor_class: Callable[[ArgsT, Sizes, Sequence[int]], ActorT],
         critic_class: Callable[[ArgsT, Sizes, Sequence[int]], CriticT],
         check_env: Callable[[gym.Env[Any, Any]], None] | None = None,
+        initialise: Initialiser | None = None,
     ) -> None:
         self.args, self._agent, self._check_env = args, agent, check_env
         self._classes = {"actor": actor_class, "critic": critic_class}
+        self._initialise = initialise
         self._logs: list[SeedLog] = []
         self._seconds, self._steps_taken = 0.0, 0
 
@@ -189,7 +192,7 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
             self._cleanup.callback(self._camera.close)
         self._cleanup.enter_context(process.thread_limit(args.threads))
         with report.waiting("Preparing (the first run compiles the kernels)"):
-            self._batch = SeedBatch(self._agent, args, problem, self._classes)
+            self._batch = SeedBatch(self._agent, args, problem, self._classes, self._initialise)
             self._cleanup.callback(self._batch.close)
             self._scorer = Scorer(problem, args.beta, args.eval_episodes)
         if reason := self._scorer.why_no_oracle:

@@ -8,9 +8,9 @@ import numba
 import torch
 
 from ct_core import checkpoint, fused
-from ct_core.args import CommonArgs
+from ct_core.args import CommonArgs, check_weight_count
 from ct_core.env_batch import EnvBatch
-from ct_core.errors import BadInputError
+from ct_core.errors import BadInputError, as_bad_input
 from ct_core.loading import StateFunction, as_function
 from ct_core.network import Network, Sizes
 from ct_core.problem import Problem
@@ -18,8 +18,8 @@ from ct_core.report import say
 from ct_core.seed_log import SeedLog
 
 NetworkClass = Callable[[Any, Sizes, Sequence[int]], Network]
+Initialiser = Callable[[Any, int, checkpoint.Networks], None]  # args, a seed, and its new networks
 
-MAX_WEIGHTS = 2**30  # 4 GiB
 MAX_EPISODE_VALUES = 2**27
 
 
@@ -34,9 +34,11 @@ class SeedBatch:
         args: CommonArgs,
         problem: Problem,
         classes: Mapping[str, NetworkClass],
+        initialise: Initialiser | None = None,
     ) -> None:
         _check_size(args, problem)
         self._agent, self._args, self._problem, self._classes = agent, args, problem, classes
+        self._initialise = initialise
         self._threads = numba.get_num_threads()
         self._device = torch.device("cuda" if args.cuda else "cpu")
         self.members: list[SeedLog] = []
@@ -58,7 +60,10 @@ class SeedBatch:
         numba.set_num_threads(min(self._threads, len(members)))
 
     def save_initial(self, log: SeedLog) -> None:
-        self._write(log, self._initial_networks(log.seed))
+        networks = self._initial_networks(log.seed)
+        if self._initialise is not None:
+            self._initialise(self._args, log.seed, networks)
+        self._write(log, networks)
 
     def save(self, member: SeedLog) -> bool:
         """Write a member's checkpoint. Weights that are not finite never replace a good one."""
@@ -66,7 +71,7 @@ class SeedBatch:
         if not all(t.isfinite().all() for state in states.values() for t in state.values()):
             return False
         for role, network in self._single.items():
-            network.load_state_dict(states[role])
+            network.load_seed(states[role])
         self._write(member, self._single)
         return True
 
@@ -84,7 +89,7 @@ class SeedBatch:
     def policy_on_cpu(self, log: SeedLog) -> StateFunction:
         """A seed's present actor, without a change to the batch. Valid until the next call."""
         actor = self._single["actor"]
-        actor.load_state_dict(self._states_of(log)["actor"])
+        actor.load_seed(self._states_of(log)["actor"])
         return as_function(actor, self._problem.sizes.state_dim, torch.device("cpu"))
 
     def close(self) -> None:
@@ -124,18 +129,14 @@ class SeedBatch:
                 say(f"Using the torch backend: {difference}.")
                 return "torch"
         for network in self.networks.values():
-            network.fused = fused.FusedLayer(network)
+            network.fused = fused.layer_for(network)
         return "fused"
 
 
 def _check_size(args: CommonArgs, problem: Problem) -> None:
     d, m = problem.sizes
-    weights = args.num_seeds * args.width * (4 * d + m + 3)  # W, D and C of both networks
-    if weights > MAX_WEIGHTS:
-        raise BadInputError(
-            f"--width {args.width} with --num-seeds {args.num_seeds} and d = {d} needs "
-            f"{weights:.2g} weights, above the limit of {MAX_WEIGHTS:.2g}"
-        )
+    with as_bad_input():
+        check_weight_count(args, *args.weights_per_seed(problem.sizes))
     values = args.num_seeds * args.episodes_per_update * problem.steps * (d + m)
     if values > MAX_EPISODE_VALUES:
         batch = f"{count} episodes of " if (count := args.episodes_per_update) > 1 else ""
