@@ -7,26 +7,32 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from gymnasium import VectorizeMode
-from gymnasium.error import DependencyNotInstalled
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
+import ct_ac_infinite_width
 import ct_ac_martingale
 from ct_ac_linearized import Args
 from ct_core import Summary
 from ct_core.errors import as_bad_input
-from ct_core.report import waiting
+from ct_core.report import say, waiting
 from ct_experiments import martingale_suites
 from ct_experiments.env_timing import steps_per_second, timed_oracle
 from ct_experiments.martingale_suites import RACES, Rows
-from ct_experiments.measurement import Measurement, measure
+from ct_experiments.measurement import AgentArgs, Measurement, measure
+from ct_experiments.output import print_table, require_extra
 from ct_experiments.targets import TARGETS
 from custom_envs import BUILT_IN_SYSTEMS, checks
-from custom_envs.rendering import require
 
 Suite = Literal[
-    "speed", "scaling", "envs", "oracles", "figure5", "limits", "solve", "memory", "peers"
+    "speed",
+    "scaling",
+    "infinite",
+    "envs",
+    "oracles",
+    "figure5",
+    "limits",
+    "solve",
+    "memory",
+    "peers",
 ]
 
 
@@ -34,8 +40,9 @@ Suite = Literal[
 class Benchmark:
     """Measure the agents and the envs, and print Markdown tables."""
 
-    suites: tuple[Suite, ...] = ("speed", "scaling", "envs", "oracles")
+    suites: tuple[Suite, ...] = ("speed", "scaling", "infinite", "envs", "oracles")
     """speed: both backends and the baseline; scaling: ten times the width, seeds and steps;
+    infinite: the infinite-width agent and a network of 16 times the width;
     envs: the native vector env and SyncVectorEnv; oracles: each built-in env's;
     figure5: scores for d = 1, 2, 8, 32; limits: where the printed rule fails, and its readings;
     solve: the martingale agent on each problem; memory: its peak against the number of updates;
@@ -58,16 +65,12 @@ class Benchmark:
     def run(self) -> None:
         with as_bad_input():
             self._validate()
-        console = Console(width=120)
-        console.out(f"{platform.platform()}, Python {platform.python_version()}", highlight=False)
+        say(f"{platform.platform()}, Python {platform.python_version()}")
         for name in self.suites:
             suite: Callable[[], Rows] = getattr(self, name)
             with waiting(f"Measuring {name}"):
-                header, *rows = suite()
-            table = Table(*header, box=box.MARKDOWN, title=name)
-            for row in rows:
-                table.add_row(*row)
-            console.print(table)
+                rows = list(suite())
+            print_table(name, rows)
 
     def speed(self) -> Rows:
         yield "d", "implementation", "seeds", "threads", "ms / seed-episode", "speed-up", "peak MB"
@@ -113,6 +116,30 @@ class Benchmark:
                 f"{result.megabytes:.0f}",
                 f"{result.megabytes / first.megabytes:.2f}",
             )
+
+    def infinite(self) -> Rows:
+        yield "agent", "seeds", "episodes", "ms / seed-episode", "speed-up"
+        wide = replace(
+            self._timed_args(), width=16 * self._width, episodes=max(1, self.episodes // 4)
+        )
+        names = "width", "num_seeds", "episodes", "threads", "eval_episodes"
+        limit = ct_ac_infinite_width.Args(**{name: getattr(wide, name) for name in names})
+        groups: list[list[tuple[str, AgentArgs]]] = [
+            [
+                (f"width {wide.width}", replace(wide, num_seeds=seeds)),
+                ("limit", replace(limit, num_seeds=seeds, episodes=self.episodes)),
+                ("limit", replace(limit, num_seeds=seeds, episodes=10 * self.episodes)),
+            ]
+            for seeds in (self._num_seeds, 1)
+        ]
+        for cases in groups:
+            results = self._fastest(cases)
+            for (name, args), result in zip(cases, results, strict=True):
+                yield (
+                    *map(str, (name, args.num_seeds, args.episodes)),
+                    f"{result.milliseconds:.3g}",
+                    f"{results[0].milliseconds / result.milliseconds:.1f}",
+                )
 
     def envs(self) -> Rows:
         yield "env", "native steps / s", "SyncVectorEnv steps / s", "speed-up"
@@ -184,10 +211,7 @@ class Benchmark:
         if unknown := [name for name in self.problems if name not in known]:
             raise ValueError(f"--problems: {unknown[0]!r} is not one of {' '.join(known)}")
         if "peers" in self.suites:
-            try:
-                require("--suites peers", "stable_baselines3", extra="peers")
-            except DependencyNotInstalled as error:
-                raise ValueError(str(error)) from error
+            require_extra("--suites peers", "stable_baselines3", extra="peers")
 
     def _outcomes(self, cases: dict[str, dict[str, Any]]) -> Rows:
         """Train to the end with the default rule, and summarise the seeds that finish."""
@@ -215,7 +239,7 @@ class Benchmark:
             eval_episodes=2,
         )
 
-    def _fastest(self, cases: Sequence[tuple[str, Args]]) -> list[Measurement]:
+    def _fastest(self, cases: Sequence[tuple[str, AgentArgs]]) -> list[Measurement]:
         """Other load only ever adds time, and taking turns spreads its changes over all cases."""
         rounds = [
             [measure(args, baseline=name == "baseline") for name, args in cases]

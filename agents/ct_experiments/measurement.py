@@ -14,13 +14,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+import ct_ac_infinite_width
 import ct_ac_linearized
 import ct_ac_martingale
 from ct_core import Summary
 from ct_experiments.baseline import Baseline
 
 T = TypeVar("T")
-AgentArgs = ct_ac_linearized.Args | ct_ac_martingale.Args
+AgentArgs = ct_ac_linearized.Args | ct_ac_martingale.Args | ct_ac_infinite_width.Args
 
 
 class Measurement(NamedTuple):

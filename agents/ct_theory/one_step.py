@@ -169,7 +169,8 @@ class OneStepLaw:
     def _kicks(self, s: Array) -> Array:
         """What the old episode's noise would add to each step from `s`: h b dt + sigma dw."""
         explored = self._gain(s) * self._episode.exploration_noise * self._system.dt
-        return explored + self._diffusion(s) * self._episode.normals * self._system.dt**0.5
+        diffused: Array = self._diffusion(s) * self._episode.normals * self._system.dt**0.5
+        return explored + diffused
 
     def _kick_slopes(self) -> Array:
         return central_slope(self._kicks, self._s)
