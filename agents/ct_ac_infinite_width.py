@@ -157,13 +157,12 @@ class Episode(NamedTuple):
 
 def rollout(envs: ct_core.EnvBatch, actor: Actor) -> Episode:
     """Lines 3 to 8 of Algorithm 1."""
-    states, rewards = [], []
+    states = []
     state = envs.reset()  # (seeds, 1, d)
     for time in envs.times:
         states.append(state)
-        state, reward, _ = envs.step(actor.output(actor.inputs(state, time)))
-        rewards.append(reward)
-    return Episode(torch.cat(states, 1), torch.cat(rewards, 1) / envs.dt, envs.times, envs.dt)
+        state = envs.advance(actor.output(actor.inputs(state, time)))
+    return Episode(torch.cat(states, 1), envs.rewards()[:, 0] / envs.dt, envs.times, envs.dt)
 
 
 def td_error(critic: Critic, episode: Episode, args: Args) -> Tensor:

@@ -183,19 +183,15 @@ class Batch(NamedTuple):
 
 
 def rollout(envs: ct_core.EnvBatch, actor: Actor) -> Batch:
-    steps, infos = [], []
+    states, actions = [], []
     state = envs.reset()  # (seeds, episodes, d)
     for time in envs.times:
-        action = actor.output(actor.inputs(state, time))
-        next_state, reward, info = envs.step(action)
-        steps.append((state, action, reward))
-        infos.append(info)
-        state = next_state
-    states, actions, rewards = (torch.stack(column, dim=2) for column in zip(*steps, strict=True))
-    noise, slopes = (
-        envs.stack(infos, key) for key in ("exploration_noise", "reward_action_gradient")
-    )
-    return Batch(states, actions, rewards[..., None], noise, slopes)
+        states.append(state)
+        actions.append(actor.output(actor.inputs(state, time)))
+        state = envs.advance(actions[-1])
+    noise, slopes = envs.info("exploration_noise"), envs.info("reward_action_gradient")
+    rewards = envs.rewards()[..., None]
+    return Batch(torch.stack(states, dim=2), torch.stack(actions, dim=2), rewards, noise, slopes)
 
 
 def set_units(network: TangentNetwork, batch: Batch, envs: ct_core.EnvBatch) -> None:

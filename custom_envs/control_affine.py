@@ -154,26 +154,36 @@ def euler_maruyama_step(
 
     Products go row by row (`matvec`), so a copy's path does not depend on the size of the batch.
     """
-    dt, root_dt = system.dt, math.sqrt(system.dt)
-    action = np.minimum(np.maximum(action, -system.u_max), system.u_max)
+    action = clipped(system, action)
     xi, z = normals[:, : system.action_dim], normals[:, system.action_dim :]
-    gain, diffusion = system.control_matrix(state), system.diffusion(state)
     info = {"reward_action_gradient": system.reward_action_gradient(state, action)}
-
-    if system.exploration == "merged":
-        control = action
-        diffusion = merged_diffusion(gain, diffusion, system.exp_noise)
-    else:
-        if system.exploration == "white":
-            noise = system.exp_noise / root_dt * xi  # b ~ N(0, exp_noise^2 / dt), section 3
-        else:
-            noise, wiener = system.exp_noise * wiener, wiener + root_dt * xi  # section 7.1
+    if (noise := exploration_noise(system, xi, wiener)) is not None:
         info["exploration_noise"] = noise
-        control = action + noise
+    if system.exploration == "wiener":
+        wiener = wiener + math.sqrt(system.dt) * xi
+    control = action if noise is None else action + noise
+    next_state = next_states(system, state, control, math.sqrt(system.dt) * z)
+    return Transition(next_state, system.reward_rate(state, action) * system.dt, wiener, info)
 
+
+def clipped(system: ControlAffineSystem, action: Array) -> Array:
+    return np.minimum(np.maximum(action, -system.u_max), system.u_max)  # quicker than np.clip
+
+
+def exploration_noise(system: ControlAffineSystem, xi: Array, wiener: Array) -> Array | None:
+    """b, from standard normals `xi` or from the Wiener path before the step. "merged" has none."""
+    if system.exploration == "white":
+        return system.exp_noise / math.sqrt(system.dt) * xi  # N(0, exp_noise^2 / dt), section 3
+    return system.exp_noise * wiener if system.exploration == "wiener" else None  # section 7.1
+
+
+def next_states(system: ControlAffineSystem, state: Array, control: Array, dw: Array) -> Array:
+    """s + [g(s) + h(s) control] dt + sigma(s) dw, where `control` is clip(a) + b."""
+    gain, diffusion = system.control_matrix(state), system.diffusion(state)
+    if system.exploration == "merged":
+        diffusion = merged_diffusion(gain, diffusion, system.exp_noise)
     velocity = system.drift(state) + np.matvec(gain, control)
-    next_state = system.wrap(state + velocity * dt + np.matvec(diffusion, z) * root_dt)
-    return Transition(next_state, system.reward_rate(state, action) * dt, wiener, info)
+    return system.wrap(state + velocity * system.dt + np.matvec(diffusion, dw))
 
 
 def merged_diffusion(gain: Array, diffusion: Array, exp_noise: float) -> Array:

@@ -3,13 +3,14 @@
 import io
 import json
 import re
+import struct
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard.summary import text
 
 from ct_core.config import Config
@@ -27,7 +28,6 @@ class EventFile:
         earlier = len(list(folder.glob("events.out.tfevents.*")))
         self._path = folder / f"events.out.tfevents.{int(time.time())}.{earlier:04d}"
         self._buffer = io.BytesIO()
-        self._records = RecordWriter(self._buffer)
         self._add(Event(file_version="brain.Event:2"))
         # On START, TensorBoard drops what a killed run logged beyond its checkpoint.
         self._add(Event(step=first_step, session_log=SessionLog(status=SessionLog.START)))
@@ -49,7 +49,12 @@ class EventFile:
 
     def _add(self, event: Any) -> None:
         event.wall_time = time.time()
-        self._records.write(event.SerializeToString())
+        # TensorBoard's own RecordWriter computes these checksums in Python, ten times as slowly.
+        data = event.SerializeToString()
+        for part in (struct.pack("<Q", len(data)), data):
+            crc = google_crc32c.value(part)
+            masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+            self._buffer.write(part + struct.pack("<I", masked))
 
 
 def _as_text(value: object) -> str:

@@ -9,15 +9,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ct_core.errors import BadInputError
+from ct_core.gym_lockstep import GymLockstep
 from ct_core.problem import Problem
 from ct_core.seeding import episode_seed
-from custom_envs import ControlAffineVectorEnv, DivergenceError
+from custom_envs.lockstep import Lockstep
 from custom_envs.unwrapping import NotPlainError, plain_system
 
 
 class EnvBatch:
-    """`copies` envs for each seed. An episode is `reset()`, then a `step` for each of `times`.
+    """`copies` envs for each seed. An episode is `reset()`, then an `advance` for each of `times`.
+
+    Afterwards `rewards` and `info` hold all its steps. `step` is `advance` with that step's reward
+    and info at once, and is slower.
 
     Attributes:
         dt: The time step.
@@ -37,15 +40,13 @@ class EnvBatch:
         self._bounds = self._tensor(space.low), self._tensor(space.high)
         self._times = np.arange(problem.steps) * problem.dt
         self.times = torch.tensor(self._times, dtype=torch.float32, device=device)
-        count = len(seeds) * copies
-        self._rewards, self._step = np.zeros((count, problem.steps)), 0
-        self._envs: gym.vector.VectorEnv[Any, Any, Any]
+        self._count, self._step = len(seeds) * copies, 0
+        self._known: tuple[NDArray[np.float64], dict[str, Any]] | None = None
+        self._envs: Lockstep | GymLockstep
         try:
-            self._envs = ControlAffineVectorEnv(plain_system(problem.env), count)
+            self._envs = Lockstep(plain_system(problem.env), self._count)
         except NotPlainError:
-            self._envs = gym.vector.SyncVectorEnv(
-                [lambda row=row: _Guard(problem.make_env(), row) for row in range(count)]
-            )
+            self._envs = GymLockstep(problem, self._count)
 
     @property
     def exp_noise(self) -> float:
@@ -63,69 +64,61 @@ class EnvBatch:
             for seed in self._seeds
             for copy in range(self._copies)
         ]
-        observations, _ = self._envs.reset(seed=seeds)  # type: ignore[arg-type]
-        self._step = 0
-        return self._states(observations)
+        self._step, self._known = 0, None
+        return self._states(self._envs.reset(seeds))
+
+    def advance(self, actions: Tensor) -> Tensor:
+        """Apply (seeds, copies, m) actions, and return the next states."""
+        if self._step == self._problem.steps:
+            raise gym.error.ResetNeeded("the episode has ended: call reset()")
+        plain = self._on_cpu and not actions.requires_grad  # force=True costs microseconds
+        flat = (actions.numpy() if plain else actions.numpy(force=True)).reshape(self._count, -1)
+        if flat.shape[1] != self._problem.sizes.action_dim:
+            raise ValueError(f"actions must be (seeds, copies, m), got {tuple(actions.shape)}")
+        self._step, self._known = self._step + 1, None
+        return self._states(self._envs.advance(flat))
 
     def step(self, actions: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
-        """Apply (seeds, copies, m) actions. Returns the states, (seeds, copies) rewards, and info.
+        """The next states, (seeds, copies) rewards, and info: arrays with seeds x copies rows."""
+        states = self.advance(actions)
+        (rewards,), info = self._envs.outcomes(self._step - 1)
+        by_seed = self._tensor(rewards.reshape(-1, self._copies))
+        return states, by_seed, {key: values[0] for key, values in info.items()}
 
-        `info` is the vector env's: NumPy arrays with seeds x copies rows.
-        """
-        flat = actions.numpy(force=True).reshape(len(self._rewards), -1)
-        try:
-            observations, rewards, terminated, truncated, info = self._envs.step(flat)
-        except ValueError as error:  # which is how an env refuses NaN
-            if len(rows := np.flatnonzero(~np.isfinite(flat).all(axis=1))):
-                raise DivergenceError("the action is not finite", rows) from error
-            raise
-        self._rewards[:, self._step] = rewards
-        self._step += 1
-        last = self._step == self._problem.steps
-        if np.count_nonzero(terminated | truncated) != (len(flat) if last else 0):
-            fault = "goes on beyond" if last else f"ended after {self._step} of"
-            raise BadInputError(
-                f"--env-id {self._problem.spec.id}: an episode {fault} its T / dt = "
-                f"{self._problem.steps} steps, and the agent learns from whole episodes"
-            )
-        return self._states(observations), self._tensor(rewards.reshape(-1, self._copies)), info
+    def rewards(self) -> Tensor:
+        """The rewards of the episodes so far, of shape (seeds, copies, steps)."""
+        return self._by_episode(self._outcomes()[0])[..., 0]
+
+    def info(self, key: str) -> Tensor:
+        """One entry of each of their steps' info, of shape (seeds, copies, steps, size)."""
+        return self._by_episode(np.asarray(self._outcomes()[1][key]))
 
     def stack(self, infos: Sequence[dict[str, Any]], key: str) -> Tensor:
-        """One entry of each step's info, as a (seeds, copies, steps, size) tensor."""
-        values = np.stack([info[key] for info in infos], axis=1)
-        return self._tensor(values.reshape(len(self._seeds), self._copies, len(infos), -1))
+        """`info`, from what `step` returned."""
+        return self._by_episode(np.array([info[key] for info in infos]))
 
     def returns(self, beta: float) -> NDArray[np.float64]:
         """Each seed's mean of sum_k exp(-beta t_k) reward_k over the episodes just played."""
-        totals = (self._rewards * np.exp(-beta * self._times)).sum(axis=1)
+        rewards = np.ascontiguousarray(self._outcomes()[0].T)  # so a row sums alike in any batch
+        totals = (rewards * np.exp(-beta * self._times[: self._step])).sum(axis=1)
         return np.asarray(totals.reshape(-1, self._copies).mean(axis=1))
 
     def close(self) -> None:
-        self._envs.close()
+        if isinstance(self._envs, GymLockstep):
+            self._envs.close()
 
-    def _states(self, observations: NDArray[Any]) -> Tensor:
-        by_seed = observations.reshape(len(self._seeds), self._copies, -1)
-        return self._tensor(by_seed[..., : self._problem.sizes.state_dim])  # without any time
+    def _outcomes(self) -> tuple[NDArray[np.float64], dict[str, Any]]:
+        if self._known is None:
+            self._known = self._envs.outcomes(0)
+        return self._known
+
+    def _states(self, states: NDArray[Any]) -> Tensor:
+        return self._tensor(states.reshape(len(self._seeds), self._copies, -1))
+
+    def _by_episode(self, by_step: NDArray[Any]) -> Tensor:
+        shape = len(self._seeds), self._copies, len(by_step), -1
+        return self._tensor(by_step.swapaxes(0, 1).reshape(shape))
 
     def _tensor(self, array: NDArray[Any]) -> Tensor:
-        tensor = torch.from_numpy(array.astype(np.float32, copy=False))
+        tensor = torch.from_numpy(array.astype(np.float32, order="C"))
         return tensor if self._on_cpu else tensor.to(self._device)  # even an idle .to() is slow
-
-
-class _Guard(gym.Wrapper[Any, Any, Any, Any]):
-    """Makes any env report an overflow as the native vector env does: with its row in the batch."""
-
-    def __init__(self, env: gym.Env[Any, Any], row: int) -> None:
-        super().__init__(env)
-        self._row = row
-
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        if not np.isfinite(action).all():
-            raise DivergenceError("the action is not finite", [self._row])
-        try:
-            result = self.env.step(action)
-        except DivergenceError as error:
-            raise DivergenceError(str(error), [self._row]) from error
-        if not np.isfinite(result[0]).all():
-            raise DivergenceError("the observation is not finite", [self._row])
-        return result

@@ -29,25 +29,29 @@ class FusedLayer:
         points, W, D, C, unrolled = self._operands(x)
         out = np.zeros((*points.shape[:2], C.shape[1]), np.float32)
         kernels.output(points, W, D, C, unrolled, self._initial, out)
-        return torch.from_numpy(out * self._scale)
+        return torch.from_numpy(out)
 
     def weight_derivative(self, x: Tensor, direction: Tensor) -> Tensor:
         points, W, _, C, unrolled = self._operands(x)
-        if (along := _floats(direction)).shape != W.shape:
-            raise ValueError(f"the direction must have D's shape {W.shape}, got {along.shape}")
+        if direction.shape != self._shape:
+            raise ValueError(
+                f"the direction must have D's shape {self._shape}, got {direction.shape}"
+            )
         out = np.zeros((*points.shape[:2], C.shape[1]), np.float32)
-        kernels.output(points, W, along, C, unrolled, np.float32(0), out)
-        return torch.from_numpy(out * self._scale)
+        kernels.output(points, W, _floats(direction), C, unrolled, np.float32(0), out)
+        return torch.from_numpy(out)
 
     def output_and_derivative(self, x: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
         points, W, D, C, unrolled = self._operands(x)
         along = _floats(direction.expand(1, W.shape[1]))
         out, rate = np.zeros((2, *points.shape[:2], C.shape[1]), np.float32)
         kernels.output_and_derivative(points, along, W, D, C, unrolled, self._initial, out, rate)
-        return torch.from_numpy(out * self._scale), torch.from_numpy(rate * self._scale)
+        return torch.from_numpy(out), torch.from_numpy(rate)
 
     def weight_gradient(self, x: Tensor, coefficients: Tensor) -> Tensor:
         points, W, _, C, unrolled = self._operands(x)
+        if coefficients.shape[-1] == 1 < C.shape[1]:  # then the outputs' sum is one output
+            C = C.sum(axis=1, keepdims=True)
         scaled = _floats(coefficients.expand(*points.shape[:2], C.shape[1])) * self._scale
         gradient = torch.zeros(W.shape, dtype=torch.float32, device="cpu")
         kernels.weight_gradient(points, scaled, W, C, unrolled, gradient.numpy())
@@ -59,19 +63,20 @@ class FusedLayer:
 
     def _operands(self, x: Tensor) -> tuple[Floats, Floats, Floats, Floats, kernels.Unrolled]:
         # The NumPy views are kept until a tensor is replaced, as an update rule may do.
-        tensors = self._tensors()
-        addresses = [tensor.data_ptr() for tensor in tensors]
-        if addresses != self._addresses:
-            W, D, C = arrays = [_floats(tensor) for tensor in tensors]
+        W, D, C = self._tensors()
+        if [W.data_ptr(), D.data_ptr(), C.data_ptr()] != self._addresses:
             if D.shape != W.shape or C.shape[::2] != W.shape[::2]:
                 raise ValueError(f"W, D and C do not fit together: {W.shape}, {D.shape}, {C.shape}")
+            arrays = _floats(W), _floats(D), _floats(C)
             # The arrays' own addresses: one that had to be copied never passes for current.
             self._addresses = [array.ctypes.data for array in arrays]
-            self._scale = np.float32(W.shape[2] ** -0.5)
-            self._weights = W, D, C, kernels.unrolled_for(W.shape[1], C.shape[1])
-        points, (seeds, inputs, _) = _floats(x), self._weights[0].shape
-        if points.ndim != 3 or points.shape[::2] != (seeds, inputs):  # the kernels check no bounds
-            raise ValueError(f"x must be ({seeds}, points, {inputs}), got {points.shape}")
+            self._shape, self._scale = tuple(W.shape), np.float32(W.shape[2] ** -0.5)
+            self._weights = *arrays, kernels.unrolled_for(W.shape[1], C.shape[1])
+        points = _floats(x)
+        if points.ndim != 3 or points.shape[::2] != self._shape[:2]:  # the kernels check no bounds
+            raise ValueError(
+                "x must be ({}, points, {}), got {}".format(*self._shape[:2], points.shape)
+            )
         return points, *self._weights
 
 

@@ -43,7 +43,8 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
             return run.finish()
 
     `run.args` has the defaults filled in. The batch may change between updates: a seed that
-    diverges leaves it, and one resumed from a later checkpoint joins when the others get there.
+    diverges leaves it, one resumed from a later checkpoint joins when the others get there,
+    and seeds with large actors take turns in groups.
     `check_env` may try a spare env, and refuse it with a ValueError before any file is written.
     `initialise(args, seed, networks)` may change a new seed's networks; no resume or load calls it.
     """
@@ -81,15 +82,15 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
 
     @property
     def actor(self) -> ActorT:
-        return cast(ActorT, self._batch.networks["actor"])
+        return cast(ActorT, self._batch.current.networks["actor"])
 
     @property
     def critic(self) -> CriticT:
-        return cast(CriticT, self._batch.networks["critic"])
+        return cast(CriticT, self._batch.current.networks["critic"])
 
     @property
     def envs(self) -> EnvBatch:
-        return self._batch.envs
+        return self._batch.current.envs
 
     @property
     def training(self) -> bool:
@@ -102,8 +103,7 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
 
         If a seed's episode overflows, that seed is dropped and the others replay the update.
         """
-        if (due := self._due()) != self._batch.members:
-            self._batch.regroup(due)
+        due = self._batch.take_up(self._due()).members
         self.envs.update, self._logged = due[0].update, False
         if self._camera is not None and is_filmed(self.envs.update):
             self._film(due)
@@ -121,7 +121,7 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
 
     def log(self, **metrics: Tensor) -> None:
         """Record the update just made. Each metric is (seeds, ...), and is averaged per seed."""
-        members, steps, self._logged = self._batch.members, self._problem.steps, True
+        members, steps, self._logged = self._batch.current.members, self._problem.steps, True
         update = self.envs.update + 1
         episode = update * self.args.episodes_per_update
         gradient_time = update * cast(float, self.args.learning_rate)
@@ -210,8 +210,10 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
             if log.summary is None and log.folder.summary.exists():
                 # Should this run be killed, an earlier score must not pass for its own.
                 log.folder.write_json(log.folder.summary, self._unscored(log, "interrupted"))
-        if due := self._due():
-            self._batch.regroup(due)
+        due = self._due()
+        while due:  # now, as loading the groups is no part of the training time
+            group = self._batch.take_up(due)
+            due = [log for log in due if log not in group.members]
 
     def _due(self) -> list[SeedLog]:
         """The unfinished seeds that are furthest behind."""

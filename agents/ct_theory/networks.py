@@ -17,7 +17,10 @@ _CHUNK = 2**16  # points x units at a time, so that the temporaries stay in cach
 
 def tanh_derivative(u: Array, order: int) -> Array:
     """tanh at u, or its first, second or third derivative."""
-    h: Array = np.tanh(u)
+    return _from_tanh(np.tanh(u), order)
+
+
+def _from_tanh(h: Array, order: int) -> Array:
     if order == 0:
         return h
     slope = 1 - h * h
@@ -101,9 +104,9 @@ class LinearizedNetwork:
             chain = W[list(coordinates)]
             # By the product rule, each coordinate in turn falls on D.x.
             on_D = sum(D[i] * np.delete(chain, k, 0).prod(0) for k, i in enumerate(coordinates))
-            u, on_W = points @ W, chain.prod(axis=0)
-            total += tanh_derivative(u, order) @ (self.initial_head[units] * on_W + head * on_D)
-            total += (tanh_derivative(u, order + 1) * (points @ D)) @ (head * on_W)
+            h, on_W = np.tanh(points @ W), chain.prod(axis=0)
+            total += _from_tanh(h, order) @ (self.initial_head[units] * on_W + head * on_D)
+            total += (_from_tanh(h, order + 1) * (points @ D)) @ (head * on_W)
         return total
 
     def nngp_kernel(self, x: ArrayLike, y: ArrayLike) -> Array:

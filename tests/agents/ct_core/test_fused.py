@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import ct_ac_linearized
 import ct_ac_martingale
 from ct_ac_linearized import Actor, Args
-from ct_core import Sizes, kernels
+from ct_core import Sizes, kernels, lanes
 from ct_core.fused import FusedLayer, difference_from_kernels
 from ct_core.process import thread_limit
 
@@ -16,11 +16,14 @@ from ct_core.process import thread_limit
 def test_the_rational_tanh_is_within_its_stated_error():
     @numba.njit
     def apply(points):
-        return np.array([kernels.tanh(point) for point in points])
+        values = np.empty_like(points)
+        for k in range(0, points.shape[1], lanes.LANES):
+            lanes.store(values, 0, k, kernels.tanh(lanes.load(points, 0, k)))
+        return values[0]
 
-    half = np.concat([np.linspace(0, 12, 1_000_001), np.geomspace(1e-30, 3e38, 10_000)])
+    half = np.concat([np.linspace(0, 12, 2**20 + 16), np.geomspace(1e-30, 3e38, 10_000)])
     points = np.concat([half, -half]).astype(np.float32)
-    values, exact = apply(points), np.tanh(points.astype(np.float64))
+    values, exact = apply(points[None]), np.tanh(points.astype(np.float64))
     assert values.dtype == np.float32
     assert (np.abs(values - exact) <= 7e-7 * np.abs(exact)).all()
     assert np.abs(values).max() == 1
@@ -30,8 +33,8 @@ def test_the_rational_tanh_is_within_its_stated_error():
 @pytest.mark.parametrize("agent", [ct_ac_linearized, ct_ac_martingale], ids=["eq. 7", "tangent"])
 @given(
     shape=st.sampled_from([(1, 1), (2, 1), (2, 2), (1, 3), (5, 1), (8, 8), (19, 11)]),
-    width=st.sampled_from([1, 17, 512, 1100]),
-    points=st.sampled_from([1, 8, 19]),
+    width=st.sampled_from([1, 17, 512, 2100]),
+    points=st.sampled_from([1, 8, 19, 67]),
     seeds=st.integers(1, 3),
     scale=st.sampled_from([0.0, 1e-3, 1.0, 50.0]),
 )

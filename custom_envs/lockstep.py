@@ -1,0 +1,86 @@
+"""Whole episodes of many copies of a system, with the least work between two actions.
+
+It gives exactly what the vector env gives. But it draws all the noise at the start, and computes
+rewards and info only when asked, for many steps at once: a NumPy call costs more than its sums.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from custom_envs.checks import Array
+from custom_envs.coefficients import check_shapes
+from custom_envs.control_affine import DivergenceError, clipped, exploration_noise, next_states
+from custom_envs.paths import ALL, LARGEST_OBSERVATION, Paths
+from custom_envs.single_env import ControlAffineEnv
+
+
+class Lockstep:
+    """`count` copies of `system` that begin together. Arrays have the step first, then the copy."""
+
+    def __init__(self, system: ControlAffineEnv, count: int) -> None:
+        check_shapes(system)
+        self._system, self._step = system, 0
+        self._states = np.zeros((system.steps + 1, count, system.state_dim))
+        self._actions = np.zeros((system.steps, count, system.action_dim))
+
+    def reset(self, seeds: Sequence[int]) -> Array:
+        """The first states, as after the vector env's `reset(seed=seeds)`."""
+        system, self._seeds, self._step = self._system, seeds, 0
+        d, m = system.state_dim, system.action_dim
+        draws = np.empty((len(seeds), d + system.steps * (m + d)))
+        for seed, row in zip(seeds, draws, strict=True):
+            np.random.default_rng(seed).standard_normal(out=row)
+        normals = draws[:, d:].reshape(len(seeds), system.steps, m + d).swapaxes(0, 1).copy()
+        xi, wiener = normals[..., :m], np.zeros_like(self._actions)
+        if system.exploration == "wiener":
+            np.cumsum(math.sqrt(system.dt) * xi[:-1], axis=0, out=wiener[1:])
+        self._noise = exploration_noise(system, xi, wiener)
+        self._dw = math.sqrt(system.dt) * normals[..., m:]
+        self._states[0] = self._state = system.wrap(system.x0_mean + system.x0_std * draws[:, :d])
+        return self._state
+
+    @np.errstate(all="ignore")
+    def advance(self, actions: NDArray[np.floating]) -> Array:
+        """Apply (count, m) actions, and return the next states."""
+        system, step = self._system, self._step
+        self._actions[step] = actions
+        control = clipped(system, self._actions[step])
+        if self._noise is not None:
+            control += self._noise[step]
+        state = next_states(system, self._state, control, self._dw[step])
+        self._states[step + 1], self._state, self._step = state, state, step + 1
+        if not np.vdot(state, state) <= LARGEST_OBSERVATION**2:
+            self._raise_first_fault()
+        return state
+
+    @np.errstate(all="ignore")
+    def outcomes(self, first: int) -> tuple[Array, dict[str, Array]]:
+        """The rewards and the info of the steps taken, from step `first` on."""
+        system, steps = self._system, slice(first, self._step)
+        given = self._actions[steps]
+        states = self._states[steps].reshape(-1, system.state_dim)
+        actions = clipped(system, given.reshape(-1, system.action_dim))
+        rewards = (system.reward_rate(states, actions) * system.dt).reshape(given.shape[:2])
+        if self._step == system.steps:
+            rewards[-1] += system.terminal_reward(self._state)
+        slopes = system.reward_action_gradient(states, actions).reshape(given.shape)
+        if not all(np.isfinite(array).all() for array in (given, rewards, slopes)):
+            self._raise_first_fault()
+        times = np.arange(first + 1, self._step + 1) * system.dt
+        info = {"time": times[:, None] + 0 * rewards, "reward_action_gradient": slopes}
+        if self._noise is not None:
+            info["exploration_noise"] = self._noise[steps]
+        return rewards, info
+
+    def _raise_first_fault(self) -> None:
+        """Replay the episodes with the env's own checks, which say what went wrong, and where."""
+        paths = Paths(self._system, len(self._seeds), observe_time=False)
+        generators = [np.random.default_rng(seed) for seed in self._seeds]
+        paths.restart(ALL, generators)
+        for actions in self._actions[: self._step]:
+            if len(rows := np.flatnonzero(~np.isfinite(actions).all(axis=1))):
+                raise DivergenceError("the action is not finite", rows)
+            paths.advance(ALL, generators, actions)
