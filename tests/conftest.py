@@ -99,14 +99,14 @@ def start_process(tmp_path, agent_file):
 @pytest.fixture
 def edited_agent(tmp_path, agent_file):
     """Copies the agent file with some text replaced, and imports the copy."""
-    from ct_core.loading import _import_file
+    from ct_core.loading import import_agent
 
     def edit(old, new, name="my_agent"):
         source = agent_file.read_text()
         assert old in source
         copy = tmp_path / f"{name}.py"
         copy.write_text(source.replace(old, new))
-        return _import_file(copy)
+        return import_agent(copy)
 
     return edit
 

@@ -59,15 +59,12 @@ def as_function(network: Network, state_dim: int, device: torch.device) -> State
 def _load(role: str, path: Path, agent_file: str | PathLike[str] | None) -> StateFunction:
     folder = RunFolder(path)
     checkpoint = folder.read_checkpoint()
-    if agent_file is None:
-        if checkpoint["agent"] not in BUILT_IN_AGENTS:
-            raise BadInputError(
-                f"{path} was trained by {checkpoint['agent']!r}, which is not a built-in agent: "
-                "pass that file as agent_file"
-            )
-        # By path: an import by name could find another file in the working directory.
-        agent_file = Path(__file__).parents[1] / f"{checkpoint['agent']}.py"
-    agent = _import_file(Path(agent_file))
+    if agent_file is None and checkpoint["agent"] not in BUILT_IN_AGENTS:
+        raise BadInputError(
+            f"{path} was trained by {checkpoint['agent']!r}, which is not a built-in agent: "
+            "pass that file as agent_file (--agent-file)"
+        )
+    agent = import_agent(checkpoint["agent"] if agent_file is None else Path(agent_file))
     args = stored_args(agent.Args, folder)
     sizes = Sizes(checkpoint["state_dim"], checkpoint["action_dim"])
     network = getattr(agent, role.capitalize())(args.with_defaults(sizes), sizes, [args.seed])
@@ -75,7 +72,12 @@ def _load(role: str, path: Path, agent_file: str | PathLike[str] | None) -> Stat
     return as_function(network, sizes.state_dim, torch.device("cpu"))
 
 
-def _import_file(file: Path) -> ModuleType:
+def import_agent(name_or_file: str | Path) -> ModuleType:
+    """A built-in agent by its name, or the agent in a file."""
+    file = Path(name_or_file)
+    if name_or_file in BUILT_IN_AGENTS:
+        # By path: an import by name could find another file in the working directory.
+        file = Path(__file__).parents[1] / f"{name_or_file}.py"
     spec = importlib.util.spec_from_file_location(f"_loaded_agent_{file.stem}", file)
     if not file.is_file() or spec is None or spec.loader is None:
         raise BadInputError(f"agent_file {file} is not a Python file")

@@ -32,12 +32,12 @@ def waiting(text: str) -> Status:
     return Console(stderr=True).status(text)
 
 
-def progress_bar() -> Progress:
-    """On standard error; refreshed by the caller, as a thread would contend with the training."""
+def progress_bar(auto_refresh: bool = False) -> Progress:
+    """On standard error. A run refreshes it itself, as a thread would contend with the training."""
     description, bar, _, remaining = Progress.get_default_columns()
     columns = (description, bar, MofNCompleteColumn(), remaining, TextColumn("{task.fields[note]}"))
     return Progress(
-        *columns, console=Console(stderr=True), auto_refresh=False, redirect_stdout=False
+        *columns, console=Console(stderr=True), auto_refresh=auto_refresh, redirect_stdout=False
     )
 
 

@@ -76,16 +76,22 @@ class RunFolder:
                     raise ValueError(f"it has no {key!r}")
             return checkpoint
 
-    def read_metrics(self, first_columns: Sequence[str], updates: int) -> list[str]:
-        """The header of metrics.csv and the lines of its first `updates`; nothing if that is 0."""
+    def read_metrics(
+        self, first_columns: Sequence[str], updates: int | None, last_may_be_torn: bool = False
+    ) -> list[str]:
+        """The header of metrics.csv and the lines of its first `updates`, or of all if None."""
         if updates == 0:
             return []
         with _reading(self.metrics), self.metrics.open(encoding="utf-8-sig", newline="") as stream:
             rows = ([cell.strip() for cell in row] for row in csv.reader(stream))
-            header, *kept = list(itertools.islice(filter(any, rows), updates + 1)) or [[]]
+            lines = list(itertools.islice(filter(any, rows), updates and updates + 1))
+            lines = lines[:-1] if last_may_be_torn else lines
+            if not lines and updates is None:
+                return []
+            header, *kept = lines or [[]]
             if header[: len(first_columns)] != list(first_columns):
                 raise ValueError(f"its header does not begin with {','.join(first_columns)}")
-            if len(kept) < updates:
+            if updates and len(kept) < updates:
                 raise ValueError(f"it has {len(kept)} rows, but the checkpoint has {updates}")
             for update, row in enumerate(kept, start=1):
                 if row[0] != str(update) or len(row) != len(header) or not _are_numbers(row):

@@ -44,15 +44,11 @@ class SeedLog:
         """Take up a stored run whose checkpoint is at `update`. Writes nothing."""
         self.update = update
         self._lines = self.folder.read_metrics(FIRST_COLUMNS, update)
-        if self.folder.summary.exists():
-            stored = self.folder.read_json(self.folder.summary)
-            for key, kind in get_type_hints(Summary).items():
-                if key not in stored or not _is_of_kind(stored[key], kind):
-                    raise BadInputError(f"cannot read {self.folder.summary}: bad or missing {key}")
+        if (stored := read_summary(self.folder)) is not None:
             self.earlier_seconds = stored["train_seconds"]
             complete = stored["status"] == "finished" and stored["episodes"] == total_episodes
             if complete or stored["status"] == "diverged":
-                self.summary = cast(Summary, stored)
+                self.summary = stored
 
     def start(self, env_steps: int) -> None:
         """Write the config, and cut the logs back to the checkpoint, which is at `env_steps`."""
@@ -102,6 +98,17 @@ class SeedLog:
             finished = self.summary is not None and self.summary["status"] == "finished"
             self._wandb.finish(exit_code=0 if finished else 1)
         self._lock.release()
+
+
+def read_summary(folder: RunFolder) -> Summary | None:
+    """The folder's summary.json, if it has one yet."""
+    if not folder.summary.exists():
+        return None
+    stored = folder.read_json(folder.summary)
+    for key, kind in get_type_hints(Summary).items():
+        if key not in stored or not _is_of_kind(stored[key], kind):
+            raise BadInputError(f"cannot read {folder.summary}: bad or missing {key}")
+    return cast(Summary, stored)
 
 
 def _is_of_kind(value: object, kind: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,26 +21,43 @@ if TYPE_CHECKING:
 Rows = Iterable[Sequence[object]]  # the first is the header
 
 
-def print_table(title: str, rows: Rows) -> None:
-    """Floats get three digits. No cell is read as markup."""
-    header, *body = ([f"{x:.3g}" if isinstance(x, float) else str(x) for x in row] for row in rows)
+def print_table(title: str, rows: Rows, digits: int = 3) -> None:
+    """No cell is read as markup, and none is cut to fit the terminal."""
+
+    def text(cell: object) -> str:
+        return (
+            f"{cell:.{digits}g}" if isinstance(cell, float) else "-" if cell is None else str(cell)
+        )
+
+    header, *body = (list(map(text, row)) for row in rows)
     table = Table(*header, box=box.MARKDOWN, title=title)
     for row in body:
         table.add_row(*row)
-    Console(width=200, markup=False, emoji=False, highlight=False).print(table)
+    Console(width=10_000, markup=False, emoji=False, highlight=False).print(table)
 
 
-def save(folder: Path, tables: Mapping[str, Rows], figures: Mapping[str, "Figure"]) -> None:
+def save(
+    folder: Path,
+    tables: Mapping[str, Rows],
+    figures: Mapping[str, "Figure"],
+    formats: Sequence[str] = ("png",),
+) -> None:
     for name, rows in tables.items():
         write_csv(folder / f"{name}.csv", rows)
-    for name, figure in figures.items():
-        with writing(file := folder / f"{name}.png"):
+    for (name, figure), suffix in itertools.product(figures.items(), formats):
+        with writing(file := folder / f"{name}.{suffix}"):
             figure.savefig(file)
 
 
 def write_csv(file: Path, rows: Rows) -> None:
     with writing(file), file.open("w", encoding="utf-8", newline="") as stream:
-        csv.writer(stream).writerows(rows)
+        csv.writer(stream).writerows(map(_inert, row) for row in rows)
+
+
+def _inert(cell: object) -> object:
+    """Text that a spreadsheet would take for a formula gets an apostrophe in front."""
+    is_text = isinstance(cell, str | Path)
+    return f"'{cell}" if is_text and str(cell).lstrip().startswith(tuple("=+-@")) else cell
 
 
 def make_folder(flag: str, folder: Path) -> None:

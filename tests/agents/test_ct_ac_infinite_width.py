@@ -13,7 +13,7 @@ import ct_core
 import ct_theory
 from ct_core import Sizes
 from ct_core.fused import layer_for
-from ct_core.loading import _import_file
+from ct_core.loading import import_agent
 from ct_experiments.theory.curves import coupled_curves, gaps
 from ct_experiments.theory.findings import Rate
 
@@ -101,7 +101,7 @@ def test_an_edit_to_the_initial_function_takes_effect(root, tmp_path, command):
     (copy := tmp_path / "copy.py").write_text(
         source.replace("initial = torch.tanh", "initial = torch.sin")
     )
-    status, _, error = command("--backend", "fused", agent=_import_file(copy))
+    status, _, error = command("--backend", "fused", agent=import_agent(copy))
     assert (status, "not the linearized tanh layer" in error) == (2, True)
 
 

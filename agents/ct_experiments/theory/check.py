@@ -10,7 +10,14 @@ from ct_experiments import output
 from custom_envs import checks
 
 Check = Literal[
-    "kernels", "same_noise", "own_kernel", "fresh_noise", "gaussian", "curves", "orders"
+    "kernels",
+    "same_noise",
+    "own_kernel",
+    "fresh_noise",
+    "gaussian",
+    "coupled",
+    "mean_curves",
+    "orders",
 ]
 
 
@@ -20,8 +27,8 @@ class CheckTheory:
 
     checks: tuple[Check, ...] = get_args(Check)
     """kernels: against adaptive quadrature; same_noise, own_kernel, fresh_noise: the one-step law;
-    gaussian: an untrained network's output; curves: learning at finite and infinite width;
-    orders: the Ito-Taylor schemes and Lemma 4.2"""
+    gaussian: an untrained network's output; coupled, mean_curves: learning at finite and infinite
+    width; orders: the Ito-Taylor schemes and Lemma 4.2"""
     out: Path = Path("runs/theory")
     """the folder for the figures (PNG) and the tables (CSV)"""
     max_width: int = 2**16
@@ -52,7 +59,8 @@ class CheckTheory:
             "own_kernel": one_step.own_kernel,
             "fresh_noise": one_step.fresh_noise,
             "gaussian": gaussian.gaussian,
-            "curves": curves.curves,
+            "coupled": curves.coupled,
+            "mean_curves": curves.mean_curves,
             "orders": orders.orders,
         }
         plan, claims = Plan(self.max_width, self.num_seeds, self.curve_seeds, self.step), []

@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import gymnasium as gym
 import numpy as np
 
 import ct_ac_infinite_width as limit
 import ct_ac_linearized as finite
 from ct_core import Result
 from ct_experiments.measurement import without_a_trace
+from ct_experiments.plots import style
 from ct_experiments.theory.findings import Finding, Plan, Rate, margin
+from custom_envs import optimal_control
 from custom_envs.checks import Array
 
 FIXED_RATE, FIXED_EPISODES = 1 / 32, 160  # to gradient time 5: nine tenths of the way in J
@@ -41,9 +44,9 @@ def gaps(real: Array, predicted: Array) -> Array:
     return np.asarray(np.abs(real / predicted - 1))
 
 
-def curves(plan: Plan) -> Finding:
+def coupled(plan: Plan) -> Finding:
     finding = Finding()
-    ((left, middle, right),) = finding.panels("learning_curves", 1, 3)
+    ((left, right),) = finding.panels("coupled_curves", 1, 2)
     args = finite.Args(num_seeds=plan.num_seeds, learning_rate=FIXED_RATE, episodes=FIXED_EPISODES)
     pairs = [coupled_curves(replace(args, width=width)) for width in plan.widths]
     by_episode = np.array([gaps(*pair) for pair in pairs]).swapaxes(0, 1)  # seed, width, episode
@@ -54,12 +57,12 @@ def curves(plan: Plan) -> Finding:
     finding.tables["coupled_gap"] = [
         ("width", "mean gap", "worst seed", "largest gap along the curve"),
         *zip(plan.widths, rate.typical, rate.worst, largest.typical, strict=True),
-        ("slope", rate, "-", largest),
+        ("slope", rate, None, largest),
     ]
     finding.between("coupled curves: slope of the gap", [rate.slope], -0.65, -0.35)
     finding.at_most("coupled curves: last gap", rate.typical[-1], plan.bound(0.005))
-    rate.draw(middle, "slope")
-    middle.set(title="Their gap, over seeds", xlabel="width n", ylabel="mean relative gap in J")
+    rate.draw(right, "slope")
+    right.set(title="Their gap, over seeds", xlabel="width n", ylabel="mean relative gap in J")
 
     times = FIXED_RATE * np.arange(1, FIXED_EPISODES + 1)
     for index, colour in ((0, "C1"), (-1, "C0")):
@@ -68,9 +71,15 @@ def curves(plan: Plan) -> Finding:
             times, -real[0], colour, linewidth=2.5, alpha=0.5, label=f"n = {plan.widths[index]}"
         )
         left.plot(times, -predicted[0], "k", linewidth=0.6, label="limit" if index else None)
-    left.set(title="One seed: same start and noise")
+    left.set(title="One seed: same start and noise", xlabel="gradient time", ylabel="cost, -J")
+    left.set_yscale("log")
+    for axes in (left, right):
+        axes.legend(fontsize=8)
+    return finding
 
-    width = min(4096, plan.max_width)
+
+def mean_curves(plan: Plan) -> Finding:
+    finding, width = Finding(), min(4096, plan.max_width)
     real, predicted = independent_curves(width, plan.curve_seeds)
     times = np.arange(1, real.shape[1] + 1) / width**0.5
     means = real.mean(axis=0), predicted.mean(axis=0)
@@ -83,17 +92,18 @@ def curves(plan: Plan) -> Finding:
     finding.at_most(
         "independent starts: largest gap of the mean curves", gap.max(), round(bound, 3)
     )
-    right.plot(times, -means[0], "C0", linewidth=2.5, alpha=0.5, label=f"n = {width}")
-    right.plot(times, -means[1], "k", linewidth=0.6, label="limit")
-    right.set(title=f"Mean of {plan.curve_seeds} independent starts")
-    finding.series["mean_curves"] = [
+    ((axes,),) = finding.panels("theory_curve", 1, 1)
+    axes.plot(times, means[0], "C0", linewidth=3.5, alpha=0.5, label=f"networks of width {width}")
+    axes.plot(times, means[1], "k", linewidth=0.8, label="theory: infinite width")
+    optimum = optimal_control(gym.make("LQRd-v1")).expected_return
+    axes.axhline(optimum, color="0.4", linestyle="--", linewidth=0.8, label="optimum")
+    axes.set(xlabel="gradient time", ylabel="discounted return J")
+    style.cost_scale(axes)
+    style.finish(axes, f"Means of {plan.curve_seeds} seeds, from independent initial functions")
+    finding.series["theory_curve"] = [
         ("gradient time", "network", "95% margin", "limit", "95% margin"),
         *zip(times, means[0], margin(real), means[1], margin(predicted), strict=True),
     ]
-    for axes in (left, right):
-        axes.set(xlabel="gradient time", ylabel="cost, -J", yscale="log")
-    for axes in (left, middle, right):
-        axes.legend(fontsize=8)
     return finding
 
 

@@ -58,7 +58,7 @@ class Finding:
 
     def panels(self, name: str, rows: int, columns: int, **options: Any) -> Any:
         """A new figure's (rows, columns) axes."""
-        size = max(3.1 * columns, 5.2), 3.1 * rows + 0.3
+        size = max(3.1 * columns, 4.4 * min(columns, 2), 6), 3.2 * rows + 0.4
         figure = self.figures[name] = Figure(size, dpi=100, layout="constrained")
         return figure.subplots(rows, columns, squeeze=False, **options)
 

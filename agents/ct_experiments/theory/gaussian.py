@@ -83,7 +83,7 @@ def gaussian(plan: Plan) -> Finding:
     sampled = {width: max(sampled_distances(width, samples)) for width in narrow}
     exact = {width: max(exact_distance(width, s) for s in STATES) for width in widths}
     finding.tables["kolmogorov_distance"] = [("width", "sampled", "exact", "C / sqrt(n)")] + [
-        (n, sampled.get(n, "-"), exact.get(n, "-"), constant / math.sqrt(n)) for n in (1, *widths)
+        (n, sampled.get(n), exact.get(n), constant / math.sqrt(n)) for n in (1, *widths)
     ]
     for name, distances in (("sampled", sampled), ("exact", exact)):
         largest = max(distance * math.sqrt(n) for n, distance in distances.items())

@@ -41,7 +41,18 @@ def fresh_noise_errors(predicted: Moments, sampled: Moments) -> Array:
 
 
 def same_noise(plan: Plan) -> Finding:
+    finding, widest = error_against_width(plan, list(STAGES))
+    _along_an_episode(finding, widest)
+    _each_misprint(finding, widest)
+    return finding
+
+
+def error_against_width(plan: Plan, stages: list[str]) -> tuple[Finding, dict[str, list[RealStep]]]:
+    """Also returns each env's widest networks of the last stage."""
     finding, widest = Finding(), {}
+    points = finding.series["error_against_width"] = [
+        ("env", "networks", "variable", "width", "corrected law", "printed law")
+    ]
     header = (
         "env",
         "networks",
@@ -52,9 +63,9 @@ def same_noise(plan: Plan) -> Finding:
         "printed law",
     )
     rows = finding.tables["same_noise"] = [header]
-    panels = finding.panels("error_against_width", 2, 2, sharex=True, sharey=True)
-    for env_id, row_of_axes in zip(ENV_IDS, panels, strict=True):
-        for stage, axes in zip(STAGES, row_of_axes, strict=True):
+    panels = finding.panels("error_against_width", len(stages), 2, sharex=True, sharey=True)
+    for env_id, column in zip(ENV_IDS, panels.T, strict=True):
+        for stage, axes in zip(stages, column, strict=True):
             errors = []
             for width in plan.widths:
                 widest[env_id] = steps = real_steps(env_id, width, stage, plan)
@@ -71,6 +82,8 @@ def same_noise(plan: Plan) -> Finding:
             for name, label, rate, wrong in zip(NAMES, LABELS, rates, printed, strict=True):
                 figures = rate.typical[-1], rate.worst[-1], wrong.typical[-1]
                 rows.append((env_id, stage, name, rate, *figures))
+                by_width = zip(plan.widths, rate.typical, wrong.typical, strict=True)
+                points += [(env_id, stage, name, *point) for point in by_width]
                 rate.draw(axes, label)
                 axes.plot(plan.widths, wrong.typical, ":", color=axes.lines[-1].get_color())
             axes.set(title=f"{env_id}, {stage}", xlabel="width n", ylabel="relative error")
@@ -81,9 +94,7 @@ def same_noise(plan: Plan) -> Finding:
             last = max(rate.typical[-1] for rate in rates)
             finding.at_most(f"{case}: last errors", last, plan.bound(0.02))
     panels[0, 0].figure.suptitle("The corrected law (solid) and the printed one (dotted)")
-    _along_an_episode(finding, widest)
-    _each_misprint(finding, widest)
-    return finding
+    return finding, widest
 
 
 def _along_an_episode(finding: Finding, widest: dict[str, list[RealStep]]) -> None:

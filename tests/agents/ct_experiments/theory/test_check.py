@@ -59,7 +59,7 @@ def test_the_command_saves_what_it_prints_and_fails_on_a_missed_claim(
     assert verdicts["stochastic logistic: strong order in [0.4, 0.6]"] == "NO"
     assert verdicts["stochastic logistic: strong order in [0.9, 1.1]"] == "yes"
     assert verdicts["own kernel, ModulatedGain-v0: slopes in eta in [1.95, 2.05]"] == "yes"
-    assert {"error_against_width", "along_an_episode", "learning_curves"} < set(saved)
+    assert {"error_against_width", "along_an_episode", "theory_curve"} < set(saved)
     with (tmp_path / "coupled_gap.csv").open() as stream:
         assert [row["width"] for row in csv.DictReader(stream)] == ["16", "64", "slope"]
 

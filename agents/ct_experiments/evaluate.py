@@ -1,0 +1,114 @@
+"""The command that scores stored policies, on their own env or on a changed one."""
+
+import json
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ct_core import CommonArgs, load_policy
+from ct_core.args import JsonObject
+from ct_core.errors import as_bad_input
+from ct_core.problem import ENV_FLAGS, make_problem
+from ct_core.report import say, waiting
+from ct_core.run_folder import plain
+from ct_core.scoring import Scorer
+from ct_experiments import output
+from ct_experiments.stored_runs import Folders, StoredRun, find_runs
+from custom_envs import DivergenceError, checks
+
+_COLUMNS = {
+    "return": "return",
+    "return_standard_error": "standard error",
+    "optimal_return": "optimum",
+    "zero_policy_return": "zero policy",
+    "score": "score",
+    "cost_ratio": "cost ratio",
+}
+
+
+@dataclass
+class Evaluate:
+    """Score stored policies on fresh episodes. A flag that is None keeps the run's own value."""
+
+    folders: Folders
+    """seed folders, or folders that hold them"""
+    episodes: int = 1000
+    """episodes for each policy"""
+    seed: int | None = None
+    """the seed of their noise; by default each run's own, as in its summary.json"""
+    beta: float | None = None
+    """the discount rate"""
+    env_kwargs: JsonObject = field(default_factory=dict)
+    """the env's keywords to change, such as {"x0_mean": 2}"""
+    dt: float | None = None
+    """the time step"""
+    horizon: float | None = None
+    """the length of an episode in time"""
+    process_noise: float | None = None
+    """the diffusion, as a multiple of the identity"""
+    exploration_noise: float | None = None
+    """the strength of the exploration noise; 0 turns it off"""
+    u_max: float | None = None
+    """the clip on each component of the action"""
+    agent_file: Path | None = None
+    """the copy of an agent that trained the runs"""
+    csv: Path | None = None
+    """also write the table to this file"""
+
+    def run(self) -> bool:
+        """Whether no policy's episodes overflowed."""
+        with as_bad_input():
+            checks.integer("--episodes", self.episodes, 2, 10**6)
+        runs, rows, notes = find_runs(self.folders), [], []
+        if self.csv is not None:
+            output.make_folder("--csv", self.csv.parent)
+        scorers: dict[str, Scorer] = {}  # an oracle serves all the runs of its problem
+        for run in runs:
+            path, args = run.folder.path, self._changed(run)
+            policy = load_policy(path, self.agent_file)
+            with as_bad_input(str(path)), waiting(f"Scoring {path}"):
+                problem, stored = make_problem(args), run.folder.read_checkpoint()
+                if problem.sizes != (sizes := (stored["state_dim"], stored["action_dim"])):
+                    raise ValueError(f"its (d, m) is {sizes}, and the env's {tuple(problem.sizes)}")
+                key = json.dumps([args.env_id, problem.given_keywords, args.beta], default=plain)
+                if key not in scorers:
+                    scorers[key] = Scorer(problem, args.beta, self.episodes)
+                try:
+                    summary: Any = scorers[key].scored(args.seed, 0, 0.0, policy)
+                except DivergenceError as error:
+                    summary = scorers[key].unscored(args.seed, "diverged", 0, 0.0)
+                    notes.append(f"{path} diverged here: {error}.")
+            rows.append((str(path), run.status, stored["update"], *map(summary.get, _COLUMNS)))
+
+        table = [("run", "training", "updates", *_COLUMNS.values()), *rows]
+        output.print_table(f"{self.episodes:,} episodes each", table, digits=5)
+        if self.csv is not None:
+            output.write_csv(self.csv, table)
+        for note in (*dict.fromkeys(filter(None, map(_caveat, scorers.values()))), *notes):
+            say(note)
+        return not notes
+
+    def _changed(self, run: StoredRun) -> CommonArgs:
+        names = "seed", "beta", "dt", "horizon", "process_noise", "exploration_noise", "u_max"
+        # A stored flag would beat a keyword that is given now.
+        flags: dict[str, Any] = {
+            name: None for name, key in ENV_FLAGS.items() if key in self.env_kwargs
+        }
+        flags |= {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        args = replace(
+            run.args, env_kwargs=run.args.env_kwargs | self.env_kwargs, num_seeds=1, **flags
+        )
+        with as_bad_input():
+            args.validate()
+        return args
+
+
+def _caveat(scorer: Scorer) -> str | None:
+    if scorer.oracle is None:
+        return f"No optimum, for want of an oracle: {scorer.why_no_oracle}."
+    if not scorer.oracle.exact:
+        return "An optimum is only an upper bound, as the clip binds on coupled states."
+    error = scorer.grid_error_to_mention
+    return (
+        None if error is None else f"An optimum comes from a grid, and may be off by {error:.2g}."
+    )

@@ -1,0 +1,1 @@
+"""Figures from run folders. Start at `command.py`."""

@@ -1,0 +1,61 @@
+"""The command that draws figures from run folders."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from ct_core import BadInputError
+from ct_core.report import say
+from ct_experiments import output
+from ct_experiments.plots.groups import arrange
+from ct_experiments.stored_runs import Folders, find_runs
+
+
+@dataclass
+class Plot:
+    """Draw learning curves, or policies and values, as PNG and PDF, with their numbers as CSV."""
+
+    folders: Folders
+    """seed folders, or folders that hold them, such as a sweep's"""
+    figure: Literal["curves", "policy"] = "curves"
+    """learning curves, or the learned policy and value beside the optimal ones"""
+    out: Path | None = None
+    """the files' path, to which .png, .pdf and .csv are added; None means runs/FIGURE"""
+    group_by: tuple[str, ...] = ()
+    """flags or env keywords that tell the curves apart; any others that differ are added"""
+    panels: tuple[str, ...] = ()
+    """flags or env keywords that get a panel for each value"""
+    x: Literal["episode", "gradient-time"] = "episode"
+    """the curves' x axis"""
+    metric: str = "discounted_return"
+    """the curves' column of metrics.csv"""
+    scale: Literal["auto", "linear", "log"] = "auto"
+    """the curves' y axis; auto is log for values of one sign that span a factor of 10"""
+    coordinate: int = 0
+    """the coordinate of the state along which the policy is drawn; the others are 0"""
+    component: int = 0
+    """the component of the action that is drawn"""
+    time: float = 0.0
+    """the time at which the policy and the value are drawn"""
+    agent_file: Path | None = None
+    """the copy of an agent that trained the runs; only the policy needs it"""
+
+    def run(self) -> None:
+        output.require_extra("plot.py", "matplotlib", extra="render")
+        from ct_experiments.plots import learning_curves, policies
+
+        stem = Path("runs", self.figure) if self.out is None else self.out
+        stem = stem.with_suffix("") if stem.suffix in (".png", ".pdf", ".csv") else stem
+        if not stem.name:
+            raise BadInputError(f"--out {stem}: add a name for the files")
+        runs = find_runs(self.folders, with_metrics=self.figure == "curves")
+        arranged = arrange(runs, self.group_by, self.panels)
+        if self.figure == "curves":
+            x_column = self.x.replace("-", "_")
+            figure, table = learning_curves.draw(arranged, x_column, self.metric, self.scale)
+        else:
+            line = policies.Slice(self.coordinate, self.component, self.time)
+            figure, table = policies.draw(arranged, line, self.agent_file)
+        output.make_folder("--out", stem.parent)
+        output.save(stem.parent, {stem.name: table}, {stem.name: figure}, formats=("png", "pdf"))
+        say(f"Saved {stem}.png, .pdf and .csv")

@@ -1,0 +1,95 @@
+"""Which runs are seeds of one experiment, and what to call it."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ct_core import BadInputError
+from ct_core.args import flag
+from ct_core.config import ADJUSTABLE
+from ct_core.problem import ENV_FLAGS
+from ct_core.report import say
+from ct_experiments.stored_runs import StoredRun
+
+# Runs that differ in these alone are seeds of one experiment.
+_INCIDENTAL = {*ADJUSTABLE, "seed", "num_seeds", "runs_dir", "resume", "run_id", "versions"}
+_INCIDENTAL = _INCIDENTAL - {"episodes"} | {"init_from", "env_file"}
+# Other flags often follow from these, so these name a difference first.
+_LEADING = ("agent", "env_id", "data_dim", "width", "env_kwargs", "exp_name")
+
+
+@dataclass(frozen=True)
+class Group:
+    label: str
+    runs: list[StoredRun]
+
+    def caption(self) -> str:
+        """The label, and how many seeds there are and what became of them."""
+        counts = Counter(run.status for run in self.runs)
+        parts = [f"{len(self.runs)} seed{'s' * (len(self.runs) > 1)}"]
+        for status, word in (("diverged", "diverged"), ("interrupted", "unfinished")):
+            parts += [f"{counts[status]} {word}"] * (counts[status] > 0)
+        return f"{self.label} ({', '.join(parts)})" if self.label else ", ".join(parts)
+
+
+def arrange(
+    runs: Sequence[StoredRun], group_by: Sequence[str], panels: Sequence[str]
+) -> dict[str, list[Group]]:
+    """The groups in each panel, by its title. Runs with other settings are never pooled."""
+    by_panel, names = (
+        [_known(name, runs, source) for name in given]
+        for source, given in (("--panels", panels), ("--group-by", group_by))
+    )
+    settings = dict.fromkeys([*_LEADING, *(name for run in runs for name in run.config)])
+    for name in (name for name in settings if name not in _INCIDENTAL):
+        if len(_split(runs, [*by_panel, *names, name])) > len(_split(runs, [*by_panel, *names])):
+            names.append(name)
+            if group_by:
+                say(f"Also grouping by {flag(name)}, in which the runs differ.")
+    return {
+        title: [Group(label, _distinct(seeds)) for label, seeds in _split(members, names).items()]
+        for title, members in _split(runs, by_panel).items()
+    }
+
+
+def _known(name: str, runs: Sequence[StoredRun], source: str) -> str:
+    key = name.replace("-", "_")
+    if all(_value(run, key) is None and key not in run.config for run in runs):
+        raise BadInputError(f"{source} {name}: no run has such a flag or env keyword")
+    return key
+
+
+def _value(run: StoredRun, name: str) -> object:
+    """A flag, or else an env keyword. An env flag that was left at None is its keyword's value."""
+    keywords = run.config.get("env_keywords")
+    keywords = keywords if isinstance(keywords, dict) else {}
+    value = run.config.get(name)
+    return keywords.get(ENV_FLAGS.get(name, name)) if value is None else value
+
+
+def _split(runs: Sequence[StoredRun], names: Sequence[str]) -> dict[str, list[StoredRun]]:
+    def order(run: StoredRun) -> list[tuple[float, str]]:
+        values = (_value(run, name) for name in names)
+        return [(x, "") if isinstance(x, int | float) else (0, _text(x)) for x in values]
+
+    groups: dict[str, list[StoredRun]] = {}
+    for run in sorted(runs, key=order):
+        label = ", ".join(f"{flag(name)[2:]} = {_text(_value(run, name))}" for name in names)
+        groups.setdefault(label, []).append(run)
+    return groups
+
+
+def _text(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.12g}"
+    return value if isinstance(value, str) else json.dumps(value, sort_keys=True)
+
+
+def _distinct(runs: Sequence[StoredRun]) -> list[StoredRun]:
+    """A seed that was trained twice would narrow the band without adding evidence."""
+    kept: dict[int, StoredRun] = {}
+    for run in sorted(runs, key=lambda run: (run.args.seed, run.status == "interrupted")):
+        if (first := kept.setdefault(run.args.seed, run)) is not run:
+            say(f"Left out {run.folder.path}: it repeats {first.folder.path}.")
+    return list(kept.values())

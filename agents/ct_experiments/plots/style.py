@@ -1,0 +1,70 @@
+"""What the figures share: panels, bands, scales, and users' text that stays text."""
+
+import textwrap
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps, ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from ct_core import BadInputError
+from ct_experiments.intervals import Interval
+from custom_envs.checks import Array
+
+MAX_PANELS, MAX_GROUPS = 64, 40
+
+
+def panels(count: int, columns: int | None = None) -> tuple[Figure, list[Axes]]:
+    if count > MAX_PANELS:
+        raise BadInputError(f"{count} panels are above the limit of {MAX_PANELS}")
+    columns = columns or (2 if count == 4 else min(count, 3))
+    rows = -(-count // columns)
+    figure = Figure((max(4.6 * columns, 6), 3.5 * rows + 0.4), dpi=130, layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+
+
+def colours(labels: list[str]) -> dict[str, Any]:
+    """One for each label, the same in every panel."""
+    distinct = list(dict.fromkeys(labels))
+    if len(distinct) > MAX_GROUPS:
+        raise BadInputError(
+            f"{len(distinct)} groups are above the limit of {MAX_GROUPS}: move a flag to --panels"
+        )
+    if len(distinct) <= 10:
+        return {label: f"C{index}" for index, label in enumerate(distinct)}
+    return dict(zip(distinct, colormaps["turbo"](np.linspace(0, 1, len(distinct))), strict=True))
+
+
+def band(axes: Axes, x: Array, interval: Interval, colour: Any, label: str) -> None:
+    """What is not finite is left out."""
+    axes.plot(
+        x, interval.centre, color=colour, label=label, linewidth=1.4, marker="." * (len(x) == 1)
+    )
+    axes.fill_between(x, interval.low, interval.high, color=colour, alpha=0.22, linewidth=0)
+
+
+def cost_scale(axes: Axes) -> None:
+    """A logarithmic scale for negative values, with the best on top."""
+    tiny = np.finfo(np.float64).tiny
+    axes.set_yscale(
+        "function",
+        functions=(lambda y: -np.log(np.maximum(-y, tiny)), lambda z: -np.exp(-z)),
+    )
+    axes.autoscale_view()
+    low, high = axes.get_ylim()
+    subs = (1.0, 2.0, 5.0) if low / high < 1000 else (1.0,)
+    ticks = -np.asarray(ticker.LogLocator(subs=subs).tick_values(-high, -low))
+    axes.set_yticks(ticks[(ticks >= low) & (ticks <= high)])
+    axes.yaxis.set_major_formatter("{x:,g}")
+
+
+def finish(axes: Axes, title: str, legend: bool = True) -> None:
+    """Add the title and the legend, in which a $ is a dollar."""
+    axes.set_title(textwrap.fill(title, 55), parse_math=False, fontsize=10)
+    axes.grid(alpha=0.25)
+    for label in (axes.xaxis.label, axes.yaxis.label):
+        label.set_parse_math(False)
+    if legend:
+        for text in axes.legend(fontsize=8).get_texts():
+            text.set(parse_math=False, text=textwrap.fill(text.get_text(), 60))

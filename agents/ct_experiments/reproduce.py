@@ -1,0 +1,124 @@
+"""The command that regenerates the paper's figures, and the two that go beyond them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ct_core import process, report
+from ct_core.errors import as_bad_input
+from ct_experiments import output
+from ct_experiments.plots.groups import Group
+from ct_experiments.sweep.cell import Cell, load_agent, make_cells
+from ct_experiments.sweep.pool import available_cores, run_on_pool
+from custom_envs import checks
+
+AGENTS = {"ct_ac_linearized": "Algorithm 1", "ct_ac_martingale": "martingale"}
+MIRRORS = {"B = -1": {"B": -1}, "s0 = -1": {"x0_mean": -1}}
+Layout = dict[str, dict[str, Cell]]  # by panel, then by curve
+
+
+@dataclass
+class Reproduce:
+    """Regenerate the figures of docs/figures.md as PNG and CSV. Run again, it keeps its runs."""
+
+    out: Path = Path("runs/figures")
+    """the folder for the figures, their tables and their runs"""
+    quick: bool = False
+    """fewer seeds and narrower networks"""
+    workers: int | None = None
+    """processes; None means one per core"""
+
+    def run(self) -> bool:
+        """Whether every figure was drawn."""
+        with as_bad_input():
+            checks.integer("--workers", 1 if self.workers is None else self.workers, 1, 2**16)
+        output.require_extra("reproduce.py", "matplotlib", extra="render")
+        output.make_folder("--out", self.out / "runs")
+        from ct_experiments.plots import exploration, learning_curves
+
+        figure, table = exploration.draw()
+        output.save(self.out, {"exploration": table}, {"exploration": figure})
+        layouts = {"figure5": self._figure5(), "mirrored": self._mirrored()}
+        failures = self._compute([*_cells(layouts["figure5"])[::-1], *_cells(layouts["mirrored"])])
+        for name, layout in layouts.items():
+            if all(cell.state() == "done" for cell in _cells(layout)):
+                arranged = {
+                    title: [Group(label, cell.runs()) for label, cell in curves.items()]
+                    for title, curves in layout.items()
+                }
+                figure, table = learning_curves.draw(arranged)
+                output.save(self.out, {name: table}, {name: figure})
+        for failure in failures:
+            report.say(f"Failed: {failure}")
+        report.say(f"Saved in {self.out}")
+        return not failures
+
+    def _figure5(self) -> Layout:
+        flags = {"width": 1024, "num_seeds": 3} if self.quick else {"width": 4096, "num_seeds": 20}
+        label = f"Algorithm 1, width {flags['width']}"
+        return {
+            f"d = {d}": {label: self._cell("ct_ac_linearized", data_dim=d, **flags)}
+            for d in (1, 2, 8, 32)
+        }
+
+    def _mirrored(self) -> Layout:
+        flags = {"width": 1024, "num_seeds": 20, "episodes": 640}
+        if self.quick:
+            flags = {"width": 128, "num_seeds": 3, "episodes": 240}
+        return {
+            f"The paper's problem with {mirror}": {
+                label: self._cell(agent, env_kwargs=keywords, **flags)
+                for agent, label in AGENTS.items()
+            }
+            for mirror, keywords in MIRRORS.items()
+        }
+
+    def _cell(self, agent: str, **flags: Any) -> Cell:
+        combination = {"eval_episodes": 100, **flags}
+        return make_cells(load_agent(agent), [combination], self.out / "runs", list(flags))[0]
+
+    def _compute(self, cells: Sequence[Cell]) -> list[str]:
+        """Train the cells and draw the theory's figures, longest first. Returns the failures."""
+        due, failures = [cell for cell in cells if cell.state() != "done"], []
+        for cell in due:
+            cell.prepare()
+        jobs: list[Callable[[], None]] = [*due]
+        jobs[1:1] = [
+            functools.partial(draw, self.out, self.quick) for draw in (_errors, _theory_curve)
+        ]
+        with process.stop_requests() as stop, report.progress_bar(auto_refresh=True) as progress:
+            bar = progress.add_task("parts", total=len(jobs), note="")
+            for job, ending in run_on_pool(jobs, self.workers or available_cores(), stop):
+                if isinstance(job, Cell) and job.state() != "done":
+                    failures.append(f"{job.folder}: {job.error() or ending}")
+                elif ending:
+                    failures.append(f"a figure of the theory: {ending}")
+                progress.advance(bar)
+        if stop.is_set():
+            raise KeyboardInterrupt
+        return failures
+
+
+def _cells(layout: Layout) -> list[Cell]:
+    return [cell for curves in layout.values() for cell in curves.values()]
+
+
+def _errors(out: Path, quick: bool) -> None:
+    from ct_experiments.theory.findings import Plan
+    from ct_experiments.theory.one_step import error_against_width
+
+    plan = Plan(max_width=4096, num_seeds=4) if quick else Plan(num_seeds=16)
+    with process.thread_limit(1):
+        finding, _ = error_against_width(plan, ["untrained" if quick else "trained"])
+    output.save(out, finding.series, finding.figures)
+
+
+def _theory_curve(out: Path, quick: bool) -> None:
+    from ct_experiments.theory.curves import mean_curves
+    from ct_experiments.theory.findings import Plan
+
+    with process.thread_limit(1):
+        finding = mean_curves(Plan(max_width=256, curve_seeds=20) if quick else Plan())
+    output.save(out, finding.series, finding.figures)

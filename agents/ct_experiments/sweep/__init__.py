@@ -1,0 +1,1 @@
+"""A grid of runs, on a pool of processes or on Slurm. Start at `command.py`."""

@@ -1,0 +1,146 @@
+"""One cell of a sweep: a batch of seeds in a folder of its own, which says how far it has got."""
+
+import contextlib
+import hashlib
+import json
+import re
+import shutil
+import sys
+import traceback
+from dataclasses import dataclass, fields
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from filelock import FileLock
+
+import custom_envs
+from ct_core import BadInputError, CommonArgs, StorageError
+from ct_core.args import flag
+from ct_core.config import ADJUSTABLE
+from ct_core.errors import as_bad_input
+from ct_core.loading import import_agent
+from ct_core.run_folder import RunFolder, plain
+from ct_experiments.output import writing
+from ct_experiments.stored_runs import StoredRun
+
+# These say where and how a cell runs, and so may change when a sweep is run again.
+CIRCUMSTANCES = {*ADJUSTABLE} - {"episodes", "eval_episodes"}
+
+
+@dataclass(frozen=True)
+class Cell:
+    agent_file: Path
+    flags: dict[str, Any]
+    folder: Path
+
+    @property
+    def num_seeds(self) -> int:
+        return int(self.flags.get("num_seeds", 1))
+
+    def runs(self) -> list[StoredRun]:
+        """The seeds that have begun, in order."""
+        runs = [StoredRun.read(file.parent) for file in self.folder.glob("*/config.json")]
+        return sorted(runs, key=lambda run: run.args.seed)
+
+    def state(self) -> str:
+        """One of new, begun, damaged, and done: every seed has finished or diverged."""
+        try:
+            runs = self.runs()
+        except BadInputError:
+            return "damaged"
+        if sum(run.status != "interrupted" for run in runs) == self.num_seeds:
+            return "done"
+        return "begun" if runs else "new"
+
+    def error(self) -> str | None:
+        """Why the last attempt failed, if it got to say."""
+        file = self.folder / "error.txt"
+        return file.read_text(encoding="utf-8") if file.exists() else None
+
+    def prepare(self) -> None:
+        with writing(self.folder):
+            self.folder.mkdir(exist_ok=True)
+            (self.folder / "error.txt").unlink(missing_ok=True)
+
+    def __call__(self) -> None:
+        """Train or resume, with all output in log.txt. A failure goes to error.txt."""
+        with (
+            FileLock(self.folder / ".lock"),  # a worker of a killed sweep may still be stopping
+            (self.folder / "log.txt").open("a", buffering=1, encoding="utf-8") as log,
+            contextlib.redirect_stdout(log),
+            contextlib.redirect_stderr(log),
+        ):
+            try:
+                self._train()
+            except KeyboardInterrupt:
+                pass
+            except (Exception, SystemExit) as error:
+                traceback.print_exc()
+                foreseen = isinstance(error, BadInputError | StorageError)
+                text = str(error) if foreseen else f"{type(error).__name__}: {error}"
+                (self.folder / "error.txt").write_text(" ".join(text.split()), encoding="utf-8")
+
+    def _train(self) -> None:
+        agent = load_agent(self.agent_file)
+        args, runs = agent.Args(**self.flags, runs_dir=self.folder), self.runs()
+        if len(runs) == self.num_seeds:
+            circumstances = {name: getattr(args, name) for name in CIRCUMSTANCES}
+            agent.train(agent.Args(resume=[run.folder.path for run in runs], **circumstances))
+            return
+        # A kill while the folders were being made leaves some of them, with nothing learned yet.
+        folders = [RunFolder(path) for path in self.folder.glob("*__*__*") if path.is_dir()]
+        if any(folder.metrics.exists() and folder.metrics.stat().st_size for folder in folders):
+            raise BadInputError(
+                f"{self.folder} has a config.json for {len(runs)} of its {self.num_seeds} seeds: "
+                "restore the others, or remove the folder to train them all again"
+            )
+        for folder in folders:
+            shutil.rmtree(folder.path)
+        agent.train(args)
+
+    def check_stored_flags(self, args: CommonArgs) -> None:
+        """Refuse runs from before an edit to a default of the agent, which the name cannot show."""
+        skipped = {*CIRCUMSTANCES, "seed", "num_seeds", "runs_dir", "episodes", "init_from"}
+        for run in self.runs()[:1] if self.state() != "damaged" else []:
+            for name in {item.name for item in fields(args)} & run.config.keys() - skipped:
+                value = json.loads(json.dumps(getattr(args, name), default=plain))
+                if value not in (None, run.config[name]) and not run.config.get("init_from"):
+                    raise BadInputError(
+                        f"{self.folder} was trained with {flag(name)} {run.config[name]}, and the "
+                        f"agent's default is now {value}: remove it, or choose another --out"
+                    )
+
+
+def make_cells(
+    agent: ModuleType, combinations: list[dict[str, Any]], out: Path, axes: list[str]
+) -> list[Cell]:
+    """A folder's name shows the axes, and ends with a digest by which a changed grid finds it."""
+    file, defaults, cells = Path(str(agent.__file__)).resolve(), agent.Args(), []
+    existing = {path.name.rpartition("__")[2]: path for path in out.glob("*__*")}
+    for flags in combinations:
+        identity = {
+            name: value
+            for name, value in flags.items()
+            if value != getattr(defaults, name) and (name in axes or name not in CIRCUMSTANCES)
+        }
+        if (env_file := flags.get("env_file")) is not None:  # another plant is another cell
+            with as_bad_input(f"--env-file {env_file}"):
+                identity["env_file"] = [env_file, custom_envs.read_env_file(env_file)]
+        text = json.dumps([file.stem, identity], default=plain, sort_keys=True)
+        digest = hashlib.sha256(text.encode()).hexdigest()[:10]
+        words = "_".join(f"{name}-{flags[name]}" for name in axes) or "cell"
+        slug = re.sub(r"[^\w.+-]+", "-", words, flags=re.ASCII)[:80]
+        folder = existing.get(digest, out / f"{slug}__{digest}")
+        cells.append(Cell(file, {"threads": 1} | flags, folder))
+    return cells
+
+
+def load_agent(name_or_file: str | Path) -> ModuleType:
+    """An agent that can train. As when it is run itself, it may import the files beside it."""
+    if (folder := str(Path(name_or_file).resolve().parent)) not in sys.path:
+        sys.path.append(folder)
+    agent = import_agent(name_or_file)
+    if not hasattr(agent, "train"):
+        raise BadInputError(f"{name_or_file} does not define train")
+    return agent

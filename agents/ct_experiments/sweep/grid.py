@@ -1,0 +1,64 @@
+"""From an agent's flags, some with several values, to the flags of each cell."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from typing import Any, get_args, get_origin, get_type_hints
+
+from ct_core import BadInputError, CommonArgs, parse_flags
+from ct_core.args import flag
+from ct_core.errors import as_bad_input
+
+MAX_CELLS = 10_000
+Words = Mapping[str, list[str]]  # by field name: the values as typed
+
+
+def group_words(argv: Sequence[str]) -> dict[str, list[str]]:
+    """Each flag with the words that follow it."""
+    groups: dict[str, list[str]] = {}
+    for word in argv:
+        if word.startswith("--"):
+            name, equals, value = word[2:].partition("=")
+            if (name := name.replace("-", "_")) in groups:
+                raise BadInputError(f"{flag(name)} is given twice: list its values after one")
+            groups[name] = [value] if equals else []
+        elif groups:
+            groups[name].append(word)
+        else:
+            raise BadInputError(f"{word!r} follows no flag")
+    return groups
+
+
+def cells(args_class: type[CommonArgs], words: Words) -> tuple[list[str], list[dict[str, Any]]]:
+    """The names of the flags that vary, and all the given flags of each combination."""
+    for name in words.keys() & {"resume", "runs_dir"}:
+        raise BadInputError(
+            f"{flag(name)}: a sweep keeps its runs in --out, and resumes them itself"
+        )
+    values = dict(_parsed(args_class, name, typed) for name, typed in words.items())
+    if (count := math.prod(map(len, values.values()))) > MAX_CELLS:
+        raise BadInputError(f"the grid has {count:,} cells, above the limit of {MAX_CELLS:,}")
+    grid = [dict(zip(values, row, strict=True)) for row in itertools.product(*values.values())]
+    for flags in grid:
+        with as_bad_input():
+            args_class(**flags).validate()
+    return [name for name, options in values.items() if len(options) > 1], grid
+
+
+def _parsed(args_class: type[CommonArgs], name: str, typed: list[str]) -> tuple[str, list[Any]]:
+    """A flag's field and distinct values. The agent's parser reads them, and words any error."""
+    hint = get_type_hints(args_class).get(name)
+    if hint is bool and typed:
+        if unknown := {word.lower() for word in typed} - {"true", "false"}:
+            raise BadInputError(f"{flag(name)} takes True and False, got {unknown.pop()!r}")
+        return name, list(dict.fromkeys(word.lower() == "true" for word in typed))
+    takes_a_list = any(get_origin(kind) in (list, tuple) for kind in (hint, *get_args(hint)))
+    commands = [[f"{flag(name)}={word}"] for word in typed]
+    if takes_a_list or not typed:
+        commands = [[flag(name), *typed]]
+    parsed = [parse_flags(args_class, command) for command in commands]
+    if name not in (item.name for item in fields(args_class)):
+        name = name.removeprefix("no_")
+    values = [getattr(args, name) for args in parsed]
+    return name, [value for index, value in enumerate(values) if value not in values[:index]]

@@ -1,0 +1,65 @@
+"""Jobs on this machine, in processes that outlive neither a crash of another nor their parent."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
+from typing import TypeVar
+
+Job = TypeVar("Job", bound=Callable[[], object])
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def run_on_pool(
+    jobs: Sequence[Job], workers: int, stop: threading.Event
+) -> Iterator[tuple[Job, str | None]]:
+    """Yields each job as it ends, with the reason if its process died. `stop` interrupts them.
+
+    Each worker is an executor of its own, because one dead process breaks a whole executor.
+    """
+    waiting, idle = list(reversed(jobs)), [_worker() for _ in range(min(workers, len(jobs)))]
+    running: dict[Future[object], tuple[Job, ProcessPoolExecutor]] = {}
+    try:
+        while (waiting or running) and not stop.is_set():
+            while waiting and idle:
+                job, worker = waiting.pop(), idle.pop()
+                running[worker.submit(job)] = job, worker
+            for future in wait(running, timeout=0.2, return_when=FIRST_COMPLETED).done:
+                job, worker = running.pop(future)
+                died = isinstance(future.exception(), BrokenProcessPool)
+                idle.append(_worker() if died else worker)
+                if died and not stop.is_set():
+                    yield job, "its process died, as when the memory runs out"
+                elif not stop.is_set():
+                    future.result()
+                    yield job, None
+    finally:
+        for _, worker in running.values():
+            for process in worker._processes.values():
+                process.terminate()  # a run takes this as a request for a checkpoint
+        for worker in (*idle, *(worker for _, worker in running.values())):
+            worker.shutdown()
+
+
+def _worker() -> ProcessPoolExecutor:
+    # Not fork, which kills a child once Numba's threads have started.
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _obey_the_parent)
+
+
+def _obey_the_parent() -> None:
+    def stop_with_the_parent() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        parent.join()
+        while True:  # the first signal asks a run to stop; after the run, one ends the process
+            os.kill(os.getpid(), signal.SIGTERM)
+            threading.Event().wait(10)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent gets the same Ctrl-C
+    threading.Thread(target=stop_with_the_parent, daemon=True).start()
