@@ -10,6 +10,7 @@ from torch import Tensor
 from ct_core import kernels
 from ct_core.kernels import Floats
 from ct_core.network import INITIAL_FUNCTION, Network
+from ct_core.threads import over_seeds
 
 # (scale of the inputs, scale of the trained weights). The trained weights start at zero, where
 # they would hide an edit to their term; the large scales bring out a clamp.
@@ -28,7 +29,9 @@ class FusedLayer:
     def output(self, x: Tensor) -> Tensor:
         points, W, D, C, unrolled = self._operands(x)
         out = np.zeros((*points.shape[:2], C.shape[1]), np.float32)
-        kernels.output(points, W, D, C, unrolled, self._initial, out)
+        over_seeds(
+            kernels.output, W.size * points.shape[1], points, W, D, C, unrolled, self._initial, out
+        )
         return torch.from_numpy(out)
 
     def weight_derivative(self, x: Tensor, direction: Tensor) -> Tensor:
@@ -38,14 +41,36 @@ class FusedLayer:
                 f"the direction must have D's shape {self._shape}, got {direction.shape}"
             )
         out = np.zeros((*points.shape[:2], C.shape[1]), np.float32)
-        kernels.output(points, W, _floats(direction), C, unrolled, np.float32(0), out)
+        over_seeds(
+            kernels.output,
+            W.size * points.shape[1],
+            points,
+            W,
+            _floats(direction),
+            C,
+            unrolled,
+            np.float32(0),
+            out,
+        )
         return torch.from_numpy(out)
 
     def output_and_derivative(self, x: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
         points, W, D, C, unrolled = self._operands(x)
         along = _floats(direction.expand(1, W.shape[1]))
         out, rate = np.zeros((2, *points.shape[:2], C.shape[1]), np.float32)
-        kernels.output_and_derivative(points, along, W, D, C, unrolled, self._initial, out, rate)
+        over_seeds(
+            kernels.output_and_derivative,
+            W.size * points.shape[1],
+            points,
+            along,
+            W,
+            D,
+            C,
+            unrolled,
+            self._initial,
+            out,
+            rate,
+        )
         return torch.from_numpy(out), torch.from_numpy(rate)
 
     def weight_gradient(self, x: Tensor, coefficients: Tensor) -> Tensor:
@@ -54,7 +79,16 @@ class FusedLayer:
             C = C.sum(axis=1, keepdims=True)
         scaled = _floats(coefficients.expand(*points.shape[:2], C.shape[1])) * self._scale
         gradient = torch.zeros(W.shape, dtype=torch.float32, device="cpu")
-        kernels.weight_gradient(points, scaled, W, C, unrolled, gradient.numpy())
+        over_seeds(
+            kernels.weight_gradient,
+            W.size * points.shape[1],
+            points,
+            scaled,
+            W,
+            C,
+            unrolled,
+            gradient.numpy(),
+        )
         return gradient
 
     def _tensors(self) -> list[Any]:

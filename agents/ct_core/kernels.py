@@ -1,4 +1,4 @@
-"""Numba kernels for the linearized tanh layer, threaded across seeds:
+"""Numba kernels for the linearized tanh layer:
 
     f(x) = n^(-1/2) sum_k C_k [tanh(u_k) + v_k tanh'(u_k)],      u = x W,  v = x D
 
@@ -17,7 +17,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numpy as np
-from numba import njit, prange
+from numba import njit
 from numpy.typing import NDArray
 
 from ct_core.lanes import LANES, Lanes, load, prefetch, store, total, zeros
@@ -364,7 +364,7 @@ def _normalise(out: Floats, width: int) -> None:
             out[p, j] *= np.float32(1 / np.sqrt(width))
 
 
-@_compiled(parallel=True, cache=True)
+@_compiled(nogil=True, cache=True)
 def output(
     x: Floats, W: Floats, D: Floats, C: Floats, unrolled: Unrolled, initial: np.float32, out: Floats
 ) -> None:
@@ -372,14 +372,14 @@ def output(
 
     `initial` weighs the term without D: 1 gives f, and 0 its derivative in the weights along D.
     """
-    for s in prange(len(x)):
+    for s in range(len(x)):
         _output(x[s], W[s], D[s], C[s], unrolled, initial, out[s])
         if W.shape[2] % LANES:
             _output(x[s], _rest(W[s]), _rest(D[s]), _rest(C[s]), unrolled, initial, out[s])
         _normalise(out[s], W.shape[2])
 
 
-@_compiled(parallel=True, cache=True)
+@_compiled(nogil=True, cache=True)
 def output_and_derivative(
     x: Floats,
     direction: Floats,
@@ -392,7 +392,7 @@ def output_and_derivative(
     rate: Floats,
 ) -> None:
     """`output`, and in the same pass df/dx along the (1, inputs) `direction`, into `rate`."""
-    for s in prange(len(x)):
+    for s in range(len(x)):
         _derivative(x[s], direction, W[s], D[s], C[s], unrolled, initial, out[s], rate[s])
         if W.shape[2] % LANES:
             Ws, Ds, Cs = _rest(W[s]), _rest(D[s]), _rest(C[s])
@@ -401,12 +401,12 @@ def output_and_derivative(
         _normalise(rate[s], W.shape[2])
 
 
-@_compiled(parallel=True, cache=True)
+@_compiled(nogil=True, cache=True)
 def weight_gradient(
     x: Floats, coefficients: Floats, W: Floats, C: Floats, unrolled: Unrolled, out: Floats
 ) -> None:
     """Write the gradient in D of n^(1/2) sum(coefficients * f(x)) into `out`, zeros like D."""
-    for s in prange(len(x)):
+    for s in range(len(x)):
         _weight_gradient(x[s], coefficients[s], W[s], C[s], unrolled, out[s])
         if W.shape[2] % LANES:
             rest = _rest(out[s])

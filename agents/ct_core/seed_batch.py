@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numba
 import torch
 
 from ct_core import checkpoint, fused
@@ -52,7 +51,7 @@ class SeedBatch:
         _check_size(args, problem)
         self._agent, self._args, self._problem, self._classes = agent, args, problem, classes
         self._initialise = initialise
-        self._threads = numba.get_num_threads()
+        self._threads = torch.get_num_threads()
         self._device = torch.device("cuda" if args.cuda else "cpu")
         self._groups: dict[int, Group] = {}
         # One seed on the CPU and the torch backend: checkpoints go in and out through these.
@@ -73,8 +72,6 @@ class SeedBatch:
             if key in self._groups:
                 self._groups[key].envs.close()
             self._groups[key] = group
-        # Seeds are all that the kernels share out, and an idle thread would spin.
-        numba.set_num_threads(min(self._threads, len(members)))
         self.current = group
         return group
 

@@ -1,15 +1,14 @@
 """The tables of docs/ct_ac_martingale.md. The first row of each is its header."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ct_ac_martingale import Args
 from ct_core.problem import make_problem
 from ct_experiments import race
 from ct_experiments.measurement import in_fresh_process, measure
+from ct_experiments.output import Rows
 from ct_experiments.targets import TARGETS
-
-Rows = Iterator[Sequence[str]]
 
 RACES = ("paper", "d=8", "d=32", "dt=0.002")
 

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import multiprocessing
+import os
 import resource
 import sys
 import tempfile
@@ -35,6 +36,10 @@ def measure(args: AgentArgs, *, baseline: bool = False) -> Measurement:
     return in_fresh_process(_measure_here, args, baseline)
 
 
+def measure_jax(args: ct_ac_linearized.Args, *, vmap: bool) -> Measurement:
+    return in_fresh_process(_measure_jax_here, args, vmap)
+
+
 def in_fresh_process(function: Callable[..., T], *arguments: Any) -> T:
     """Peak memory cannot be reset, and the caller's threads would count as CPU time."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -64,9 +69,22 @@ def _measure_here(args: AgentArgs, baseline: bool) -> Measurement:
             summaries = [result.summary for result in agent.train(replace(args, runs_dir=folder))]
             seconds = max(summary["train_seconds"] for summary in summaries)
             episodes = sum(summary["episodes"] for summary in summaries)
+    return Measurement(1000 * seconds / episodes, _peak_megabytes(), summaries)
+
+
+def _measure_jax_here(args: ct_ac_linearized.Args, vmap: bool) -> Measurement:
+    # XLA sizes its thread pool by the cores that it may use, and leaves AVX-512 off unless asked.
+    if args.threads and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.threads])
+    os.environ["XLA_FLAGS"] = "--xla_cpu_prefer_vector_width=512"
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    from ct_experiments.jax_peer import JaxPeer
+
+    with without_a_trace() as folder:
+        seconds = JaxPeer(args, vmap).time_training(folder)
+    return Measurement(1000 * seconds / (args.updates * args.num_seeds), _peak_megabytes(), [])
+
+
+def _peak_megabytes() -> float:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return Measurement(
-        1000 * seconds / episodes,
-        peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024),
-        summaries,
-    )
+    return peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024)

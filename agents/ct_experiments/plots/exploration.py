@@ -28,10 +28,8 @@ def draw() -> tuple[Figure, list[Sequence[object]]]:
         axes.plot(times, 1 + 0.1 * times, "k--", linewidth=1, label="without exploration")
         variation = (np.diff(paths, axis=0) ** 2).sum(axis=0).mean()
         axes.set(xlabel="time", ylabel="state")
+        axes.plot([], [], " ", label=f"mean quadratic variation: {variation:.2g}")
         style.finish(axes, title)
-        axes.text(
-            0.98, 0.03, f"quadratic variation {variation:.2g}", ha="right", transform=axes.transAxes
-        )
         rows += [(scheme, path, times[k], paths[k, path]) for path, k in np.ndindex(paths.T.shape)]
     for axes in panels:
         axes.set_ylim(panels[-1].get_ylim())

@@ -40,7 +40,9 @@ def curve(group: Group, x_column: str, metric: str) -> Curve:
     for row, run in zip(values, group.runs, strict=True):
         known = run.metrics.get(metric, np.empty(0))[:length]
         row[: len(known)] = sign * known
-    starts = np.unique(np.linspace(0, length, POINTS, endpoint=False).astype(int))
+    starts = np.arange(length)
+    if length > POINTS:  # the runs lengthen, as learning is quickest at first
+        starts = np.unique((length * (np.arange(POINTS) / POINTS) ** 2).astype(int))
     sizes = np.diff(starts, append=length)
     x, values = (np.add.reduceat(a, starts, axis=-1) / sizes for a in (longest[:length], values))
     centre, *ends = (sign * a for a in interquartile_mean(values))

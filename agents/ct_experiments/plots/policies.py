@@ -67,6 +67,7 @@ def draw(
         ("panel", "group", "function", "state", "learned", "95% low", "95% high", "optimal")
     ]
     oracles: dict[str, Oracle | None] = {}
+    dimension = 1
     for index, (title, groups) in enumerate(arranged.items()):
         pair, problems = panels[2 * index : 2 * index + 2], set(map(_problem_key, groups))
         drawn = set()
@@ -77,7 +78,7 @@ def draw(
                 pair[0].plot([], [], color=colour, label=group.caption())
                 continue
             states, learned, optimal = _curves(group, folders, line, agent_file, oracles)
-            x = states[:, line.coordinate]
+            x, dimension = states[:, line.coordinate], max(dimension, states.shape[1])
             for axes, name, curves, best in zip(
                 pair, ("action", "value"), learned, optimal, strict=True
             ):
@@ -97,8 +98,9 @@ def draw(
         for axes, name in zip(pair, (f"action {line.component}, clipped", "value"), strict=True):
             axes.set(xlabel=f"state {line.coordinate}", ylabel=name)
             style.finish(axes, title, legend=axes is pair[0])
+    others = ", with the other coordinates at 0" * (dimension > 1)
     figure.suptitle(
-        f"At t = {line.time:g}, other coordinates 0. Interquartile mean, with a 95% bootstrap band",
+        f"At t = {line.time:g}{others}. Interquartile mean, with a 95% bootstrap band",
         fontsize=9,
         color="0.3",
     )

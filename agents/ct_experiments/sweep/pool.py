@@ -48,7 +48,7 @@ def run_on_pool(
 
 
 def _worker() -> ProcessPoolExecutor:
-    # Not fork, which kills a child once Numba's threads have started.
+    # Not fork, which can kill a child once torch's or Numba's threads have started.
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _obey_the_parent)
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import ct_ac_linearized
 import ct_ac_martingale
 from ct_ac_linearized import Actor, Args
-from ct_core import Sizes, kernels, lanes
+from ct_core import Sizes, kernels, lanes, threads
 from ct_core.fused import FusedLayer, difference_from_kernels
 from ct_core.process import thread_limit
 
@@ -65,7 +65,8 @@ def test_the_kernels_match_autograd_in_float64(agent, shape, width, points, seed
         torch.testing.assert_close(result.double(), expected, rtol=0, atol=tolerance)
 
 
-def test_a_seeds_result_depends_on_neither_its_neighbours_nor_the_threads():
+def test_a_seeds_result_depends_on_neither_its_neighbours_nor_the_threads(monkeypatch):
+    monkeypatch.setattr(threads, "MIN_WORK", 1)
     batch, alone = (Actor(Args(width=777), Sizes(2, 2), seeds) for seeds in ([4, 5, 6], [6]))
     x = torch.randn(3, 9, 2)
     with thread_limit(2):
