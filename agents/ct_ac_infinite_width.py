@@ -11,7 +11,7 @@ quadrature with nodes omega_j and weights p_j. With c_j = sqrt(p_j / 3) and z_j 
     f(x) = sum_j c_j [z_j tanh(omega_j.x) + (theta_j.x) tanh'(omega_j.x)]
 
 and a gradient step on theta is that kernel step. The update is that of ct_ac_linearized.py, with
-its failures. docs/theory.md shows how fast finite networks approach this limit.
+its failures. docs/ct_ac_infinite_width.md shows how fast networks approach this limit.
 """
 
 import math

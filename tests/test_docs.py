@@ -1,5 +1,6 @@
 """The docs' Python examples run, and their links and flags exist."""
 
+import math
 import re
 import sys
 from dataclasses import fields
@@ -8,9 +9,16 @@ from pathlib import Path
 import gymnasium as gym
 import pytest
 
+import ct_ac_infinite_width
 import ct_ac_linearized
 import ct_ac_martingale
+from ct_core.loading import import_agent
 from ct_experiments.benchmark import Benchmark
+from ct_experiments.evaluate import Evaluate
+from ct_experiments.plots.command import Plot
+from ct_experiments.reproduce import Reproduce
+from ct_experiments.sweep.command import Sweep
+from ct_experiments.theory.check import CheckTheory
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -42,6 +50,33 @@ def test_the_examples_print_what_they_say(run_examples, page, printed):
     assert printed in run_examples(page, {})
 
 
+def test_the_examples_of_the_theory(run_examples):
+    run_examples("theory.md", names := {})
+    assert names["K"].shape == (2, 1)
+    assert (names["path"].state[1:] < 0).all()  # Algorithm 1 lowers the action
+    assert names["sensitivity"].mean() == pytest.approx(-0.5 * math.exp(-0.4), abs=0.02)
+
+
+def test_the_table_of_the_papers_results_names_tests_that_exist():
+    tests = "".join(file.read_text() for file in ROOT.glob("tests/**/*.py"))
+    named = re.findall(r"`(test_\w+)`", (ROOT / "docs/theory.md").read_text())
+    assert len(named) > 10
+    assert [name for name in named if f"def {name}(" not in tests] == []
+
+
+def test_the_edits_to_a_copied_agent_apply_and_take_effect(tmp_path, agent_file, command, read_metrics):
+    source, page = agent_file.read_text(), (ROOT / "docs/your_agent.md").read_text()
+    for diff in re.findall(r"```diff\n(.*?)```", page, re.S):
+        old, new = ("".join(line[1:] for line in diff.splitlines(True) if line[0] != x) for x in "+-")
+        assert source.count(old) == 1
+        source = source.replace(old, new)
+    (tmp_path / "clipped.py").write_text(source)
+    flags = ("--td-clip", 2, "--width", 32, "--episodes", 2, "--eval-episodes", 2)
+    assert command(*flags, agent=import_agent(tmp_path / "clipped.py"))[0] == 0
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert [(row["td_error"], row["clipped"]) for row in read_metrics(folder)] == [(2, 1)] * 2
+
+
 def test_the_example_of_an_env(run_examples):
     run_examples("environments.md", names := {})
     assert (names["reward"], names["envs"].num_envs) == (-500 * 2 * 0.02, 1024)
@@ -61,6 +96,7 @@ def test_links_and_flags_exist(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
-    commands = ct_ac_linearized.Args, ct_ac_martingale.Args, Benchmark
+    commands = [ct_ac_linearized.Args, ct_ac_martingale.Args, ct_ac_infinite_width.Args]
+    commands += [Benchmark, CheckTheory, Evaluate, Plot, Reproduce, Sweep]
     known = {field.name.replace("_", "-") for cls in commands for field in fields(cls)}
-    assert set(re.findall(r"(?<![\w-])--([a-z][\w-]*)", text)) <= known | {"help", "logdir"}
+    assert set(re.findall(r"(?<![\w-])--([a-z][\w-]*)", text)) <= known | {"help", "logdir", "td-clip"}

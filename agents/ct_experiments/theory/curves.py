@@ -68,11 +68,11 @@ def coupled(plan: Plan) -> Finding:
     for index, colour in ((0, "C1"), (-1, "C0")):
         real, predicted = pairs[index]
         left.plot(
-            times, -real[0], colour, linewidth=2.5, alpha=0.5, label=f"n = {plan.widths[index]}"
+            times, real[0], colour, linewidth=2.5, alpha=0.5, label=f"n = {plan.widths[index]}"
         )
-        left.plot(times, -predicted[0], "k", linewidth=0.6, label="limit" if index else None)
-    left.set(title="One seed: same start and noise", xlabel="gradient time", ylabel="cost, -J")
-    left.set_yscale("log")
+        left.plot(times, predicted[0], "k", linewidth=0.6, label="limit" if index else None)
+    left.set(title="One seed: same start and noise", xlabel="gradient time", ylabel="return J")
+    style.cost_scale(left)
     for axes in (left, right):
         axes.legend(fontsize=8)
     return finding

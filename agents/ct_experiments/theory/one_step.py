@@ -93,6 +93,7 @@ def error_against_width(plan: Plan, stages: list[str]) -> tuple[Finding, dict[st
             finding.between(f"{case}: slopes", [rate.slope for rate in rates], -0.65, -0.35)
             last = max(rate.typical[-1] for rate in rates)
             finding.at_most(f"{case}: last errors", last, plan.bound(0.02))
+    panels[0, 0].set_ylim(bottom=panels[0, 0].get_ylim()[0] / 10)  # room for the legends
     panels[0, 0].figure.suptitle("The corrected law (solid) and the printed one (dotted)")
     return finding, widest
 

@@ -1,11 +1,12 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 from ct_ac_linearized import Args
 from ct_core.seeding import episode_seed
-from ct_experiments import benchmark, measurement
+from ct_experiments import benchmark, floor, linearized_suites, measurement
 from ct_experiments.baseline import Baseline
 
 
@@ -24,6 +25,35 @@ def test_the_baseline_does_the_agents_work(train, read_metrics, read_weights, tm
     for role, network in networks.items():
         expected = weights[f"{role}.displacement"][0].T
         torch.testing.assert_close(network.displacement.weight.data, expected, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("d", [1, 5])
+def test_the_jax_peer_does_the_agents_work(train, small_args, read_metrics, read_weights, d):
+    import jax
+
+    from ct_experiments.jax_peer import JaxPeer
+
+    folder, peer = train(data_dim=d, episodes=6)[0].folder, JaxPeer(small_args(data_dim=d))
+    frozen, displacements = jax.tree.map(lambda x: x[0], (peer.frozen, peer.displacements))
+    episode = jax.jit(peer.episode)
+    for update, row in enumerate(read_metrics(folder)):
+        normals = np.random.default_rng(episode_seed(1, update, 0)).standard_normal(d + 100 * d)
+        displacements, metrics = episode(frozen, displacements, normals[d:].reshape(50, -1))
+        assert metrics.tolist() == pytest.approx(list(row.values())[3:], rel=1e-4)
+    for role, displacement in zip(("actor", "critic"), displacements, strict=True):
+        expected = read_weights(folder)[f"{role}.displacement"][0].numpy()
+        assert np.asarray(displacement) == pytest.approx(expected, rel=1e-3, abs=1e-4)
+
+
+def test_the_jax_peers_timed_loop_learns_the_agents_curve(train, small_args, read_metrics, tmp_path):
+    from ct_experiments.jax_peer import JaxPeer
+
+    flags = {"num_seeds": 2, "episodes": 60, "dt": 0.05}
+    JaxPeer(small_args(**flags)).time_training(tmp_path)
+    for seed, result in enumerate(train(**flags)):
+        returns = np.loadtxt(tmp_path / f"{seed}/metrics.csv", delimiter=",")[:, 0]
+        expected = [row["discounted_return"] for row in read_metrics(result.folder)]
+        assert returns[20:].mean() == pytest.approx(np.mean(expected[20:]), rel=0.05)  # other noise
 
 
 def test_a_measurement_reports_its_own_process():
@@ -52,17 +82,26 @@ def test_the_agent_suites_print_what_they_measured(monkeypatch, capsys):
     def measure_in_this_process(args, baseline=False):
         return measurement._measure_here(replace(args, episodes=1, eval_episodes=2), baseline)
 
-    monkeypatch.setattr(benchmark, "measure", measure_in_this_process)
+    monkeypatch.setattr(linearized_suites, "measure", measure_in_this_process)
+    monkeypatch.setattr(linearized_suites, "in_fresh_process", lambda _: floor.Rates(1e6, 1e4))
+    jax_times = {(1, True): 700.0, (2, True): 400.0, (1, False): 500.0}
+    monkeypatch.setattr(
+        linearized_suites,
+        "measure_jax",
+        lambda args, vmap: measurement.Measurement(jax_times[args.threads, vmap], 1.0, []),
+    )
     threads = torch.get_num_threads()
-    suites = ("speed", "scaling", "figure5", "limits")
+    suites = ("speed", "scaling", "infinite", "figure5", "limits")
     benchmark.Benchmark(suites, width=4, num_seeds=2, repeats=1).run()
     torch.set_num_threads(threads)
 
     rows = table_rows(capsys.readouterr().out)
     baseline, *others = (row for row in rows if row[0] == "1")
-    assert [row[1] for row in others] == ["fused", "fused", "fused", "torch"]
+    assert [row[1] for row in others[:5]] == ["fused", "fused", "fused", "torch", "JAX, vmap"]
+    assert float(others[-1][4]) == 50 * 4 * (2 + 21 / 100)  # the floor: 2 tanh, 21 multiply-adds
     for row in others:
         assert float(row[5]) == pytest.approx(float(baseline[4]) / float(row[4]), 0.02, 0.06)
+        assert float(row[6]) == pytest.approx(jax_times[int(row[3]), True] / float(row[4]), 0.02)
     by_name = {row[0]: row for row in rows}
     assert {"10 x width", "10 x seeds", "10 x steps", "B = -1"} < by_name.keys()
     assert float(by_name["d = 8"][3]) == pytest.approx(8 * -13.93, rel=1e-3)

@@ -1,0 +1,255 @@
+import csv
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from ct_core import BadInputError
+from ct_experiments.sweep import command
+from ct_experiments.sweep.command import Sweep
+
+SMALL = ("--width", 32, "--dt", 0.1, "--episodes", 4, "--eval-episodes", 4, "--num-seeds", 2)
+
+# Appended to a copy of the agent. A cell with --beta 0.5 waits for the file `go` in its third update,
+# and one with --beta 0.7 crashes.
+OBSTACLES = """
+def td_error(critic, episode, args, original=td_error, calls=[]):
+    import os, time
+    calls.append(args)
+    if args.beta == 0.7:
+        os._exit(9)
+    if args.beta == 0.5 and sum(call is args for call in calls) == 3:
+        Path(f"waiting-{os.getpid()}").touch()
+        while not Path("go").exists():
+            time.sleep(0.02)
+    return original(critic, episode, args)
+"""
+
+
+def sweep(*words):
+    return Sweep.from_command_line([str(word) for word in words])
+
+
+def read(file):
+    with file.open() as stream:
+        return list(csv.DictReader(stream))
+
+
+def wait_for(condition, process=None):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        assert process is None or process.poll() is None
+        time.sleep(0.05)
+
+
+@pytest.fixture(autouse=True)
+def work(tmp_path, monkeypatch, agent_file):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "mine.py").write_text(agent_file.read_text() + OBSTACLES)
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Runs the cells here, which saves starting workers. Returns those that it ran."""
+    ran = []
+
+    def run(cells, workers, stop):
+        ran.extend(cells)
+        return ((cell, cell()) for cell in cells)
+
+    monkeypatch.setattr(command, "run_on_pool", run)
+    return ran
+
+
+@pytest.fixture
+def start(root):
+    """Starts the script in a process group of its own, which does not outlive the test."""
+    started = []
+
+    def start(*words):
+        arguments = [sys.executable, root / "scripts/sweep.py", *map(str, words)]
+        started.append(subprocess.Popen(arguments, start_new_session=True, stdout=subprocess.DEVNULL))
+        return started[-1]
+
+    yield start
+    for process in started:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def test_the_table_is_that_of_the_agents_own_runs(in_process, train, tmp_path, capsys):
+    name = "=1+1 [b]"
+    assert sweep(*SMALL, "--data-dim", 1, 2, "--exp-name", name, "a$b$", "x; y").run()
+    rows = read(tmp_path / "runs/sweep/cells.csv")
+    assert [(row["data-dim"], row["exp-name"]) for row in rows[2:4]] == [("1", "x; y"), ("2", f"'{name}")]
+    assert name in capsys.readouterr().out
+    results = train(width=32, dt=0.1, episodes=4, eval_episodes=4, num_seeds=2, data_dim=2)
+    returns = [result.summary["return"] for result in results]
+    figures = [float(rows[-1][key]) for key in ("return", "95% low", "95% high")]
+    assert figures == pytest.approx([sum(returns) / 2, min(returns), max(returns)], rel=1e-12)
+    assert [float(row["return"]) for row in read(tmp_path / "runs/sweep/seeds.csv")[-2:]] == returns
+
+
+def test_a_failed_cell_and_a_diverged_one_stop_no_other(in_process, tmp_path, capsys):
+    assert not sweep(*SMALL, "--horizon", 0.01, 1, "--alpha-actor", 1e38, 0.5).run()
+    rows = read(tmp_path / "runs/sweep/cells.csv")
+    assert [(row["status"], row["finished"], row["diverged"]) for row in rows] == [
+        *[("failed", "0", "0")] * 2,
+        ("done", "0", "2"),
+        ("done", "2", "0"),
+    ]
+    assert "shorter than one step" in capsys.readouterr().out
+
+
+def test_a_grid_that_grows_keeps_its_finished_cells(in_process, tmp_path, capsys):
+    sweep(*SMALL, "--data-dim", 2).run()
+    (first,) = in_process
+    # A later release must find this folder again.
+    assert first.folder.name == "cell__DIGEST"
+    grown = (*SMALL, "--data-dim=2", "--beta", 0.1, 0.2, 0.20, "--checkpoint-seconds", 5)
+    before = sorted(tmp_path.rglob("*"))
+    capsys.readouterr()
+    sweep(*grown, "--dry-run").run()
+    listed = [line.split("|")[3].strip() for line in capsys.readouterr().out.splitlines() if "__" in line]
+    assert (listed, sorted(tmp_path.rglob("*"))) == (["done", "new"], before)
+    sweep(*grown).run()
+    assert [cell.flags["beta"] for cell in in_process[1:]] == [0.2]
+
+
+def test_an_edited_plant_is_another_cell_and_an_edited_default_is_refused(in_process, tmp_path):
+    flags = (*SMALL, "--agent", "mine.py", "--env-file", "plant.json")
+    for drift in (1, 2):
+        (tmp_path / "plant.json").write_text(json.dumps({"A": drift}))
+        sweep(*flags).run()
+    assert len({cell.folder for cell in in_process}) == 2
+    agent = tmp_path / "mine.py"
+    agent.write_text(agent.read_text().replace('= "partial"', '= "path"'))
+    with pytest.raises(BadInputError, match="was trained with --time-derivative partial"):
+        sweep(*flags).run()
+
+
+def test_half_made_folders_are_made_again_but_no_learning_is_deleted(in_process, tmp_path, capsys):
+    sweep(*SMALL).run()
+    table = read(tmp_path / "runs/sweep/cells.csv")
+    first, second = (run.folder for run in in_process[0].runs())
+    second.config.unlink()
+    assert not sweep(*SMALL).run()
+    assert "has a config.json for 1 of its 2 seeds" in capsys.readouterr().out
+    assert second.checkpoint.exists()
+
+    for folder in (first, second):  # as after a kill while they were being made
+        for file in (folder.metrics, folder.checkpoint, folder.summary):
+            file.unlink()
+    assert sweep(*SMALL).run()
+    assert read(tmp_path / "runs/sweep/cells.csv") == table
+
+    damaged = in_process[0].runs()[0].folder.summary
+    damaged.write_text('{"format_ver')
+    assert not sweep(*SMALL).run()
+    assert f"cannot read {damaged}" in capsys.readouterr().out
+
+
+def test_every_kind_of_flag_can_be_an_axis():
+    words = ["--env-kwargs", '{"B": -1}', "{}", "--capture-video", "true", "False", "--no-track"]
+    axes, cells = sweep("--agent", "ct_ac_martingale", *words, "--", "--batch-size", 4).plan()
+    assert axes == ["env_kwargs", "capture_video"]
+    assert len({cell.folder for cell in cells}) == 4
+    expected = {"env_kwargs": {"B": -1}, "capture_video": False, "track": False, "batch_size": 4}
+    assert cells[1].flags == expected | {"threads": 1}
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--widht", 1, 2], "did you mean --width"),
+        (["--width", 64, 0], "--width must be"),
+        (["--width", "wide"], "--width"),
+        (["--width", 1, "--width", 2], "given twice"),
+        (["64"], "follows no flag"),
+        (["--track", "maybe"], "True and False"),
+        (["--resume", "runs"], "resumes them itself"),
+        (["--agent", "missing.py"], "missing.py"),
+        (["--workers", 0], "--workers"),
+        ([w for f in "seed width episodes num-seeds threads".split() for w in (f"--{f}", *range(1, 8))], "limit"),
+        (["--slurm", "--partition", "a\nrm x"], "--partition"),
+        (["--slurm", "--memory", "lots"], "--memory"),
+        (["--slurm", "--out", "100%j"], "--out"),
+        (["--out", "/dev/null/x"], "--out"),
+    ],
+)
+def test_bad_input_is_named_before_anything_is_written(words, cause, tmp_path):
+    with pytest.raises(BadInputError, match=cause):
+        sweep(*words).run()
+    assert not list(tmp_path.rglob("runs"))
+
+
+def test_on_the_pool_a_killed_sweep_ends_with_the_same_table(start, tmp_path, request):
+    flags = (*SMALL, "--agent", "mine.py", "--checkpoint-seconds", 0, "--workers", 1)
+    flags += ("--beta", 0.1, 0.5, 0.7, "--data-dim", 1, 2, "--seed", 1, 5)
+    process = start(*flags)
+    wait_for(lambda: list(tmp_path.glob("waiting-*")), process)
+    with pytest.raises(BadInputError, match="another sweep is using it"):
+        sweep(*flags).run()
+    os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+    assert [cell.state() for cell in sweep(*flags).plan()[1]] == ["done"] * 4 + ["begun"] + ["new"] * 7
+
+    (tmp_path / "go").touch()
+    agent = tmp_path / "mine.py"
+    agent.write_text(agent.read_text().replace("== 0.7", "== 0.7 and (args.seed, args.data_dim) == (5, 1)"))
+    assert not sweep(*flags).run()
+    statuses = [row["status"] for row in read(tmp_path / "runs/sweep/cells.csv")]
+    assert statuses == ["done"] * 9 + ["failed"] + ["done"] * 2  # the last two after the crash
+
+    request.getfixturevalue("in_process")
+    agent.write_text(agent.read_text().replace("os._exit(9)", "pass"))
+    assert sweep(*flags).run()
+    assert sweep(*flags, "--out", "alone").run()
+    assert read(tmp_path / "runs/sweep/cells.csv") == read(tmp_path / "alone/cells.csv")
+
+
+def slurm_answers():
+    probe = ["scontrol", "ping"]
+    configured = "SLURM_CONF" in os.environ and shutil.which("scontrol")
+    return configured and subprocess.run(probe, capture_output=True).returncode == 0
+
+
+@pytest.mark.skipif(not slurm_answers(), reason="needs the Slurm of .ci/start-slurm, in SLURM_CONF")
+def test_on_slurm_jobs_outlive_a_kill_and_a_cancelled_one_is_reported(
+    start, tmp_path, capsys, monkeypatch, request
+):
+    out = tmp_path / "x; touch y $(touch z)"
+    flags = (*SMALL, "--agent", "mine.py", "--beta", 0.5, 0.1, "--exp-name", "x; touch y")
+    on_slurm = (*flags, "--out", out, "--slurm", "--partition", "test", "--time", 5, "--memory", "1G")
+    process = start(*on_slurm, "--workers", 1)
+    wait_for(lambda: list(tmp_path.glob("waiting-*")), process)
+    process.kill()
+    process.wait()
+
+    # The first job is under way, and the second is pending. Cancel that once they are taken up.
+    def cancel_and_go(text):
+        assert text == "Waiting for 2 jobs that an earlier command submitted."
+        pending = sweep(*on_slurm).plan()[1][1].folder / "slurm_job.txt"
+        subprocess.run(["scancel", pending.read_text()], check=True)
+        (tmp_path / "go").touch()
+
+    monkeypatch.setattr("ct_experiments.sweep.slurm.say", cancel_and_go)
+    assert not sweep(*on_slurm).run()
+    assert [row["status"] for row in read(out / "cells.csv")] == ["done", "failed"]
+    assert "is CANCELLED" in capsys.readouterr().out
+    (script,) = (out / "slurm").glob("*.sh")
+    assert {"#SBATCH --time=5", "#SBATCH --mem=1G", "#SBATCH --array=0-1%1"} < {*script.read_text().split("\n")}
+    assert not {"y", "z"} & {path.name for path in tmp_path.rglob("*")}
+
+    request.getfixturevalue("in_process")
+    assert sweep(*flags, "--out", out).run()
+    assert sweep(*flags, "--out", "alone").run()
+    assert read(out / "cells.csv") == read(tmp_path / "alone/cells.csv")
