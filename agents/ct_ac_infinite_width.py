@@ -156,13 +156,14 @@ class Episode(NamedTuple):
 
 
 def rollout(envs: ct_core.EnvBatch, actor: Actor) -> Episode:
-    """Lines 3 to 8 of Algorithm 1."""
-    states = []
-    state = envs.reset()  # (seeds, 1, d)
+    """Lines 3 to 8 of Algorithm 1. To act otherwise, write out the loop that `play` stands for:
+
+    state = envs.reset()
     for time in envs.times:
-        states.append(state)
         state = envs.advance(actor.output(actor.inputs(state, time)))
-    return Episode(torch.cat(states, 1), envs.rewards()[:, 0] / envs.dt, envs.times, envs.dt)
+    """
+    states = envs.play(actor)  # (seeds, 1, steps, d)
+    return Episode(states[:, 0], envs.rewards()[:, 0] / envs.dt, envs.times, envs.dt)
 
 
 def td_error(critic: Critic, episode: Episode, args: Args) -> Tensor:

@@ -4,8 +4,10 @@ It gives exactly what the vector env gives. But it draws all the noise at the st
 rewards and info only when asked, for many steps at once: a NumPy call costs more than its sums.
 """
 
+import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +15,19 @@ from numpy.typing import NDArray
 from custom_envs.checks import Array
 from custom_envs.coefficients import check_shapes
 from custom_envs.control_affine import DivergenceError, clipped, exploration_noise, next_states
+from custom_envs.lqr_d_env import LQRdEnv
 from custom_envs.paths import ALL, LARGEST_OBSERVATION, Paths
 from custom_envs.single_env import ControlAffineEnv
+
+
+class AffineSteps(NamedTuple):
+    """The episodes of a linear system, as s_{k+1} = s_k F + clip(a_k) G + offset_k for each row."""
+
+    start: Array  # (copies, d)
+    F: Array
+    G: Array
+    offsets: Array  # (copies, steps, d): what the noise adds
+    u_max: float
 
 
 class Lockstep:
@@ -55,6 +68,33 @@ class Lockstep:
         if not np.vdot(state, state) <= LARGEST_OBSERVATION**2:
             self._raise_first_fault()
         return state
+
+    @property
+    def is_linear(self) -> bool:
+        return type(self._system) is LQRdEnv  # a subclass may have other coefficients
+
+    @np.errstate(all="ignore")
+    def affine_steps(self) -> AffineSteps:
+        """The episodes just reset, if `is_linear`: read off the one step, at unit vectors and 0."""
+        system, d, m = self._system, self._system.state_dim, self._system.action_dim
+        noise = np.zeros_like(self._actions) if self._noise is None else self._noise
+        dw = self._dw.reshape(-1, d)
+        offsets = next_states(system, np.zeros_like(dw), noise.reshape(-1, m), dw)
+        by_copy = offsets.reshape(self._dw.shape).swapaxes(0, 1).copy()
+        return AffineSteps(self._state, *self._unit_responses, by_copy, system.u_max)
+
+    @functools.cached_property
+    def _unit_responses(self) -> list[Array]:
+        d, m = self._system.state_dim, self._system.action_dim
+        state, control = np.hsplit(np.eye(d + m), [d])
+        return np.vsplit(next_states(self._system, state, control, 0 * state), [d])
+
+    def adopt(self, states: Array, actions: NDArray[np.floating]) -> None:
+        """Take whole episodes, by copy, that were played through `affine_steps`."""
+        self._states[:], self._actions[:] = states.swapaxes(0, 1), actions.swapaxes(0, 1)
+        self._state, self._step = self._states[-1], self._system.steps
+        if not np.abs(states).max() <= LARGEST_OBSERVATION:
+            self._raise_first_fault()
 
     @np.errstate(all="ignore")
     def outcomes(self, first: int) -> tuple[Array, dict[str, Array]]:

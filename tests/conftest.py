@@ -1,5 +1,6 @@
 import csv
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ from hypothesis import settings
 # Before torch and NumPy load: a worker's further threads would take the other worker's core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-import custom_envs  # noqa: F401  (registers the envs)
+import custom_envs
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -31,6 +32,29 @@ def root():
 @pytest.fixture(scope="session")
 def agent_file():
     return ROOT / "agents" / "ct_ac_linearized.py"
+
+
+@pytest.fixture(scope="session")
+def shared_oracle():
+    """`optimal_control`, computed once for each built-in problem that several tests pose."""
+    known = {}
+
+    def optimal_control(env, beta=0.1):
+        spec = getattr(env, "spec", None)
+        if spec is None or spec.id not in custom_envs.BUILT_IN_SYSTEMS or spec.max_episode_steps:
+            return custom_envs.optimal_control(env, beta)
+        if (
+            key := pickle.dumps((spec.id, spec.kwargs, spec.additional_wrappers, beta))
+        ) not in known:
+            known[key] = custom_envs.optimal_control(env, beta)
+        return known[key]
+
+    return optimal_control
+
+
+@pytest.fixture(autouse=True)
+def runs_share_oracles(shared_oracle, monkeypatch):
+    monkeypatch.setattr("ct_core.scoring.optimal_control", shared_oracle)
 
 
 @pytest.fixture

@@ -64,10 +64,14 @@ def test_the_table_of_the_papers_results_names_tests_that_exist():
     assert [name for name in named if f"def {name}(" not in tests] == []
 
 
-def test_the_edits_to_a_copied_agent_apply_and_take_effect(tmp_path, agent_file, command, read_metrics):
+def test_the_edits_to_a_copied_agent_apply_and_take_effect(
+    tmp_path, agent_file, command, read_metrics
+):
     source, page = agent_file.read_text(), (ROOT / "docs/your_agent.md").read_text()
     for diff in re.findall(r"```diff\n(.*?)```", page, re.S):
-        old, new = ("".join(line[1:] for line in diff.splitlines(True) if line[0] != x) for x in "+-")
+        old, new = (
+            "".join(line[1:] for line in diff.splitlines(True) if line[0] != x) for x in "+-"
+        )
         assert source.count(old) == 1
         source = source.replace(old, new)
     (tmp_path / "clipped.py").write_text(source)
@@ -99,4 +103,8 @@ def test_links_and_flags_exist(page):
     commands = [ct_ac_linearized.Args, ct_ac_martingale.Args, ct_ac_infinite_width.Args]
     commands += [Benchmark, CheckTheory, Evaluate, Plot, Reproduce, Sweep]
     known = {field.name.replace("_", "-") for cls in commands for field in fields(cls)}
-    assert set(re.findall(r"(?<![\w-])--([a-z][\w-]*)", text)) <= known | {"help", "logdir", "td-clip"}
+    assert set(re.findall(r"(?<![\w-])--([a-z][\w-]*)", text)) <= known | {
+        "help",
+        "logdir",
+        "td-clip",
+    }

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ct_core.gym_lockstep import GymLockstep
+from ct_core.network import Network
 from ct_core.problem import Problem
 from ct_core.seeding import episode_seed
 from custom_envs.lockstep import Lockstep
@@ -19,8 +20,8 @@ from custom_envs.unwrapping import NotPlainError, plain_system
 class EnvBatch:
     """`copies` envs for each seed. An episode is `reset()`, then an `advance` for each of `times`.
 
-    Afterwards `rewards` and `info` hold all its steps. `step` is `advance` with that step's reward
-    and info at once, and is slower.
+    Afterwards `rewards` and `info` hold all its steps. `play` is that loop for an actor. `step` is
+    `advance` with that step's reward and info at once, and is slower.
 
     Attributes:
         dt: The time step.
@@ -40,6 +41,7 @@ class EnvBatch:
         self._bounds = self._tensor(space.low), self._tensor(space.high)
         self._times = np.arange(problem.steps) * problem.dt
         self.times = torch.tensor(self._times, dtype=torch.float32, device=device)
+        self._each_time = self.times.unbind()
         self._count, self._step = len(seeds) * copies, 0
         self._known: tuple[NDArray[np.float64], dict[str, Any]] | None = None
         self._envs: Lockstep | GymLockstep
@@ -78,6 +80,27 @@ class EnvBatch:
         self._step, self._known = self._step + 1, None
         return self._states(self._envs.advance(flat))
 
+    def play(self, actor: Network) -> Tensor:
+        """Reset, and `advance` by the actor's output to the end. Returns the states it met.
+
+        They are (seeds, copies, steps, d). With the fused backend, one copy, a linear env and an
+        actor that reads the state alone, the whole loop is one kernel: a step in Python costs more
+        than the layer does.
+        """
+        state, times, envs = self.reset(), self._each_time, self._envs
+        linear = isinstance(envs, Lockstep) and envs.is_linear and self._copies == 1
+        if linear and actor.fused is not None and self._reads_state_alone(actor, state, times):
+            assert isinstance(envs, Lockstep)
+            path, actions = actor.fused.closed_loop(state, envs.affine_steps())
+            envs.adopt(path, actions)
+            self._step = len(times)
+            return self._tensor(path[:, None, :-1])
+        states = []
+        for time in times:
+            states.append(state)
+            state = self.advance(actor.output(actor.inputs(state, time)))
+        return torch.stack(states, dim=2)
+
     def step(self, actions: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """The next states, (seeds, copies) rewards, and info: arrays with seeds x copies rows."""
         states = self.advance(actions)
@@ -106,6 +129,12 @@ class EnvBatch:
     def close(self) -> None:
         if isinstance(self._envs, GymLockstep):
             self._envs.close()
+
+    @staticmethod
+    def _reads_state_alone(actor: Network, state: Tensor, times: Sequence[Tensor]) -> bool:
+        """Whether the actor's input is the very tensor of the states, untouched, at every time."""
+        probe = state.clone()
+        return all(actor.inputs(probe, time) is probe for time in times) and probe.equal(state)
 
     def _outcomes(self) -> tuple[NDArray[np.float64], dict[str, Any]]:
         if self._known is None:

@@ -11,6 +11,8 @@ from ct_core import kernels
 from ct_core.kernels import Floats
 from ct_core.network import INITIAL_FUNCTION, Network
 from ct_core.threads import over_seeds
+from custom_envs.checks import Array
+from custom_envs.lockstep import AffineSteps
 
 # (scale of the inputs, scale of the trained weights). The trained weights start at zero, where
 # they would hide an edit to their term; the large scales bring out a clamp.
@@ -91,6 +93,25 @@ class FusedLayer:
         )
         return gradient
 
+    def closed_loop(self, start: Tensor, steps: AffineSteps) -> tuple[Array, Floats]:
+        """The (seeds, steps + 1, d) states and (seeds, steps, m) actions of one episode a seed."""
+        layer, shared = self._closed_loop_layers(start)
+        seeds, count, d = steps.offsets.shape
+        states, actions = (
+            np.zeros((seeds, count + 1, d)),
+            np.zeros((seeds, count, len(steps.G)), np.float32),
+        )
+        if (len(start), d, len(steps.G)) != (seeds, layer[0].shape[1], layer[2].shape[1]):
+            raise ValueError("the actor's seeds, inputs and outputs must be those of the envs")
+        states[:, 0] = steps.start
+        work = (layer[0].size + shared[0].size) * count
+        over_seeds(kernels.closed_loop, work, states, actions, *steps[1:], *layer, *shared)
+        return states, actions
+
+    def _closed_loop_layers(self, x: Tensor) -> tuple[tuple[Any, ...], tuple[Floats, ...]]:
+        nothing = np.zeros((len(x), 0, 0), np.float32)
+        return (*self._operands(x)[1:], self._initial), (nothing, nothing, nothing)
+
     def _tensors(self) -> list[Any]:
         buffers, parameters = self._network._buffers, self._network._parameters
         return [buffers["first_layer"], parameters["displacement"], buffers["head"]]
@@ -151,6 +172,9 @@ class FusedSum(FusedLayer):
         summed = coefficients.expand(-1, -1, self._outputs).sum(dim=-1, keepdim=True)
         return super().weight_gradient(x, summed)
 
+    def _closed_loop_layers(self, x: Tensor) -> tuple[tuple[Any, ...], tuple[Floats, ...]]:
+        return self._start._closed_loop_layers(x)[0], self._operands(x)[1:4]
+
 
 def layer_for(network: Network) -> FusedLayer:
     in_two_parts = all(name in network._buffers for name in INITIAL_FUNCTION)
@@ -173,8 +197,10 @@ def difference_from_kernels(network: Network, input_dim: int) -> str | None:
         return f"{name} lacks the buffers `first_layer` and `head`"
     if frozen["first_layer"].shape != (1, input_dim, network.width):
         return f"{name}.first_layer is not of shape (seeds, inputs, width)"
-    if "initial_head" in frozen and frozen["head"].shape[1] != 1:
-        return f"{name} has an initial function, and a head of more than one output"
+    if "initial_head" in frozen and (
+        frozen["head"].shape[1] > 1 or network.includes_initial_function
+    ):
+        return f"{name} has an initial function, and is not one output in D alone beside it"
 
     plain = copy.deepcopy(network)
     plain.fused, fused = None, layer_for(plain)

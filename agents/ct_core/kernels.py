@@ -23,18 +23,21 @@ from numpy.typing import NDArray
 from ct_core.lanes import LANES, Lanes, load, prefetch, store, total, zeros
 
 Floats = NDArray[np.float32]
+Doubles = NDArray[np.float64]
 Unrolled = tuple[int, ...] | None
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 BLOCK = 64  # points
 TILE = 256  # units between two sums across the lanes, in a wide layer
-STRIP = 2048  # units of a row that a single point reads in one go
+STRIP = 1024  # units of a row that a single point reads in one go
 
-_ONE, _TWO = np.float32(1), np.float32(2)
+_ZERO, _ONE, _TWO = np.float32(0), np.float32(1), np.float32(2)
 
 # tanh(u) ~ u P(u^2) / Q(u^2): a minimax fit of the relative error on [0, 7.5].
 _P = tuple(np.array([0.99999991699, 0.12968862648, 2.9979151599e-3, 1.1949929589e-5], np.float32))
 _Q = tuple(np.array([0.46302125804, 2.4005997009e-2, 2.4537731134e-4, 2.6293756379e-7], np.float32))
+# cosh(u) ~ 1 + u^2 R(u^2): a minimax fit of the absolute error of 1 / cosh^2.
+_R = tuple(np.array([0.5000025724, 0.04165946219, 1.393865755e-3, 2.3642802e-5, 3.704859e-7], "f"))
 _LARGEST_SQUARE = np.float32(7.5**2)
 
 
@@ -62,9 +65,11 @@ def tanh(u: Lanes) -> Lanes:
 
 
 @_helper
-def _slope(u: Lanes) -> Lanes:
-    h = tanh(u)
-    return _ONE - h * h
+def tanh_slope(u: Lanes) -> Lanes:
+    """Within 7e-7 of tanh' = 1 / cosh^2, in two thirds of the operations of 1 - tanh^2."""
+    z = u * u
+    cosh = ((((_R[4] * z + _R[3]) * z + _R[2]) * z + _R[1]) * z + _R[0]) * z + _ONE
+    return _ONE / (cosh * cosh)
 
 
 @_helper
@@ -156,7 +161,7 @@ def _add_narrow_gradient(
         for k in range(0, _whole(W), LANES):
             a = b = c = d = zeros()  # one for each input; the compiler drops those beyond
             for p in range(len(x)):
-                slope = _slope(_dot(x, p, W, k, inputs))
+                slope = tanh_slope(_dot(x, p, W, k, inputs))
                 a, b = a + weighted[p, 0] * slope, b + weighted[p, 1] * slope
                 c, d = c + weighted[p, 2] * slope, d + weighted[p, 3] * slope
             for i, sums in enumerate((a, b, c, d)):
@@ -208,11 +213,22 @@ def _add_readout(hidden: Floats, C: Floats, first: int, count: int, out: Floats)
 
 @_helper
 def _single_output(
-    x: Floats, W: Floats, D: Floats, C: Floats, initial: np.float32, out: Floats
+    x: Floats,
+    W: Floats,
+    D: Floats,
+    C: Floats,
+    initial: np.float32,
+    backwards: np.bool_ | bool,
+    out: Floats,
 ) -> None:
-    """One point uses each weight once, so it waits on memory, which is quickest along the rows."""
+    """One point uses each weight once, so it waits on memory, which is quickest along the rows.
+
+    A pass that goes `backwards` begins with the strips that the last one left in the cache.
+    """
     work, last = _scratch(2, STRIP), len(W) - 1
-    for first in range(0, _whole(W), STRIP):
+    strips = -(-_whole(W) // STRIP)
+    for strip in range(strips):
+        first = STRIP * (strips - 1 - strip if backwards else strip)
         count = min(STRIP, _whole(W) - first)
         work[:] = 0
         for i in range(0, len(W), 4):
@@ -287,7 +303,7 @@ def _add_wide_gradient(x: Floats, coefficients: Floats, W: Floats, C: Floats, ou
         _multiply(coefficients, _panel(C, k, heads), signal)
         _panel(out, k, panel)
         for p in range(len(x)):
-            store(signal, p, 0, load(signal, p, 0) * _slope(load(us, p, 0)))
+            store(signal, p, 0, load(signal, p, 0) * tanh_slope(load(us, p, 0)))
         _multiply(transposed, signal, us)
         for i in range(len(W)):
             store(out, i, k, load(panel, i, 0) + load(us, i, 0))
@@ -295,12 +311,19 @@ def _add_wide_gradient(x: Floats, coefficients: Floats, W: Floats, C: Floats, ou
 
 @_routine
 def _output(
-    x: Floats, W: Floats, D: Floats, C: Floats, unrolled: Unrolled, initial: np.float32, out: Floats
+    x: Floats,
+    W: Floats,
+    D: Floats,
+    C: Floats,
+    unrolled: Unrolled,
+    initial: np.float32,
+    backwards: np.bool_ | bool,
+    out: Floats,
 ) -> None:
     if unrolled is not None:
         _narrow_output(x, W, D, C, len(unrolled), initial, out)
     elif unrolled is None and len(x) == 1:
-        _single_output(x, W, D, C, initial, out)
+        _single_output(x, W, D, C, initial, backwards, out)
     elif unrolled is None:
         for p in range(0, len(x), BLOCK):
             block = out[p : p + BLOCK]
@@ -364,6 +387,23 @@ def _normalise(out: Floats, width: int) -> None:
             out[p, j] *= np.float32(1 / np.sqrt(width))
 
 
+@_routine
+def _layer(
+    x: Floats,
+    W: Floats,
+    D: Floats,
+    C: Floats,
+    unrolled: Unrolled,
+    initial: np.float32,
+    backwards: np.bool_ | bool,
+    out: Floats,
+) -> None:
+    _output(x, W, D, C, unrolled, initial, backwards, out)
+    if W.shape[1] % LANES:
+        _output(x, _rest(W), _rest(D), _rest(C), unrolled, initial, backwards, out)
+    _normalise(out, W.shape[1])
+
+
 @_compiled(nogil=True, cache=True)
 def output(
     x: Floats, W: Floats, D: Floats, C: Floats, unrolled: Unrolled, initial: np.float32, out: Floats
@@ -373,10 +413,49 @@ def output(
     `initial` weighs the term without D: 1 gives f, and 0 its derivative in the weights along D.
     """
     for s in range(len(x)):
-        _output(x[s], W[s], D[s], C[s], unrolled, initial, out[s])
-        if W.shape[2] % LANES:
-            _output(x[s], _rest(W[s]), _rest(D[s]), _rest(C[s]), unrolled, initial, out[s])
-        _normalise(out[s], W.shape[2])
+        _layer(x[s], W[s], D[s], C[s], unrolled, initial, np.bool_(False), out[s])
+
+
+@_compiled(nogil=True, cache=True)
+def closed_loop(
+    states: Doubles,
+    actions: Floats,
+    F: Doubles,
+    G: Doubles,
+    offsets: Doubles,
+    bound: float,
+    W: Floats,
+    D: Floats,
+    C: Floats,
+    unrolled: Unrolled,
+    initial: np.float32,
+    shared_W: Floats,
+    shared_D: Floats,
+    shared_C: Floats,
+) -> None:
+    """Iterate a_k = f(s_k) and s_{k+1} = s_k F + clip(a_k) G + offset_k, from the first states.
+
+    `states`, `actions` and `offsets` are (seeds, steps, size), with one more step of states. A
+    `shared` layer that has any units is a term in D alone, added to each output. One seed plays to
+    the end before the next, so its weights stay in cache.
+    """
+    x, extra = np.zeros((1, W.shape[1]), np.float32), np.zeros((1, 1), np.float32)
+    for s in range(len(states)):
+        for k in range(actions.shape[1]):
+            for i in range(x.shape[1]):
+                x[0, i], states[s, k + 1, i] = states[s, k, i], offsets[s, k, i]
+            _layer(x, W[s], D[s], C[s], unrolled, initial, k % 2 == 1, actions[s, k : k + 1])
+            extra[0, 0] = 0
+            if shared_W.shape[2]:
+                _layer(x, shared_W[s], shared_D[s], shared_C[s], unrolled, _ZERO, k % 2 == 1, extra)
+            for j in range(len(F)):
+                for i in range(x.shape[1]):
+                    states[s, k + 1, i] += states[s, k, j] * F[j, i]
+            for j in range(len(G)):
+                actions[s, k, j] += extra[0, 0]
+                applied = max(min(np.float64(actions[s, k, j]), bound), -bound)
+                for i in range(x.shape[1]):
+                    states[s, k + 1, i] += applied * G[j, i]
 
 
 @_compiled(nogil=True, cache=True)

@@ -8,6 +8,7 @@ from typing import Any, Generic, Self, TypeVar, cast
 
 import gymnasium as gym
 import numpy as np
+import torch
 from torch import Tensor
 
 from ct_core import process, report, startup
@@ -43,8 +44,7 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
             return run.finish()
 
     `run.args` has the defaults filled in. The batch may change between updates: a seed that
-    diverges leaves it, one resumed from a later checkpoint joins when the others get there,
-    and seeds with large actors take turns in groups.
+    diverges leaves it, and one resumed from a later checkpoint joins when the others get there.
     `check_env` may try a spare env, and refuse it with a ValueError before any file is written.
     `initialise(args, seed, networks)` may change a new seed's networks; no resume or load calls it.
     """
@@ -82,15 +82,15 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
 
     @property
     def actor(self) -> ActorT:
-        return cast(ActorT, self._batch.current.networks["actor"])
+        return cast(ActorT, self._batch.networks["actor"])
 
     @property
     def critic(self) -> CriticT:
-        return cast(CriticT, self._batch.current.networks["critic"])
+        return cast(CriticT, self._batch.networks["critic"])
 
     @property
     def envs(self) -> EnvBatch:
-        return self._batch.current.envs
+        return self._batch.envs
 
     @property
     def training(self) -> bool:
@@ -103,7 +103,8 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
 
         If a seed's episode overflows, that seed is dropped and the others replay the update.
         """
-        due = self._batch.take_up(self._due()).members
+        if (due := self._due()) != self._batch.members:
+            self._batch.regroup(due)
         self.envs.update, self._logged = due[0].update, False
         if self._camera is not None and is_filmed(self.envs.update):
             self._film(due)
@@ -121,7 +122,7 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
 
     def log(self, **metrics: Tensor) -> None:
         """Record the update just made. Each metric is (seeds, ...), and is averaged per seed."""
-        members, steps, self._logged = self._batch.current.members, self._problem.steps, True
+        members, steps, self._logged = self._batch.members, self._problem.steps, True
         update = self.envs.update + 1
         episode = update * self.args.episodes_per_update
         gradient_time = update * cast(float, self.args.learning_rate)
@@ -194,6 +195,8 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
         with report.waiting("Preparing (the first run compiles the kernels)"):
             self._batch = SeedBatch(self._agent, args, problem, self._classes, self._initialise)
             self._cleanup.callback(self._batch.close)
+            if self._batch.backend == "fused":
+                torch.set_num_threads(1)  # its idle threads would spin on the kernels' cores
             self._scorer = Scorer(problem, args.beta, args.eval_episodes)
         if reason := self._scorer.why_no_oracle:
             report.say(f"Training without a score, for want of an oracle: {reason}.")
@@ -210,10 +213,8 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
             if log.summary is None and log.folder.summary.exists():
                 # Should this run be killed, an earlier score must not pass for its own.
                 log.folder.write_json(log.folder.summary, self._unscored(log, "interrupted"))
-        due = self._due()
-        while due:  # now, as loading the groups is no part of the training time
-            group = self._batch.take_up(due)
-            due = [log for log in due if log not in group.members]
+        if due := self._due():
+            self._batch.regroup(due)
 
     def _due(self) -> list[SeedLog]:
         """The unfinished seeds that are furthest behind."""

@@ -1,9 +1,8 @@
 """The networks and envs of the seeds that train together, and the backend that they use."""
 
 import copy
-import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -21,24 +20,12 @@ NetworkClass = Callable[[Any, Sizes, Sequence[int]], Network]
 Initialiser = Callable[[Any, int, checkpoint.Networks], None]  # args, a seed, and its new networks
 
 MAX_EPISODE_VALUES = 2**27
-CACHE_BYTES = 12 * 2**20  # what a process can count on having of the last-level cache
-
-
-class Group(NamedTuple):
-    """Seeds that make an update together."""
-
-    members: list[SeedLog]
-    networks: dict[str, Network]
-    envs: EnvBatch
 
 
 class SeedBatch:
-    """The `members` are the seeds in memory. Any other is in its checkpoint.
+    """The `members` are the seeds in `networks` and `envs`. Any other is in its checkpoint."""
 
-    They are one `Group`, unless their actors would overflow the cache: then groups take turns.
-    """
-
-    current: Group
+    envs: EnvBatch
 
     def __init__(
         self,
@@ -51,29 +38,22 @@ class SeedBatch:
         _check_size(args, problem)
         self._agent, self._args, self._problem, self._classes = agent, args, problem, classes
         self._initialise = initialise
-        self._threads = torch.get_num_threads()
         self._device = torch.device("cuda" if args.cuda else "cpu")
-        self._groups: dict[int, Group] = {}
+        self.members: list[SeedLog] = []
         # One seed on the CPU and the torch backend: checkpoints go in and out through these.
         self._single = self._initial_networks(args.seed)
+        self.networks = copy.deepcopy(self._single)
         self.backend = self._choose_backend()
-        self._group_size = self._choose_group_size()
 
-    @property
-    def members(self) -> list[SeedLog]:
-        return [member for group in self._groups.values() for member in group.members]
-
-    def take_up(self, due: Sequence[SeedLog]) -> Group:
-        """Make `current` the first of the seeds that are `due`, and those that go with it."""
-        key = self._group_key(due[0])
-        members = [log for log in due if self._group_key(log) == key]
-        if (group := self._groups.get(key)) is None or group.members != members:
-            group = self._new_group(members)
-            if key in self._groups:
-                self._groups[key].envs.close()
-            self._groups[key] = group
-        self.current = group
-        return group
+    def regroup(self, members: Sequence[SeedLog]) -> None:
+        """Make these seeds the batch."""
+        states = [self._states_of(member) for member in members]
+        for role, network in self.networks.items():
+            network.set_seeds([state[role] for state in states], self._device)
+        self.close()
+        seeds = [member.seed for member in members]
+        self.envs = EnvBatch(self._problem, seeds, self._args.episodes_per_update, self._device)
+        self.members = list(members)
 
     def save_initial(self, log: SeedLog) -> None:
         networks = self._initial_networks(log.seed)
@@ -98,9 +78,9 @@ class SeedBatch:
         return int(stored["update"])
 
     def stored_policy(self, log: SeedLog) -> StateFunction:
-        """A seed's checkpointed actor, on this batch's backend. It displaces its group."""
-        actor = self.take_up([log]).networks["actor"]
-        return as_function(actor, self._problem.sizes.state_dim, self._device)
+        """A seed's checkpointed actor, on this batch's backend. It becomes the only member."""
+        self.regroup([log])
+        return as_function(self.networks["actor"], self._problem.sizes.state_dim, self._device)
 
     def policy_on_cpu(self, log: SeedLog) -> StateFunction:
         """A seed's present actor, without a change to the batch. Valid until the next call."""
@@ -109,37 +89,14 @@ class SeedBatch:
         return as_function(actor, self._problem.sizes.state_dim, torch.device("cpu"))
 
     def close(self) -> None:
-        for group in self._groups.values():
-            group.envs.close()
-
-    def _group_key(self, log: SeedLog) -> int:
-        return (log.seed - self._args.seed) // self._group_size if self._group_size else 0
-
-    def _new_group(self, members: list[SeedLog]) -> Group:
-        states, networks = [self._states_of(log) for log in members], copy.deepcopy(self._single)
-        for role, network in networks.items():
-            network.set_seeds([state[role] for state in states], self._device)
-            network.fused = fused.layer_for(network) if self.backend == "fused" else None
-        seeds = [member.seed for member in members]
-        envs = EnvBatch(self._problem, seeds, self._args.episodes_per_update, self._device)
-        return Group(members, networks, envs)
-
-    def _choose_group_size(self) -> int | None:
-        """With one episode per seed, each step reads all the actors' weights and uses each once."""
-        actor_bytes = sum(tensor.nbytes for tensor in self._single["actor"].state_dict().values())
-        fitting = CACHE_BYTES // max(actor_bytes, 1) // self._threads * self._threads
-        streaming = self.backend == "fused" and self._args.episodes_per_update == 1
-        if not streaming or not 1 < fitting < self._args.num_seeds:
-            return None
-        rounds = math.ceil(self._args.num_seeds / fitting) * self._threads
-        return math.ceil(self._args.num_seeds / rounds) * self._threads
+        if self.members:
+            self.envs.close()
 
     def _states_of(self, log: SeedLog) -> dict[str, Any]:
-        group = self._groups.get(self._group_key(log))
-        if group is None or log not in group.members:
+        if log not in self.members:
             return log.folder.read_checkpoint()
-        index = group.members.index(log)
-        return {role: network.seed_state(index) for role, network in group.networks.items()}
+        index = self.members.index(log)
+        return {role: network.seed_state(index) for role, network in self.networks.items()}
 
     def _write(self, log: SeedLog, networks: checkpoint.Networks) -> None:
         log.flush(sync=True)  # first, so that metrics.csv is never behind the checkpoint
@@ -167,6 +124,8 @@ class SeedBatch:
                     raise BadInputError(f"--backend fused: {difference}; use --backend torch")
                 say(f"Using the torch backend: {difference}.")
                 return "torch"
+        for network in self.networks.values():
+            network.fused = fused.layer_for(network)
         return "fused"
 
 

@@ -1,4 +1,4 @@
-"""Share a kernel's seeds among as many threads as torch has, where the work is worth it.
+"""Share a kernel's seeds among as many threads as Numba may use, where the work is worth it.
 
 Numba's own parallel loops would triple the time to compile, and their idle threads spin.
 """
@@ -9,8 +9,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
+import numba
 import numpy as np
-import torch
 
 MIN_WORK = 2**20  # weights x points for a thread: about 0.2 ms, a few times the cost of waking it
 
@@ -20,7 +20,7 @@ def over_seeds(kernel: Callable[..., None], work: int, *arguments: Any) -> None:
     seeds = len(arguments[0])
     if (
         work < 2 * MIN_WORK
-        or (threads := min(torch.get_num_threads(), seeds, work // MIN_WORK)) < 2
+        or (threads := min(numba.get_num_threads(), seeds, work // MIN_WORK)) < 2
     ):
         return kernel(*arguments)
     parts = [slice(seeds * k // threads, seeds * (k + 1) // threads) for k in range(threads)]

@@ -66,9 +66,11 @@ def test_the_euler_step_adds_the_energy_that_the_pendulums_docstring_states():
         ("StochasticPendulum-v0", {}, 0.564, -3.23),
     ],
 )
-def test_the_optimum_and_the_zero_policy_at_the_defaults(env_id, keywords, optimum, idle):
+def test_the_optimum_and_the_zero_policy_at_the_defaults(
+    env_id, keywords, optimum, idle, shared_oracle
+):
     env = gym.make(env_id, **keywords)
-    assert optimal_control(env).expected_return == pytest.approx(optimum, rel=0.01)
+    assert shared_oracle(env).expected_return == pytest.approx(optimum, rel=0.01)
     zero = evaluate_policy(env, lambda s, t: np.zeros((len(s), 1)), episodes=10_000)
     assert zero.mean == pytest.approx(idle, abs=0.003 * abs(idle) + 3 * zero.standard_error)
 

@@ -10,7 +10,7 @@ from gymnasium.utils.env_checker import check_env, data_equivalence
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_checker import check_env as check_env_for_sb3
 
-from custom_envs import ControlAffineVectorEnv, evaluate_policy, optimal_control
+from custom_envs import ControlAffineVectorEnv, evaluate_policy
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(infinity|symmetric and normalized)")
 
@@ -120,9 +120,9 @@ def test_the_reported_slope_is_that_of_the_reward(make):
     assert first_step(0.5)[4]["reward_action_gradient"] == pytest.approx([slope], abs=1e-7)
 
 
-def test_a_simulation_of_the_optimal_policy_earns_the_optimum(make):
+def test_a_simulation_of_the_optimal_policy_earns_the_optimum(make, shared_oracle):
     env = make()
-    oracle = optimal_control(env)
+    oracle = shared_oracle(env)
     simulated = evaluate_policy(env, oracle.policy, episodes=4000)
     assert oracle.exact
     assert oracle.grid_error < 0.01 * abs(oracle.expected_return)
@@ -134,11 +134,11 @@ def test_a_simulation_of_the_optimal_policy_earns_the_optimum(make):
     assert pickle.loads(pickle.dumps(oracle)).policy(start, 0) == oracle.policy(start, 0)
 
 
-def test_ppo_learns_an_env_as_it_is():
+def test_ppo_learns_an_env_as_it_is(shared_oracle):
     env = gym.make("ModulatedGain-v0")
     settings = {"n_steps": 250, "batch_size": 125, "learning_rate": 3e-3, "device": "cpu"}
     settings["policy_kwargs"] = {"log_std_init": 1.0}  # the actions are not of unit size
     model = PPO("MlpPolicy", env, gamma=np.exp(-0.1 * 0.02), seed=0, **settings).learn(5000)
     learned = evaluate_policy(env, lambda s, t: model.predict(s, deterministic=True)[0]).mean
     idle = evaluate_policy(env, lambda s, t: 0 * s).mean
-    assert (learned - idle) / (optimal_control(env).expected_return - idle) > 0.7
+    assert (learned - idle) / (shared_oracle(env).expected_return - idle) > 0.7

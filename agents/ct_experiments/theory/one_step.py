@@ -117,7 +117,7 @@ def _along_an_episode(finding: Finding, widest: dict[str, list[RealStep]]) -> No
 
 
 def _each_misprint(finding: Finding, widest: dict[str, list[RealStep]]) -> None:
-    """The variable that each misprint harms most, in four of the widest trained networks."""
+    """The variable that each misprint harms most, in the widest trained networks."""
     rows = finding.tables["misprints"] = [("misprint alone", *widest)]
     cases = {
         "none": (),
@@ -126,7 +126,7 @@ def _each_misprint(finding: Finding, widest: dict[str, list[RealStep]]) -> None:
     for name, misprints in cases.items():
         cells = []
         for steps in widest.values():
-            errors = gmean([same_noise_errors(step, misprints=misprints) for step in steps[:4]])
+            errors = gmean([same_noise_errors(step, misprints=misprints) for step in steps])
             cells.append(f"{errors.max():.2g} in {NAMES[errors.argmax()]}")
         rows.append((MISPRINTS.get(name, name), *cells))
 

@@ -16,14 +16,16 @@ from ct_core.process import thread_limit
 def test_the_rational_tanh_is_within_its_stated_error():
     @numba.njit
     def apply(points):
-        values = np.empty_like(points)
+        values = np.empty((2, points.size), np.float32)
         for k in range(0, points.shape[1], lanes.LANES):
             lanes.store(values, 0, k, kernels.tanh(lanes.load(points, 0, k)))
-        return values[0]
+            lanes.store(values, 1, k, kernels.tanh_slope(lanes.load(points, 0, k)))
+        return values
 
     half = np.concat([np.linspace(0, 12, 2**20 + 16), np.geomspace(1e-30, 3e38, 10_000)])
     points = np.concat([half, -half]).astype(np.float32)
-    values, exact = apply(points[None]), np.tanh(points.astype(np.float64))
+    (values, slopes), exact = apply(points[None]), np.tanh(points.astype(np.float64))
+    assert np.abs(slopes - (1 - exact**2)).max() < 7e-7
     assert values.dtype == np.float32
     assert (np.abs(values - exact) <= 7e-7 * np.abs(exact)).all()
     assert np.abs(values).max() == 1

@@ -45,7 +45,9 @@ def test_the_jax_peer_does_the_agents_work(train, small_args, read_metrics, read
         assert np.asarray(displacement) == pytest.approx(expected, rel=1e-3, abs=1e-4)
 
 
-def test_the_jax_peers_timed_loop_learns_the_agents_curve(train, small_args, read_metrics, tmp_path):
+def test_the_jax_peers_timed_loop_learns_the_agents_curve(
+    train, small_args, read_metrics, tmp_path
+):
     from ct_experiments.jax_peer import JaxPeer
 
     flags = {"num_seeds": 2, "episodes": 60, "dt": 0.05}

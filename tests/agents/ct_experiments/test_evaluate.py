@@ -24,12 +24,18 @@ def test_on_its_own_env_it_repeats_the_summary(train, evaluate, tmp_path):
     for row, (folder, summary) in zip(rows, results, strict=True):
         assert row["run"] == str(folder)
         assert float(row["return"]) == pytest.approx(summary["return"], rel=1e-5)
-        assert float(row["standard error"]) == pytest.approx(summary["return_standard_error"], rel=1e-4)
+        assert float(row["standard error"]) == pytest.approx(
+            summary["return_standard_error"], rel=1e-4
+        )
 
 
 def test_on_a_changed_env(train, evaluate):
     folder = train(dt=0.1, process_noise=0.3, env_kwargs={"A": -1})[0].folder
-    changes = {"env_kwargs": {"x0_mean": 0.5, "dt": 0.05}, "process_noise": 0, "exploration_noise": 0}
+    changes = {
+        "env_kwargs": {"x0_mean": 0.5, "dt": 0.05},
+        "process_noise": 0,
+        "exploration_noise": 0,
+    }
     _, (row,) = evaluate(folder, episodes=2, beta=0.4, **changes)
     env = gym.make("LQRd-v1", A=-1, x0_mean=0.5, dt=0.05, Sigma=0, exp_noise=0)
     expected = evaluate_policy(env, ct_core.load_policy(folder), beta=0.4, episodes=1).mean
@@ -38,7 +44,9 @@ def test_on_a_changed_env(train, evaluate):
 
 
 def test_a_policy_that_overflows_is_reported(train, evaluate, capsys):
-    finished, (row,) = evaluate(train()[0].folder, episodes=2, env_kwargs={"A": 1e4, "u_max": 1e999})
+    finished, (row,) = evaluate(
+        train()[0].folder, episodes=2, env_kwargs={"A": 1e4, "u_max": 1e999}
+    )
     assert (finished, row["return"]) == (False, "")
     assert "diverged here" in capsys.readouterr().out
 

@@ -8,7 +8,9 @@ from ct_experiments.theory.findings import Plan
 def test_it_draws_every_figure_with_its_table(tmp_path, monkeypatch):
     make_cell, make_curves = reproduce.Reproduce._cell, curves.independent_curves
     tiny = {"width": 32, "episodes": 8, "num_seeds": 1, "dt": 0.25, "eval_episodes": 2}
-    monkeypatch.setattr(reproduce.Reproduce, "_cell", lambda *args, **flags: make_cell(*args, **flags | tiny))
+    monkeypatch.setattr(
+        reproduce.Reproduce, "_cell", lambda *args, **flags: make_cell(*args, **flags | tiny)
+    )
     monkeypatch.setattr(reproduce, "run_on_pool", lambda jobs, *_: ((job, job()) for job in jobs))
     monkeypatch.setattr(Plan, "widths", [16, 64])
     monkeypatch.setattr(one_step, "Args", lambda **flags: curves.finite.Args(dt=0.25, **flags))

@@ -37,7 +37,9 @@ def test_the_curve_is_the_interquartile_mean_of_the_seeds(train, plot, read_metr
     train(exp_name="=1+1")
     rows = plot(x="gradient-time", group_by=("exp-name",))[3:]
     returns = [[row["discounted_return"] for row in read_metrics(r.folder)] for r in results]
-    assert [float(row["discounted_return"]) for row in rows] == pytest.approx(np.median(returns, axis=0))
+    assert [float(row["discounted_return"]) for row in rows] == pytest.approx(
+        np.median(returns, axis=0)
+    )
     assert [float(row["gradient_time"]) for row in rows] == [1 / 8, 2 / 8, 3 / 8]
     assert rows[0]["group"] == r"exp-name = a$\b$"  # as mathtext, it would have failed to draw
     assert imread(tmp_path / "out/v1.2.png").std() > 0.05
@@ -45,7 +47,12 @@ def test_the_curve_is_the_interquartile_mean_of_the_seeds(train, plot, read_metr
 
 
 def test_runs_with_other_settings_are_never_pooled(train, tmp_path, capsys):
-    for flags in ({"width": 128}, {"width": 16, "num_seeds": 2}, {"width": 16}, {"width": 16, "data_dim": 2}):
+    for flags in (
+        {"width": 128},
+        {"width": 16, "num_seeds": 2},
+        {"width": 16},
+        {"width": 16, "data_dim": 2},
+    ):
         train(**flags)
     assert captions(tmp_path, panels=["data-dim"]) == {
         "data-dim = 1": ["width = 16 (2 seeds)", "width = 128 (1 seed)"],
@@ -59,12 +66,16 @@ def test_runs_with_other_settings_are_never_pooled(train, tmp_path, capsys):
 
 def test_diverged_and_unfinished_seeds_are_counted_on_the_figure(train, tmp_path, read_metrics):
     results = train(num_seeds=4, episodes=5)
-    returns = np.array([[row["discounted_return"] for row in read_metrics(r.folder)] for r in results])
+    returns = np.array(
+        [[row["discounted_return"] for row in read_metrics(r.folder)] for r in results]
+    )
     diverged, unfinished = results[0].folder, results[1].folder
     lines = (diverged / "metrics.csv").read_text().splitlines(keepends=True)
     (diverged / "metrics.csv").write_text("".join(lines[:3]))
     summary = json.loads((diverged / "summary.json").read_text())
-    (diverged / "summary.json").write_text(json.dumps(summary | {"status": "diverged", "episodes": 2}))
+    (diverged / "summary.json").write_text(
+        json.dumps(summary | {"status": "diverged", "episodes": 2})
+    )
     (unfinished / "summary.json").unlink()
 
     figure, (_, *rows) = learning_curves.draw(arrange(find_runs([tmp_path]), [], []))
@@ -89,12 +100,17 @@ def test_a_long_curve_is_averaged_and_keeps_its_start(train, tmp_path, monkeypat
 def test_the_policy_and_the_value_beside_the_optimal_ones(train, plot):
     folder = train(data_dim=2, u_max=np.inf)[0].folder
     rows = plot(figure="policy", coordinate=1, component=1, time=0.25)
-    actions, values = ([row for row in rows if row["function"] == name] for name in ("action", "value"))
+    actions, values = (
+        [row for row in rows if row["function"] == name] for name in ("action", "value")
+    )
     states = np.array([[0, float(row["state"])] for row in actions])
     assert states[0, 1] < 0 < 1 < states[-1, 1]
     dead_beat = -(1 - 0.5 * 0.25) / 0.25 * states[:, 1]
     assert [float(row["optimal"]) for row in actions] == pytest.approx(dead_beat)
-    learned = ct_core.load_policy(folder)(states, 0.25)[:, 1], ct_core.load_critic(folder)(states, 0.25)
+    learned = (
+        ct_core.load_policy(folder)(states, 0.25)[:, 1],
+        ct_core.load_critic(folder)(states, 0.25),
+    )
     for drawn, expected in zip((actions, values), learned, strict=True):
         assert [float(row["learned"]) for row in drawn] == pytest.approx(expected)
 

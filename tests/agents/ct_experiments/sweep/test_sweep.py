@@ -15,8 +15,8 @@ from ct_experiments.sweep.command import Sweep
 
 SMALL = ("--width", 32, "--dt", 0.1, "--episodes", 4, "--eval-episodes", 4, "--num-seeds", 2)
 
-# Appended to a copy of the agent. A cell with --beta 0.5 waits for the file `go` in its third update,
-# and one with --beta 0.7 crashes.
+# Appended to a copy of the agent. A cell with --beta 0.5 waits for the file `go` in its third
+# update, and one with --beta 0.7 crashes.
 OBSTACLES = """
 def td_error(critic, episode, args, original=td_error, calls=[]):
     import os, time
@@ -75,7 +75,9 @@ def start(root):
 
     def start(*words):
         arguments = [sys.executable, root / "scripts/sweep.py", *map(str, words)]
-        started.append(subprocess.Popen(arguments, start_new_session=True, stdout=subprocess.DEVNULL))
+        started.append(
+            subprocess.Popen(arguments, start_new_session=True, stdout=subprocess.DEVNULL)
+        )
         return started[-1]
 
     yield start
@@ -89,7 +91,10 @@ def test_the_table_is_that_of_the_agents_own_runs(in_process, train, tmp_path, c
     name = "=1+1 [b]"
     assert sweep(*SMALL, "--data-dim", 1, 2, "--exp-name", name, "a$b$", "x; y").run()
     rows = read(tmp_path / "runs/sweep/cells.csv")
-    assert [(row["data-dim"], row["exp-name"]) for row in rows[2:4]] == [("1", "x; y"), ("2", f"'{name}")]
+    assert [(row["data-dim"], row["exp-name"]) for row in rows[2:4]] == [
+        ("1", "x; y"),
+        ("2", f"'{name}"),
+    ]
     assert name in capsys.readouterr().out
     results = train(width=32, dt=0.1, episodes=4, eval_episodes=4, num_seeds=2, data_dim=2)
     returns = [result.summary["return"] for result in results]
@@ -118,7 +123,9 @@ def test_a_grid_that_grows_keeps_its_finished_cells(in_process, tmp_path, capsys
     before = sorted(tmp_path.rglob("*"))
     capsys.readouterr()
     sweep(*grown, "--dry-run").run()
-    listed = [line.split("|")[3].strip() for line in capsys.readouterr().out.splitlines() if "__" in line]
+    listed = [
+        line.split("|")[3].strip() for line in capsys.readouterr().out.splitlines() if "__" in line
+    ]
     assert (listed, sorted(tmp_path.rglob("*"))) == (["done", "new"], before)
     sweep(*grown).run()
     assert [cell.flags["beta"] for cell in in_process[1:]] == [0.2]
@@ -178,7 +185,14 @@ def test_every_kind_of_flag_can_be_an_axis():
         (["--resume", "runs"], "resumes them itself"),
         (["--agent", "missing.py"], "missing.py"),
         (["--workers", 0], "--workers"),
-        ([w for f in "seed width episodes num-seeds threads".split() for w in (f"--{f}", *range(1, 8))], "limit"),
+        (
+            [
+                w
+                for f in ["seed", "width", "episodes", "num-seeds", "threads"]
+                for w in (f"--{f}", *range(1, 8))
+            ],
+            "limit",
+        ),
         (["--slurm", "--partition", "a\nrm x"], "--partition"),
         (["--slurm", "--memory", "lots"], "--memory"),
         (["--slurm", "--out", "100%j"], "--out"),
@@ -200,11 +214,15 @@ def test_on_the_pool_a_killed_sweep_ends_with_the_same_table(start, tmp_path, re
         sweep(*flags).run()
     os.killpg(process.pid, signal.SIGKILL)
     process.wait()
-    assert [cell.state() for cell in sweep(*flags).plan()[1]] == ["done"] * 4 + ["begun"] + ["new"] * 7
+    assert [cell.state() for cell in sweep(*flags).plan()[1]] == ["done"] * 4 + ["begun"] + [
+        "new"
+    ] * 7
 
     (tmp_path / "go").touch()
     agent = tmp_path / "mine.py"
-    agent.write_text(agent.read_text().replace("== 0.7", "== 0.7 and (args.seed, args.data_dim) == (5, 1)"))
+    agent.write_text(
+        agent.read_text().replace("== 0.7", "== 0.7 and (args.seed, args.data_dim) == (5, 1)")
+    )
     assert not sweep(*flags).run()
     statuses = [row["status"] for row in read(tmp_path / "runs/sweep/cells.csv")]
     assert statuses == ["done"] * 9 + ["failed"] + ["done"] * 2  # the last two after the crash
@@ -228,7 +246,18 @@ def test_on_slurm_jobs_outlive_a_kill_and_a_cancelled_one_is_reported(
 ):
     out = tmp_path / "x; touch y $(touch z)"
     flags = (*SMALL, "--agent", "mine.py", "--beta", 0.5, 0.1, "--exp-name", "x; touch y")
-    on_slurm = (*flags, "--out", out, "--slurm", "--partition", "test", "--time", 5, "--memory", "1G")
+    on_slurm = (
+        *flags,
+        "--out",
+        out,
+        "--slurm",
+        "--partition",
+        "test",
+        "--time",
+        5,
+        "--memory",
+        "1G",
+    )
     process = start(*on_slurm, "--workers", 1)
     wait_for(lambda: list(tmp_path.glob("waiting-*")), process)
     process.kill()
@@ -246,7 +275,9 @@ def test_on_slurm_jobs_outlive_a_kill_and_a_cancelled_one_is_reported(
     assert [row["status"] for row in read(out / "cells.csv")] == ["done", "failed"]
     assert "is CANCELLED" in capsys.readouterr().out
     (script,) = (out / "slurm").glob("*.sh")
-    assert {"#SBATCH --time=5", "#SBATCH --mem=1G", "#SBATCH --array=0-1%1"} < {*script.read_text().split("\n")}
+    assert {"#SBATCH --time=5", "#SBATCH --mem=1G", "#SBATCH --array=0-1%1"} < {
+        *script.read_text().split("\n")
+    }
     assert not {"y", "z"} & {path.name for path in tmp_path.rglob("*")}
 
     request.getfixturevalue("in_process")

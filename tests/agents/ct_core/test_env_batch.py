@@ -1,0 +1,69 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+
+import ct_ac_infinite_width
+import ct_ac_linearized
+from ct_core import EnvBatch
+from ct_core.fused import layer_for
+from ct_core.problem import make_problem
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_step_gives_one_by_one_what_advance_gives_at_the_end(small_args, wrapped):
+    problem = make_problem(small_args(data_dim=2, dt=0.25, env_kwargs={"R": 1, "Qf": 3}))
+    plain = EnvBatch(problem, [4, 5], 3, torch.device("cpu"))
+    if wrapped:
+        object.__setattr__(problem, "env", gym.Wrapper(problem.env))
+    envs, actions = EnvBatch(problem, [4, 5], 3, torch.device("cpu")), torch.randn(4, 2, 3, 2)
+    assert torch.equal(envs.reset(), plain.reset())
+    states, rewards, infos = zip(*map(envs.step, actions), strict=True)
+    assert all(map(torch.equal, states, map(plain.advance, actions)))
+    assert torch.equal(torch.stack(rewards, dim=2), plain.rewards())
+    for key in ("exploration_noise", "reward_action_gradient", "time"):
+        assert torch.equal(envs.stack(infos, key), plain.info(key))
+        assert torch.equal(envs.info(key), plain.info(key))
+    with pytest.raises(gym.error.ResetNeeded):
+        envs.advance(actions[0])
+
+
+@pytest.mark.parametrize("agent", [ct_ac_linearized, ct_ac_infinite_width])
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"exploration": "wiener", "u_max": 0.1, "x0_std": 1, "Qf": 1},
+        {
+            "A": [[0, 1], [-2, 0.3]],
+            "B": [0.5, 1],
+            "Sigma": [[1, 0], [1, 1]],
+            "exploration": "merged",
+        },
+        {"state_dim": 7, "action_dim": 5, "R": 1, "u_max": np.inf},
+    ],
+)
+def test_the_compiled_episode_is_that_of_the_loop(agent, keywords, monkeypatch):
+    args = agent.Args(width=2100, dt=0.1, env_kwargs=keywords)
+    problem = make_problem(args)
+    actor, envs = (
+        agent.Actor(args, problem.sizes, [4, 5]),
+        EnvBatch(problem, [4, 5], 1, torch.device("cpu")),
+    )
+    actor.displacement.data.normal_(generator=torch.Generator().manual_seed(0))
+    by_the_loop = envs.play(actor), envs.rewards(), envs.info("reward_action_gradient")
+    actor.fused = layer_for(actor)
+    monkeypatch.delattr(EnvBatch, "advance")
+    compiled = envs.play(actor), envs.rewards(), envs.info("reward_action_gradient")
+    torch.testing.assert_close(compiled, by_the_loop, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("edited", ["2 * states", "states if times < 0.5 else -states"])
+def test_an_edit_to_the_actors_inputs_takes_effect(edited_agent, small_args, edited):
+    agent = edited_agent("        return states\n", f"        return {edited}\n")
+    problem = make_problem(small_args(dt=0.1))
+    actor, envs = (
+        agent.Actor(agent.Args(width=64), problem.sizes, [1]),
+        EnvBatch(problem, [1], 1, torch.device("cpu")),
+    )
+    expected, actor.fused = envs.play(actor), layer_for(actor)
+    torch.testing.assert_close(envs.play(actor), expected)
