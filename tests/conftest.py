@@ -1,4 +1,5 @@
 import csv
+import gc
 import os
 import pickle
 import subprocess
@@ -22,6 +23,7 @@ ROOT = Path(__file__).parents[1]
 def pytest_collection_modifyitems(items):
     """The longest test goes first: at the end, the other worker would sit idle."""
     items.sort(key=lambda item: item.path.name != "test_installation.py")
+    gc.freeze()  # or each full collection would walk all of torch, SciPy and Numba again
 
 
 @pytest.fixture(scope="session")

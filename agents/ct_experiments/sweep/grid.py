@@ -54,7 +54,7 @@ def _parsed(args_class: type[CommonArgs], name: str, typed: list[str]) -> tuple[
             raise BadInputError(f"{flag(name)} takes True and False, got {unknown.pop()!r}")
         return name, list(dict.fromkeys(word.lower() == "true" for word in typed))
     takes_a_list = any(get_origin(kind) in (list, tuple) for kind in (hint, *get_args(hint)))
-    commands = [[f"{flag(name)}={word}"] for word in typed]
+    commands = [[f"{flag(name)}={w}"] if w.startswith("--") else [flag(name), w] for w in typed]
     if takes_a_list or not typed:
         commands = [[flag(name), *typed]]
     parsed = [parse_flags(args_class, command) for command in commands]

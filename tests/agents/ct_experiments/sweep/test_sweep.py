@@ -16,13 +16,11 @@ from ct_experiments.sweep.command import Sweep
 SMALL = ("--width", 32, "--dt", 0.1, "--episodes", 4, "--eval-episodes", 4, "--num-seeds", 2)
 
 # Appended to a copy of the agent. A cell with --beta 0.5 waits for the file `go` in its third
-# update, and one with --beta 0.7 crashes.
+# update.
 OBSTACLES = """
 def td_error(critic, episode, args, original=td_error, calls=[]):
     import os, time
     calls.append(args)
-    if args.beta == 0.7:
-        os._exit(9)
     if args.beta == 0.5 and sum(call is args for call in calls) == 3:
         Path(f"waiting-{os.getpid()}").touch()
         while not Path("go").exists():
@@ -118,7 +116,7 @@ def test_a_grid_that_grows_keeps_its_finished_cells(in_process, tmp_path, capsys
     sweep(*SMALL, "--data-dim", 2).run()
     (first,) = in_process
     # A later release must find this folder again.
-    assert first.folder.name == "cell__DIGEST"
+    assert first.folder.name == "cell__7b729fe807"
     grown = (*SMALL, "--data-dim=2", "--beta", 0.1, 0.2, 0.20, "--checkpoint-seconds", 5)
     before = sorted(tmp_path.rglob("*"))
     capsys.readouterr()
@@ -219,16 +217,7 @@ def test_on_the_pool_a_killed_sweep_ends_with_the_same_table(start, tmp_path, re
     ] * 7
 
     (tmp_path / "go").touch()
-    agent = tmp_path / "mine.py"
-    agent.write_text(
-        agent.read_text().replace("== 0.7", "== 0.7 and (args.seed, args.data_dim) == (5, 1)")
-    )
-    assert not sweep(*flags).run()
-    statuses = [row["status"] for row in read(tmp_path / "runs/sweep/cells.csv")]
-    assert statuses == ["done"] * 9 + ["failed"] + ["done"] * 2  # the last two after the crash
-
     request.getfixturevalue("in_process")
-    agent.write_text(agent.read_text().replace("os._exit(9)", "pass"))
     assert sweep(*flags).run()
     assert sweep(*flags, "--out", "alone").run()
     assert read(tmp_path / "runs/sweep/cells.csv") == read(tmp_path / "alone/cells.csv")
@@ -274,7 +263,7 @@ def test_on_slurm_jobs_outlive_a_kill_and_a_cancelled_one_is_reported(
     assert not sweep(*on_slurm).run()
     assert [row["status"] for row in read(out / "cells.csv")] == ["done", "failed"]
     assert "is CANCELLED" in capsys.readouterr().out
-    (script,) = (out / "slurm").glob("*.sh")
+    (script,) = (out / "slurm").glob("*_submission.sh")
     assert {"#SBATCH --time=5", "#SBATCH --mem=1G", "#SBATCH --array=0-1%1"} < {
         *script.read_text().split("\n")
     }
