@@ -81,7 +81,8 @@ class Lockstep:
         dw = self._dw.reshape(-1, d)
         offsets = next_states(system, np.zeros_like(dw), noise.reshape(-1, m), dw)
         by_copy = offsets.reshape(self._dw.shape).swapaxes(0, 1).copy()
-        return AffineSteps(self._state, *self._unit_responses, by_copy, system.u_max)
+        F, G = self._unit_responses
+        return AffineSteps(self._state, F, G, by_copy, system.u_max)
 
     @functools.cached_property
     def _unit_responses(self) -> list[Array]:

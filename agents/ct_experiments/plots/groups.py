@@ -30,7 +30,8 @@ class Group:
         parts = [f"{len(self.runs)} seed{'s' * (len(self.runs) > 1)}"]
         for status, word in (("diverged", "diverged"), ("interrupted", "unfinished")):
             parts += [f"{counts[status]} {word}"] * (counts[status] > 0)
-        return f"{self.label} ({', '.join(parts)})" if self.label else ", ".join(parts)
+        label = self.label if len(self.label) <= 150 else self.label[:147] + "..."  # as of a matrix
+        return f"{label} ({', '.join(parts)})" if self.label else ", ".join(parts)
 
 
 def arrange(

@@ -61,7 +61,7 @@ def cost_scale(axes: Axes) -> None:
 
 def finish(axes: Axes, title: str, legend: bool = True) -> None:
     """Add the title and the legend, in which a $ is a dollar."""
-    axes.set_title(textwrap.fill(title, 55), parse_math=False, fontsize=10)
+    axes.set_title(textwrap.fill(title, 55, max_lines=3), parse_math=False, fontsize=10)
     axes.grid(alpha=0.25)
     for label in (axes.xaxis.label, axes.yaxis.label):
         label.set_parse_math(False)
