@@ -79,7 +79,9 @@ def find_runs(paths: Sequence[Path], with_metrics: bool = False) -> list[StoredR
                     raise
                 say(f"Left out {folder}: {error}")
             else:
-                found.append(runs.setdefault(folder.resolve(), run))
+                found.append(run)
         if not found:
             raise BadInputError(f"{path} holds no run folder that can be read")
+        for run in sorted(found, key=lambda run: (run.folder.path.parent, run.args.seed)):
+            runs.setdefault(run.folder.path.resolve(), run)
     return list(runs.values())

@@ -68,7 +68,7 @@ class Slurm:
         while jobs and not stop.wait(min(0.5 + (time.monotonic() - began) / 20, LONGEST_PAUSE)):
             queue = self._queue(PATIENCE, stop)
             for job, cell in list(jobs.items()):
-                state = queue[job][0] if job in queue else "gone from the queue"
+                state = queue[job][0] if job in queue else "gone from the queue, as after scancel"
                 if (job in queue and state not in ENDED) or stop.is_set():
                     continue
                 lag = time.monotonic() - ended_at.setdefault(job, time.monotonic())
