@@ -89,7 +89,7 @@ class EnvBatch:
         """
         state, times, envs = self.reset(), self._each_time, self._envs
         linear = isinstance(envs, Lockstep) and envs.is_linear and self._copies == 1
-        if linear and actor.fused is not None and self._reads_state_alone(actor, state, times):
+        if linear and actor.fused is not None and self._is_layer_of_state(actor, state, times):
             assert isinstance(envs, Lockstep)
             path, actions = actor.fused.closed_loop(state, envs.affine_steps())
             envs.adopt(path, actions)
@@ -131,8 +131,10 @@ class EnvBatch:
             self._envs.close()
 
     @staticmethod
-    def _reads_state_alone(actor: Network, state: Tensor, times: Sequence[Tensor]) -> bool:
-        """Whether the actor's input is the very tensor of the states, untouched, at every time."""
+    def _is_layer_of_state(actor: Network, state: Tensor, times: Sequence[Tensor]) -> bool:
+        """Whether the action is the layer's own output on the untouched states, at every time."""
+        if type(actor).output is not Network.output:
+            return False
         probe = state.clone()
         return all(actor.inputs(probe, time) is probe for time in times) and probe.equal(state)
 

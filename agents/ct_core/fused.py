@@ -1,6 +1,7 @@
 """The fused backend: a `Network`'s operations by the Numba kernels, if they are the same layer."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -31,9 +32,7 @@ class FusedLayer:
     def output(self, x: Tensor) -> Tensor:
         points, W, D, C, unrolled = self._operands(x)
         out = np.zeros((*points.shape[:2], C.shape[1]), np.float32)
-        over_seeds(
-            kernels.output, W.size * points.shape[1], points, W, D, C, unrolled, self._initial, out
-        )
+        self._run(kernels.output, points, W, D, C, unrolled, self._initial, out)
         return torch.from_numpy(out)
 
     def weight_derivative(self, x: Tensor, direction: Tensor) -> Tensor:
@@ -43,26 +42,15 @@ class FusedLayer:
                 f"the direction must have D's shape {self._shape}, got {direction.shape}"
             )
         out = np.zeros((*points.shape[:2], C.shape[1]), np.float32)
-        over_seeds(
-            kernels.output,
-            W.size * points.shape[1],
-            points,
-            W,
-            _floats(direction),
-            C,
-            unrolled,
-            np.float32(0),
-            out,
-        )
+        self._run(kernels.output, points, W, _floats(direction), C, unrolled, np.float32(0), out)
         return torch.from_numpy(out)
 
     def output_and_derivative(self, x: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
         points, W, D, C, unrolled = self._operands(x)
         along = _floats(direction.expand(1, W.shape[1]))
         out, rate = np.zeros((2, *points.shape[:2], C.shape[1]), np.float32)
-        over_seeds(
+        self._run(
             kernels.output_and_derivative,
-            W.size * points.shape[1],
             points,
             along,
             W,
@@ -81,16 +69,7 @@ class FusedLayer:
             C = C.sum(axis=1, keepdims=True)
         scaled = _floats(coefficients.expand(*points.shape[:2], C.shape[1])) * self._scale
         gradient = torch.zeros(W.shape, dtype=torch.float32, device="cpu")
-        over_seeds(
-            kernels.weight_gradient,
-            W.size * points.shape[1],
-            points,
-            scaled,
-            W,
-            C,
-            unrolled,
-            gradient.numpy(),
-        )
+        self._run(kernels.weight_gradient, points, scaled, W, C, unrolled, gradient.numpy())
         return gradient
 
     def closed_loop(self, start: Tensor, steps: AffineSteps) -> tuple[Array, Floats]:
@@ -111,6 +90,9 @@ class FusedLayer:
     def _closed_loop_layers(self, x: Tensor) -> tuple[tuple[Any, ...], tuple[Floats, ...]]:
         nothing = np.zeros((len(x), 0, 0), np.float32)
         return (*self._operands(x)[1:], self._initial), (nothing, nothing, nothing)
+
+    def _run(self, kernel: Callable[..., None], points: Floats, *arguments: Any) -> None:
+        over_seeds(kernel, self._weights[0].size * points.shape[1], points, *arguments)
 
     def _tensors(self) -> list[Any]:
         buffers, parameters = self._network._buffers, self._network._parameters

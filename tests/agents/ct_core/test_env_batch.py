@@ -57,8 +57,15 @@ def test_the_compiled_episode_is_that_of_the_loop(agent, keywords, monkeypatch):
     torch.testing.assert_close(compiled, by_the_loop, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("edited", ["2 * states", "states if times < 0.5 else -states"])
-def test_an_edit_to_the_actors_inputs_takes_effect(edited_agent, small_args, edited):
+@pytest.mark.parametrize(
+    "edited",
+    [
+        "2 * states",
+        "states\n\n    def output(self, x):\n        return -super().output(x)",
+        "states if times < 0.5 else -states",
+    ],
+)
+def test_an_edit_to_the_actors_inputs_or_output_takes_effect(edited_agent, small_args, edited):
     agent = edited_agent("        return states\n", f"        return {edited}\n")
     problem = make_problem(small_args(dt=0.1))
     actor, envs = (
