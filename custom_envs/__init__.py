@@ -7,12 +7,12 @@ import gymnasium as gym
 
 from custom_envs.coefficients import CoefficientError
 from custom_envs.constant_drift_env import ConstantDriftEnv
-from custom_envs.control_affine import DivergenceError, episode_steps
+from custom_envs.control_affine import DivergenceError, ProblemWarning, episode_steps
 from custom_envs.control_affine_sde_env import ControlAffineSDEEnv, register_system
 from custom_envs.converse_hjb_env import ConverseHJBEnv
 from custom_envs.double_well_env import DoubleWellEnv
 from custom_envs.env_file import read_env_file
-from custom_envs.evaluation import Evaluation, Policy, evaluate_policy
+from custom_envs.evaluation import Evaluation, Policy, evaluate_on_observations, evaluate_policy
 from custom_envs.lqr_d_env import LQRdEnv
 from custom_envs.modulated_gain_env import ModulatedGainEnv
 from custom_envs.oracles import NoOracleError, Oracle, optimal_control
@@ -36,8 +36,10 @@ __all__ = [
     "NoOracleError",
     "Oracle",
     "Policy",
+    "ProblemWarning",
     "StochasticPendulumEnv",
     "episode_steps",
+    "evaluate_on_observations",
     "evaluate_policy",
     "optimal_control",
     "read_env_file",

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 Array = NDArray[np.float64]
 
 MAX_DIMENSION = 1024
+MAX_SUBSTEPS = 10_000
 
 
 def number(name: str, value: object, *, positive: bool = False, finite: bool = True) -> float:
@@ -37,6 +38,12 @@ def boolean(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise ValueError(f"{name} must be True or False, got {brief(value)}")
     return bool(value)
+
+
+def choice(name: str, value: object, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {choices}, got {brief(value)}")
+    return value
 
 
 def scalar(name: str, value: ArrayLike) -> float:
@@ -88,19 +95,30 @@ def matrix(name: str, array: Array, rows: int, columns: int) -> Array:
 
 
 def cost_matrix(name: str, array: Array, size: int) -> Array:
-    """A symmetric positive semidefinite matrix, forgiving the rounding of how it was computed."""
+    """A symmetric matrix with no negative diagonal entry, up to the rounding of its computation."""
     result = matrix(name, array, size, size)
-    single_precision = np.abs(result).max() < 1e38 and (result == result.astype(np.float32)).all()
-    tolerance = (1e-6 if single_precision else 1e-10) * np.abs(result).max()
-    if np.abs(result - result.T).max() > tolerance:
+    if np.abs(result - result.T).max() > _rounding(result):
         raise ValueError(f"{name} must be symmetric")
-    result = result / 2 + result.T / 2
-    lowest = np.linalg.eigvalsh(result)[0]
-    if lowest < -tolerance or np.diag(result).min() < -1e-15 * np.abs(result).max():
+    if (lowest := np.diag(result).min()) < -1e-15 * np.abs(result).max():
         raise ValueError(
-            f"{name} must be positive semidefinite, as it is a cost; it has eigenvalue {lowest:.3g}"
+            f"{name} must be positive semidefinite, as it is a cost, but has {lowest:.3g} on its "
+            f"diagonal; the env subtracts the cost, so give {name} without a minus sign"
         )
-    return result
+    return np.asarray(result / 2 + result.T / 2)
+
+
+def is_indefinite(cost: Array) -> bool:
+    """Whether a symmetric matrix is further from semidefinite than three-digit entries explain."""
+    slack = 5e-3 * math.sqrt(len(cost)) * np.diag(cost) + _rounding(cost)
+    if not slack.all():  # the zero matrix
+        return False
+    scale = np.sqrt(np.abs(slack))
+    return bool(np.linalg.eigvalsh(cost / scale / scale[:, None])[0] < -1)
+
+
+def _rounding(array: Array) -> float:
+    single_precision = np.abs(array).max() < 1e38 and (array == array.astype(np.float32)).all()
+    return float((1e-6 if single_precision else 1e-10) * np.abs(array).max())
 
 
 def common_size(name: str, given: int | None, sizes: dict[str, int], default: int = 1) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from custom_envs.checks import Array
-from custom_envs.control_affine import ControlAffineSystem
+from custom_envs.control_affine import DYNAMICS, ControlAffineSystem
 
 # The axes of each function's result: N states, d state coordinates, m action components.
 AXES = {
@@ -18,7 +18,7 @@ AXES = {
     "reward_rate": "N",
     "terminal_reward": "N",
 }
-OVERFLOW_REMEDY = "use a smaller dt, or a tighter clip (u_max)"
+OVERFLOW_REMEDY = "use more substeps, a smaller dt, or a tighter clip (u_max)"
 
 
 class CoefficientError(ValueError):
@@ -49,10 +49,10 @@ def evaluate(
 
 
 def guarded(system: ControlAffineSystem) -> ControlAffineSystem:
-    """A copy of `system` whose functions all go through `evaluate`."""
+    """A copy of `system` in which each function that may be a user's goes through `evaluate`."""
     result = copy.copy(system)
-    for name in AXES:
-        setattr(result, name, partial(evaluate, result, name, getattr(result, name)))
+    for name in AXES.keys() - (DYNAMICS if system.linear_dynamics() else ()):
+        vars(result)[name] = partial(evaluate, result, name, getattr(result, name))
     return result
 
 

@@ -1,22 +1,31 @@
-"""A control-affine SDE and its one Euler-Maruyama step, on a batch of states.
+"""A control-affine SDE: its coefficients, and the settings with which it is simulated."""
 
-    s' = s + [g(s) + h(s) (clip(a) + b)] dt + sigma(s) sqrt(dt) z,      z ~ N(0, I)
-
-The exploration noise b is added after the clip, which would erase it as dt falls.
-"""
-
+import functools
+import importlib
 import math
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple, get_args
+from collections.abc import Callable, Iterable, Sequence
+from types import MethodType
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from custom_envs import checks
 from custom_envs.checks import Array
+from custom_envs.exact_step import LinearDynamics, LinearStep, exact_step
+from custom_envs.stability import euler_instability
 
 Exploration = Literal["white", "merged", "wiener"]
+Integrator = Literal["euler", "exact"]
+
+DYNAMICS = ("drift", "control_matrix", "diffusion", "wrap")
+FUNCTIONS = (*DYNAMICS, "reward_rate", "terminal_reward")
+# The spaces, the buffers and the wrappers around an env are all built on these.
+FIXED_SETTINGS = frozenset(
+    ("state_dim", "action_dim", "dt", "T", "steps", "u_max", "periods", "observe_time")
+) | {"integrator", "substeps"}
 
 MAX_STEPS = 1_000_000
 LARGEST_START = 1e30  # observations are float32
@@ -30,13 +39,8 @@ class DivergenceError(FloatingPointError):
         self.copies = [int(copy) for copy in copies]
 
 
-class Transition(NamedTuple):
-    """One step of N copies."""
-
-    state: Array  # (N, d), after the step
-    reward: Array  # (N,): r(s, clip(a)) dt, without the terminal reward
-    wiener: Array  # (N, m): the exploration's Wiener path after the step
-    info: dict[str, Array]
+class ProblemWarning(UserWarning):
+    """The env works, but is probably not the problem that was meant."""
 
 
 def episode_steps(T: float, dt: float) -> int:
@@ -53,10 +57,18 @@ def episode_steps(T: float, dt: float) -> int:
 class ControlAffineSystem(ABC):
     """The coefficients of ds = (g(s) + h(s) a) dt + sigma(s) dw, and how it is simulated.
 
-    Every coefficient takes a batch: `state` is (N, d) and `action` (N, m).
+    Every coefficient takes a batch: `state` is (N, d) and `action` (N, m). Once the system is
+    made, an assignment to a setting is checked and takes effect, or is refused by name.
     """
 
     rewards_are_costs = False  # True where no reward is positive, so a ratio of returns has meaning
+    tolerated_growth = 1.0  # what Euler's step may add to a mode over an episode, unremarked
+
+    _as_defined: ClassVar[
+        dict[str, Callable[..., Any]]
+    ]  # the class's `FUNCTIONS`, before any patch
+    _open_constructors, _is_made = 0, False
+    _exact: tuple[list[bytes], LinearStep] | None = None
 
     def __init__(
         self,
@@ -71,31 +83,106 @@ class ControlAffineSystem(ABC):
         exp_noise: float,
         exploration: Exploration = "white",
         periods: Sequence[float | None] | Array | float | None = None,
+        integrator: Integrator = "euler",
+        substeps: int = 1,
     ) -> None:
-        self.state_dim = checks.integer("state_dim", state_dim, 1, checks.MAX_DIMENSION)
-        self.action_dim = checks.integer("action_dim", action_dim, 1, checks.MAX_DIMENSION)
-        self.steps = episode_steps(T, dt)
-        self.dt, self.T = float(dt), float(T)
-        self.x0_mean = checks.vector("x0_mean", x0_mean, self.state_dim)
-        self.x0_std = checks.vector("x0_std", x0_std, self.state_dim)
-        if self.x0_std.min() < 0:
-            raise ValueError(f"x0_std must be >= 0, got {self.x0_std.min()}")
-        if max(np.abs(self.x0_mean).max(), self.x0_std.max()) > LARGEST_START:
-            raise ValueError(f"x0_mean and x0_std must be at most {LARGEST_START:g} in size")
-        self.u_max = checks.number("u_max", u_max, positive=True, finite=False)
-        self.exp_noise = checks.number("exp_noise", exp_noise)
-        schemes = get_args(Exploration)
-        if not isinstance(exploration, str) or exploration not in schemes:
-            raise ValueError(f"exploration must be one of {schemes}, got {exploration!r}")
-        self.exploration = exploration
-        self.periods = checks.periods(periods, self.state_dim)
-        self._periodic = np.flatnonzero(np.isfinite(self.periods)).tolist()
+        self.state_dim, self.action_dim, self.dt, self.T = state_dim, action_dim, dt, T
+        self.u_max, self.integrator, self.substeps = u_max, integrator, substeps
+        self.periods: Array = periods  # type: ignore[assignment]  # `_derive` makes it an array
+        self._derive()
+        self.x0_mean: Array = x0_mean  # type: ignore[assignment]  # as `__setattr__` does these
+        self.x0_std: Array = x0_std  # type: ignore[assignment]
+        self.exp_noise, self.exploration = exp_noise, exploration
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        cls._as_defined = {name: getattr(cls, name) for name in FUNCTIONS}
         # A parent's closed-form dr/da is wrong for a subclass with a reward of its own.
-        if "reward_rate" in vars(cls) and "reward_action_gradient" not in vars(cls):
+        pair = {"reward_rate", "reward_action_gradient"}
+        if "reward_action_gradient" not in next(vars(c) for c in cls.mro() if pair & set(vars(c))):
             cls.reward_action_gradient = ControlAffineSystem.reward_action_gradient  # type: ignore[method-assign]
+        if not hasattr(cls.__init__, "completes_the_system"):
+            cls.__init__ = _completing(cls.__init__)  # type: ignore[method-assign]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in FIXED_SETTINGS:
+            if self._is_made and not np.array_equal(value, getattr(self, name, value)):
+                raise AttributeError(
+                    f"{name} cannot change once the env is made, as its steps and spaces depend "
+                    "on it: make a new env"
+                )
+            value = getattr(self, name, value) if self._is_made else value
+            self._is_derived = self._is_made
+        elif name in ("x0_mean", "x0_std") and "steps" in vars(self):  # the size is known
+            value = _start(name, value, self.state_dim)
+        elif name == "exp_noise":
+            value = checks.number(name, value)
+        elif name == "exploration":
+            value = checks.choice(name, value, get_args(Exploration))
+        elif name == "reward_rate" and "reward_action_gradient" not in vars(self):
+            numerical = functools.partial(ControlAffineSystem.reward_action_gradient, self)
+            super().__setattr__("reward_action_gradient", numerical)
+        super().__setattr__(name, value)
+
+    def _derive(self) -> None:
+        """Check the `FIXED_SETTINGS`, and build what follows from them."""
+        self.state_dim = checks.integer("state_dim", self.state_dim, 1, checks.MAX_DIMENSION)
+        self.action_dim = checks.integer("action_dim", self.action_dim, 1, checks.MAX_DIMENSION)
+        self.steps = episode_steps(self.T, self.dt)
+        self.dt, self.T = float(self.dt), float(self.T)
+        self.u_max = checks.number("u_max", self.u_max, positive=True, finite=False)
+        self.periods = checks.periods(self.periods, self.state_dim)
+        self._periodic = np.flatnonzero(np.isfinite(self.periods)).tolist()
+        checks.choice("integrator", self.integrator, get_args(Integrator))
+        self.substeps = checks.integer("substeps", self.substeps, 1, checks.MAX_SUBSTEPS)
+        if self.integrator == "exact" and self.substeps > 1:
+            raise ValueError("substeps counts Euler steps: leave it out with integrator='exact'")
+        self._is_derived = True
+
+    def _complete(self) -> None:
+        """Runs once the last constructor has returned, and so has set all that it will."""
+        if not self._is_derived:
+            self._derive()
+        self._is_made = True
+        if self.integrator == "exact":
+            self.exact_step()
+        for caveat in self.caveats():
+            warnings.warn(caveat, ProblemWarning, stacklevel=3)
+
+    def caveats(self) -> list[str]:
+        """Why this may not be the problem that was meant. Making the env warns of each."""
+        return [caveat] if (caveat := euler_instability(self)) else []
+
+    @property
+    def takes_one_euler_step(self) -> bool:
+        return self.integrator == "euler" and self.substeps == 1
+
+    @property
+    def normals_per_step(self) -> int:
+        return self.action_dim + self.substeps * self.state_dim
+
+    def keeps(self, parent: type["ControlAffineSystem"], names: Iterable[str]) -> bool:
+        """Whether no subclass, patch or period has changed these functions of `parent`."""
+        for name in names:
+            if getattr(self, name) != MethodType(parent._as_defined[name], self):
+                return False
+        return not self._periodic
+
+    def linear_dynamics(self) -> LinearDynamics | None:
+        """A, B and Sigma, if the system is known to be ds = (A s + B a) dt + Sigma dw just now."""
+        return None
+
+    def exact_step(self) -> LinearStep:
+        """The step of integrator="exact", for the present matrices."""
+        if (dynamics := self.linear_dynamics()) is None:
+            raise ValueError(
+                "integrator='exact' is for the linear dynamics of LQRd-v1, and "
+                f"{type(self).__name__} has other ones: use substeps (--substeps) instead"
+            )
+        content = [matrix.tobytes() for matrix in dynamics]
+        if self._exact is None or self._exact[0] != content:
+            self._exact = content, exact_step(dynamics, self.dt)
+        return self._exact[1]
 
     @abstractmethod
     def drift(self, state: Array) -> Array:
@@ -147,53 +234,45 @@ def constant(matrix: Array, state: Array) -> Array:
     return view
 
 
-def euler_maruyama_step(
-    system: ControlAffineSystem, state: Array, action: Array, normals: Array, wiener: Array
-) -> Transition:
-    """Advance N copies by dt, given (N, m + d) standard `normals`: exploration's, then sigma's.
-
-    Products go row by row (`matvec`), so a copy's path does not depend on the size of the batch.
-    """
-    action = clipped(system, action)
-    xi, z = normals[:, : system.action_dim], normals[:, system.action_dim :]
-    info = {"reward_action_gradient": system.reward_action_gradient(state, action)}
-    if (noise := exploration_noise(system, xi, wiener)) is not None:
-        info["exploration_noise"] = noise
-    if system.exploration == "wiener":
-        wiener = wiener + math.sqrt(system.dt) * xi
-    control = action if noise is None else action + noise
-    next_state = next_states(system, state, control, math.sqrt(system.dt) * z)
-    return Transition(next_state, system.reward_rate(state, action) * system.dt, wiener, info)
+def _start(name: str, value: ArrayLike, size: int) -> Array:
+    result = checks.vector(name, value, size)
+    if name == "x0_std" and result.min() < 0:
+        raise ValueError(f"x0_std must be >= 0, got {result.min()}")
+    if np.abs(result).max() > LARGEST_START:
+        raise ValueError(f"x0_mean and x0_std must be at most {LARGEST_START:g} in size")
+    return result
 
 
-def clipped(system: ControlAffineSystem, action: Array) -> Array:
-    return np.minimum(np.maximum(action, -system.u_max), system.u_max)  # quicker than np.clip
+def _completing(constructor: Callable[..., None]) -> Any:
+    """`constructor`, followed by `_complete` unless a subclass's constructor called it."""
+
+    @functools.wraps(constructor)
+    def construct(self: ControlAffineSystem, *arguments: Any, **keywords: Any) -> None:
+        self._open_constructors += 1
+        constructor(self, *arguments, **keywords)
+        self._open_constructors -= 1
+        if not self._open_constructors:
+            self._complete()
+
+    construct.completes_the_system = True  # type: ignore[attr-defined]
+    return construct
 
 
-def exploration_noise(system: ControlAffineSystem, xi: Array, wiener: Array) -> Array | None:
-    """b, from standard normals `xi` or from the Wiener path before the step. "merged" has none."""
-    if system.exploration == "white":
-        return system.exp_noise / math.sqrt(system.dt) * xi  # N(0, exp_noise^2 / dt), section 3
-    return system.exp_noise * wiener if system.exploration == "wiener" else None  # section 7.1
+if not TYPE_CHECKING:
 
+    def __getattr__(name: str) -> Any:
+        """The released names of what `integrators` holds."""
+        if name in _MOVED:
+            return getattr(importlib.import_module("custom_envs.integrators"), _MOVED[name])
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
-def next_states(system: ControlAffineSystem, state: Array, control: Array, dw: Array) -> Array:
-    """s + [g(s) + h(s) control] dt + sigma(s) dw, where `control` is clip(a) + b."""
-    gain, diffusion = system.control_matrix(state), system.diffusion(state)
-    if system.exploration == "merged":
-        diffusion = merged_diffusion(gain, diffusion, system.exp_noise)
-    velocity = system.drift(state) + np.matvec(gain, control)
-    return system.wrap(state + velocity * system.dt + np.matvec(diffusion, dw))
-
-
-def merged_diffusion(gain: Array, diffusion: Array, exp_noise: float) -> Array:
-    """The symmetric root of exp_noise^2 h h' + sigma sigma' (equation 4), which may be singular."""
-    if gain.strides[0] == diffusion.strides[0] == 0:  # one matrix, broadcast: factor it once
-        gain, diffusion = gain[:1], diffusion[:1]
-    factors = np.concat([exp_noise * gain, diffusion], axis=2)
-    # From the SVD of the factors: squaring them first would lose half the digits.
-    finite = np.isfinite(factors).all(axis=(1, 2))  # the SVD would raise for the whole batch
-    axes, scales, _ = np.linalg.svd(np.where(finite[:, None, None], factors, 0), False)
-    scales[~finite] = np.nan
-    root: Array = (axes * scales[:, None, :]) @ axes.mT
-    return root
+    _MOVED = {"euler_maruyama_step": "transition"} | {
+        name: name
+        for name in (
+            "Transition",
+            "clipped",
+            "exploration_noise",
+            "next_states",
+            "merged_diffusion",
+        )
+    }

@@ -1,24 +1,27 @@
 """Monte Carlo estimates of a policy's discounted return."""
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from custom_envs import checks
 from custom_envs.checks import Array
+from custom_envs.oracles.oracle import Oracle
 from custom_envs.unwrapping import AnyEnv, NotPlainError, plain_system
 from custom_envs.vector_env import ControlAffineVectorEnv
 
 Policy = Callable[[Array, float], ArrayLike]
 """policy(s, t): states (N, d) at time t -> actions (N, m)."""
 
+DEFAULT_BETA = 0.1
 MAX_EPISODES = 10_000_000
-_BATCH = 1000
+_BATCH, _BATCH_NORMALS = 1000, 2**25
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,16 +45,50 @@ class Evaluation:
 
 
 def evaluate_policy(
-    env: AnyEnv, policy: Policy, beta: float = 0.1, episodes: int = 1000, seed: int = 0
+    env: AnyEnv, policy: Policy, beta: float | None = None, episodes: int = 1000, seed: int = 0
 ) -> Evaluation:
     """Estimate J = E sum_k exp(-beta t_k) reward_k, with the env's exploration noise on.
 
     Episode i is the one after `env.reset(seed=seed + i)`, so policies evaluated with one seed meet
-    the same noise. The policy gets the observation without the appended time.
+    the same noise. The policy gets the observation without the appended time; for a function of
+    the whole observation, see `evaluate_on_observations`. If `beta` is left out it is 0.1, with a
+    warning if the policy was trained or solved for another one.
 
     A plain env of this package is simulated in batches and left untouched. Any other single env
     with a `dt`, or one under a wrapper that may alter it, is itself stepped, episode by episode.
     """
+    if beta is None:
+        beta, owner = DEFAULT_BETA, getattr(policy, "__self__", None)
+        own = owner.beta if isinstance(owner, Oracle) else getattr(policy, "beta", beta)
+        if own != beta:
+            warnings.warn(
+                f"this policy was made for beta={own}, and is evaluated with the default "
+                f"beta={beta}: pass the beta that you mean",
+                stacklevel=2,
+            )
+    columns = slice(-1 if getattr(env.unwrapped, "observe_time", False) else None)
+    return _evaluate(
+        env, lambda seen, t: policy(seen[:, columns].astype(np.float64), t), beta, episodes, seed
+    )
+
+
+def evaluate_on_observations(
+    env: AnyEnv,
+    policy: Callable[[NDArray[Any]], ArrayLike],
+    beta: float = DEFAULT_BETA,
+    episodes: int = 1000,
+    seed: int = 0,
+) -> Evaluation:
+    """`evaluate_policy` for a policy from another library: N observations -> actions (N, m).
+
+    It gets the observations as `env` gives them, with the time if `observe_time` is set.
+    """
+    return _evaluate(env, lambda seen, _: policy(seen), beta, episodes, seed)
+
+
+def _evaluate(
+    env: AnyEnv, act: Callable[[Any, float], ArrayLike], beta: float, episodes: int, seed: int
+) -> Evaluation:
     beta, seed = checks.number("beta", beta), checks.integer("seed", seed, 0)
     episodes = checks.integer("episodes", episodes, 1, MAX_EPISODES)
     envs: gym.vector.VectorEnv[Any, Any, Any]
@@ -62,19 +99,16 @@ def evaluate_policy(
             raise
         single = env
         envs, dt = gym.vector.SyncVectorEnv([lambda: single]), env.get_wrapper_attr("dt")
-        observe_time = getattr(env.unwrapped, "observe_time", False)
     else:
-        batches = math.ceil(episodes / _BATCH)
-        envs = ControlAffineVectorEnv(system, math.ceil(episodes / batches))
-        dt, observe_time = system.dt, system.observe_time
+        batches = math.ceil(episodes / min(_BATCH, _BATCH_NORMALS // system.normals_per_step))
+        envs, dt = ControlAffineVectorEnv(system, math.ceil(episodes / batches)), system.dt
 
     returns = []
     for first_seed in range(seed, seed + episodes, envs.num_envs):
         observation, _ = envs.reset(seed=first_seed)
         total, step, ended = np.zeros(envs.num_envs), 0, False
         while not ended:
-            state = observation[:, :-1] if observe_time else observation
-            action = np.asarray(policy(state.astype(np.float64), step * dt))
+            action = np.asarray(act(observation, step * dt))
             if action.shape != envs.action_space.shape:
                 raise ValueError(
                     f"policy must return shape {envs.action_space.shape}, got {action.shape}"

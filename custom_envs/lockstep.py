@@ -4,7 +4,6 @@ It gives exactly what the vector env gives. But it draws all the noise at the st
 rewards and info only when asked, for many steps at once: a NumPy call costs more than its sums.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,8 +13,8 @@ from numpy.typing import NDArray
 
 from custom_envs.checks import Array
 from custom_envs.coefficients import check_shapes
-from custom_envs.control_affine import DivergenceError, clipped, exploration_noise, next_states
-from custom_envs.lqr_d_env import LQRdEnv
+from custom_envs.control_affine import DivergenceError
+from custom_envs.integrators import clipped, exploration_noise, next_states
 from custom_envs.paths import ALL, LARGEST_OBSERVATION, Paths
 from custom_envs.single_env import ControlAffineEnv
 
@@ -38,15 +37,16 @@ class Lockstep:
         self._system, self._step = system, 0
         self._states = np.zeros((system.steps + 1, count, system.state_dim))
         self._actions = np.zeros((system.steps, count, system.action_dim))
+        self._responses: tuple[list[bytes], list[Array]] = [], []
 
     def reset(self, seeds: Sequence[int]) -> Array:
         """The first states, as after the vector env's `reset(seed=seeds)`."""
         system, self._seeds, self._step = self._system, seeds, 0
         d, m = system.state_dim, system.action_dim
-        draws = np.empty((len(seeds), d + system.steps * (m + d)))
+        draws = np.empty((len(seeds), d + system.steps * system.normals_per_step))
         for seed, row in zip(seeds, draws, strict=True):
             np.random.default_rng(seed).standard_normal(out=row)
-        normals = draws[:, d:].reshape(len(seeds), system.steps, m + d).swapaxes(0, 1).copy()
+        normals = draws[:, d:].reshape(len(seeds), system.steps, -1).swapaxes(0, 1).copy()
         xi, wiener = normals[..., :m], np.zeros_like(self._actions)
         if system.exploration == "wiener":
             np.cumsum(math.sqrt(system.dt) * xi[:-1], axis=0, out=wiener[1:])
@@ -71,24 +71,28 @@ class Lockstep:
 
     @property
     def is_linear(self) -> bool:
-        return type(self._system) is LQRdEnv  # a subclass may have other coefficients
+        return self._system.linear_dynamics() is not None
 
     @np.errstate(all="ignore")
     def affine_steps(self) -> AffineSteps:
         """The episodes just reset, if `is_linear`: read off the one step, at unit vectors and 0."""
         system, d, m = self._system, self._system.state_dim, self._system.action_dim
         noise = np.zeros_like(self._actions) if self._noise is None else self._noise
-        dw = self._dw.reshape(-1, d)
-        offsets = next_states(system, np.zeros_like(dw), noise.reshape(-1, m), dw)
-        by_copy = offsets.reshape(self._dw.shape).swapaxes(0, 1).copy()
-        F, G = self._unit_responses
+        dw = self._dw.reshape(-1, self._dw.shape[-1])
+        offsets = next_states(system, np.zeros((len(dw), d)), noise.reshape(-1, m), dw)
+        by_copy = offsets.reshape(system.steps, -1, d).swapaxes(0, 1).copy()
+        F, G = self._unit_responses()
         return AffineSteps(self._state, F, G, by_copy, system.u_max)
 
-    @functools.cached_property
     def _unit_responses(self) -> list[Array]:
-        d, m = self._system.state_dim, self._system.action_dim
-        state, control = np.hsplit(np.eye(d + m), [d])
-        return np.vsplit(next_states(self._system, state, control, 0 * state), [d])
+        """F and G. They are kept for as long as the matrices stay as they are."""
+        system, d = self._system, self._system.state_dim
+        content = [matrix.tobytes() for matrix in system.linear_dynamics() or ()]
+        if self._responses[0] != content:
+            state, control = np.hsplit(np.eye(d + system.action_dim), [d])
+            calm = np.zeros((len(state), self._dw.shape[-1]))
+            self._responses = content, np.vsplit(next_states(system, state, control, calm), [d])
+        return self._responses[1]
 
     def adopt(self, states: Array, actions: NDArray[np.floating]) -> None:
         """Take whole episodes, by copy, that were played through `affine_steps`."""
@@ -112,7 +116,7 @@ class Lockstep:
             self._raise_first_fault()
         times = np.arange(first + 1, self._step + 1) * system.dt
         info = {"time": times[:, None] + 0 * rewards, "reward_action_gradient": slopes}
-        if self._noise is not None:
+        if self._noise is not None and system.exploration != "merged":
             info["exploration_noise"] = self._noise[steps]
         return rewards, info
 

@@ -7,7 +7,8 @@ from numpy.typing import ArrayLike
 
 from custom_envs import checks
 from custom_envs.checks import Array
-from custom_envs.control_affine import Exploration, constant
+from custom_envs.control_affine import DYNAMICS, Exploration, Integrator, constant
+from custom_envs.exact_step import LinearDynamics
 from custom_envs.single_env import ControlAffineEnv
 from custom_envs.vector_env import ControlAffineVectorEnv
 
@@ -31,8 +32,9 @@ class LQRdEnv(ControlAffineEnv):
     A scalar stands for that multiple of the identity, and a vector for a diagonal (for `B`, one
     column). The sizes come from the arrays, else from `state_dim` (1) and `action_dim`
     (`state_dim`). `Sigma` is a diffusion matrix, not a covariance. `Q`, `R` and `Qf` must be
-    symmetric and positive semidefinite. None for `Sigma` or `x0_mean` means the default.
-    `exp_noise` and `exploration` set the exploration noise; see docs/environments.md.
+    symmetric; an indefinite one gets a warning. None for `Sigma` or `x0_mean` means the default.
+    `exp_noise` and `exploration` set the exploration noise, and `integrator="exact"` steps a stiff
+    or oscillating plant without error; see docs/environments.md.
     """
 
     rewards_are_costs = True
@@ -55,6 +57,8 @@ class LQRdEnv(ControlAffineEnv):
         u_max: float = 20.0,
         exp_noise: float = 0.05,
         exploration: Exploration = "white",
+        integrator: Integrator = "euler",
+        substeps: int = 1,
         observe_time: bool = False,
         seed: int | None = None,
         render_mode: str | None = None,
@@ -75,6 +79,10 @@ class LQRdEnv(ControlAffineEnv):
         self.Q = checks.cost_matrix("Q", arrays["Q"], d)
         self.R = checks.cost_matrix("R", arrays["R"], m)
         self.Qf = checks.cost_matrix("Qf", arrays["Qf"], d)
+        costs = {"Q": self.Q, "R": self.R, "Qf": self.Qf}
+        self._indefinite = [name for name, cost in costs.items() if checks.is_indefinite(cost)]
+        if self._indefinite:
+            self.rewards_are_costs = False
         super().__init__(
             state_dim=d,
             action_dim=m,
@@ -85,10 +93,24 @@ class LQRdEnv(ControlAffineEnv):
             u_max=u_max,
             exp_noise=exp_noise,
             exploration=exploration,
+            integrator=integrator,
+            substeps=substeps,
             observe_time=observe_time,
             seed=seed,
             render_mode=render_mode,
         )
+
+    def caveats(self) -> list[str]:
+        return super().caveats() + [
+            f"{name} is indefinite (it has eigenvalue "
+            f"{np.linalg.eigvalsh(getattr(self, name))[0]:.3g}), so some rewards are positive: "
+            "there is no cost ratio, and there may be no optimum"
+            for name in self._indefinite
+        ]
+
+    def linear_dynamics(self) -> LinearDynamics | None:
+        linear = self.keeps(LQRdEnv, DYNAMICS)
+        return LinearDynamics(self.A, self.B, self.Sigma) if linear else None
 
     def drift(self, state: Array) -> Array:
         return _times(self.A, state)

@@ -9,12 +9,8 @@ from numpy.typing import ArrayLike, NDArray
 from custom_envs import checks
 from custom_envs.checks import Array
 from custom_envs.coefficients import check_shapes, why_not_finite
-from custom_envs.control_affine import (
-    LARGEST_START,
-    ControlAffineSystem,
-    DivergenceError,
-    euler_maruyama_step,
-)
+from custom_envs.control_affine import LARGEST_START, ControlAffineSystem, DivergenceError
+from custom_envs.integrators import transition
 
 Rows = slice | NDArray[np.intp]
 ALL: Rows = slice(None)
@@ -30,8 +26,8 @@ class Paths:
     """`count` independent paths of `system`, each with its own generator and clock."""
 
     def __init__(self, system: ControlAffineSystem, count: int, observe_time: bool) -> None:
-        channels = system.action_dim + system.state_dim
-        self._block = min(system.steps, BLOCK_NORMALS // channels)
+        channels = system.normals_per_step
+        self._block = min(system.steps, max(1, BLOCK_NORMALS // channels))
         checks.integer("num_envs", count, 1, MAX_BATCH_NORMALS // (self._block * channels + 128))
         self.system, self.observe_time = system, observe_time
         self.state = np.zeros((count, system.state_dim))
@@ -51,7 +47,7 @@ class Paths:
         return self.step_index.astype(np.float64) * self.system.dt
 
     def next_normals(self) -> Array:
-        """The (count, m + d) standard normal draws that the next step will use."""
+        """The (count, m + substeps d) standard normal draws that the next step will use."""
         return self._normals[self._copies, self.step_index % self._block]
 
     def requested_start(self, options: dict[str, Any]) -> Array | None:
@@ -97,7 +93,7 @@ class Paths:
         terminated = step_index == system.steps
 
         with np.errstate(all="ignore"):
-            state, reward, wiener, info = euler_maruyama_step(
+            state, reward, wiener, info = transition(
                 system, self.state[rows], action, self._normals[copies, slot], self._wiener[rows]
             )
             if np.count_nonzero(terminated):

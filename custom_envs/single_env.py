@@ -1,14 +1,17 @@
 """The Gymnasium `Env` interface to a control-affine system."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from numpy.typing import ArrayLike, NDArray
 
 from custom_envs import checks
 from custom_envs.control_affine import ControlAffineSystem
+from custom_envs.gymnasium_fit import SpecWithLength, is_one_of_identical_copies
 from custom_envs.paths import ALL, LARGEST_OBSERVATION, Paths, as_action
 from custom_envs.rendering import Viewer, render
 
@@ -26,14 +29,17 @@ class ControlAffineEnv(ControlAffineSystem, gym.Env[Observation, ArrayLike]):
         exp_noise: The strength of the exploration noise.
         exploration: Its scheme: "white", "merged" or "wiener".
         periods: The period of each coordinate, such as 2 pi for an angle, or None.
+        integrator: "euler", or "exact" for linear dynamics.
+        substeps: The number of Euler steps in each step of dt.
         observe_time: Append the time to each observation.
         seed: The seed of the first `reset`, if that is given none.
         render_mode: None, "rgb_array" or "human".
     """
 
     metadata: dict[str, Any] = {"render_modes": ["rgb_array", "human"], "render_fps": 25}
-    defaults: ClassVar[Mapping[str, Any]] = {}  # for the arguments from dt to periods
+    defaults: ClassVar[Mapping[str, Any]] = {}  # for the arguments from dt to substeps
     picture: str | None = None  # a key of rendering.pictures.PICTURES; None goes by the dimension
+    _viewer: Viewer | None = None  # Gymnasium may close an env whose constructor failed
 
     def __init__(
         self,
@@ -48,14 +54,30 @@ class ControlAffineEnv(ControlAffineSystem, gym.Env[Observation, ArrayLike]):
             fixed = getattr(type(self), name, None)
             if fixed is not None and settings.setdefault(name, fixed) != fixed:
                 raise ValueError(f"{name} is fixed at {fixed} in {type(self).__name__}")
-        super().__init__(**settings)
+        self.metadata = dict(self.metadata)  # Gymnasium's vector envs write into it
         self.observe_time = checks.boolean("observe_time", observe_time)
+        self.render_mode = render_mode
+        super().__init__(**settings)
         self.initial_seed = None if seed is None else checks.integer("seed", seed, 0)
         if self.initial_seed is not None:
             gym.Env.reset(self, seed=self.initial_seed)
+            if is_one_of_identical_copies():
+                warnings.warn(
+                    f"every copy in this vector env is made with seed={seed}, so they all take the "
+                    f"same path: leave the keyword out and call reset(seed={seed}), which gives "
+                    "each copy a seed of its own",
+                    stacklevel=2,
+                )
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "spec" and isinstance(value, EnvSpec) and self._is_made:
+            value = SpecWithLength(value, self.steps)
+        super().__setattr__(name, value)
+
+    def _derive(self) -> None:
+        super()._derive()
         low, high = list(-self.periods / 2), list(self.periods / 2)
-        if observe_time:
+        if self.observe_time:
             low, high = [*low, 0.0], [*high, self.steps * self.dt]
         self.observation_space = gym.spaces.Box(
             np.array(low, np.float32), np.array(high, np.float32)
@@ -64,8 +86,8 @@ class ControlAffineEnv(ControlAffineSystem, gym.Env[Observation, ArrayLike]):
         self.action_space = gym.spaces.Box(-bound, bound, (self.action_dim,), np.float32)
         self._path = Paths(self, 1, self.observe_time)
         self._running = False
-        self.render_mode = render_mode
-        self._viewer = None if render_mode is None else Viewer(self, self._path, render_mode)
+        if self.render_mode is not None:
+            self._viewer = Viewer(self, self._path, self.render_mode)
 
     @property
     def state(self) -> checks.Array:
@@ -90,7 +112,8 @@ class ControlAffineEnv(ControlAffineSystem, gym.Env[Observation, ArrayLike]):
             raise gym.error.ResetNeeded("no episode is running: call reset() before step()")
         actions = as_action(action, (self.action_dim,))[None]
         reward, terminated, infos = self._path.advance(ALL, [self.np_random], actions)
-        self._running = not terminated[0]
+        if terminated[0]:
+            self._running = False
         if self._viewer is not None:
             self._viewer.record(actions)
         info = {key: value[0] for key, value in infos.items()} | {"time": float(infos["time"][0])}

@@ -21,8 +21,8 @@ class StochasticPendulumEnv(ControlAffineEnv):
         d omega = (gravity sin(theta) - friction omega + a) dt + Sigma dw
 
     The explicit Euler step adds energy: at the default dt it multiplies that of a free swing (of
-    0.3 rad) by 4.3 over an episode. The oracle solves the env with that error in it. A smaller dt
-    is closer to the physical pendulum, and harder.
+    0.3 rad) by 4.3 over an episode. The oracle solves the env with that error in it. More
+    `substeps` are closer to the physical pendulum, and harder.
 
     ## Spaces
     The observation is (theta, omega), with theta wrapped to (-pi, pi]. The action is the torque
@@ -41,6 +41,7 @@ class StochasticPendulumEnv(ControlAffineEnv):
 
     state_dim, action_dim = 2, 1
     picture = "pendulum"
+    tolerated_growth = 2.5  # the default step's, which is part of this problem: see above
     defaults = dict(
         dt=0.04,
         T=4.0,

@@ -1,5 +1,7 @@
 """Find the system behind an env, and whether that system alone says how the env behaves."""
 
+from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import gymnasium as gym
@@ -9,6 +11,11 @@ from custom_envs.single_env import ControlAffineEnv
 from custom_envs.vector_env import ControlAffineVectorEnv
 
 AnyEnv = gym.Env[Any, Any] | gym.vector.VectorEnv[Any, Any, Any]
+
+_AS_DEFINED: dict[str, Callable[..., Any]] = {
+    "step": ControlAffineEnv.step,
+    "reset": ControlAffineEnv.reset,
+}
 
 # These leave observations, actions, rewards and the end of an episode as they are.
 _OBSERVERS = (
@@ -21,14 +28,14 @@ _OBSERVERS = (
 
 
 class NotPlainError(ValueError):
-    """The env is more, or other, than the Euler-Maruyama simulation of a system."""
+    """The env is more, or other, than the simulation of a system."""
 
 
 def plain_system(env: AnyEnv) -> ControlAffineEnv:
     """The system that `env` simulates. Raises `NotPlainError` if anything alters it."""
     if isinstance(env, ControlAffineEnv):
-        for method in ("step", "reset"):
-            if getattr(type(env), method) is not getattr(ControlAffineEnv, method):
+        for method, function in _AS_DEFINED.items():
+            if getattr(env, method) != MethodType(function, env):
                 raise NotPlainError(f"{type(env).__name__} has a {method}() of its own")
         return env
     if isinstance(env, _OBSERVERS):

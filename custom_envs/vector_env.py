@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.utils import seeding
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numpy.typing import ArrayLike, NDArray
@@ -18,14 +19,18 @@ from custom_envs.single_env import ControlAffineEnv, Observation
 Mask = NDArray[np.bool_]
 Seeds = int | Sequence[int | None] | None
 
+_OF_A_SINGLE_ENV = {"state", "action_space", "observation_space", *dir(gym.Env)}
+
 
 class ControlAffineVectorEnv(VectorEnv[Observation, ArrayLike, Any]):
     """`num_envs` copies of `system`, with Gymnasium's next-step autoreset.
 
-    Copy i after `reset(seed=s)` repeats exactly the single env after `reset(seed=s + i)`.
+    Copy i after `reset(seed=s)` repeats exactly the single env after `reset(seed=s + i)`. The
+    system's settings, such as `dt` and `exp_noise`, are read and assigned through this env.
     """
 
     metadata = ControlAffineEnv.metadata | {"autoreset_mode": AutoresetMode.NEXT_STEP}
+    _viewer: Viewer | None = None  # Gymnasium may close an env whose constructor failed
 
     def __init__(
         self,
@@ -36,8 +41,7 @@ class ControlAffineVectorEnv(VectorEnv[Observation, ArrayLike, Any]):
     ) -> None:
         self._paths = Paths(system, num_envs, system.observe_time)
         self.system, self.num_envs = system, int(num_envs)
-        self.dt, self.T = system.dt, system.T
-        self.exp_noise, self.exploration = system.exp_noise, system.exploration
+        self.metadata = dict(self.metadata)
         self.max_episode_steps = (
             None
             if max_episode_steps in (None, -1)  # -1 is Gymnasium's "no limit"
@@ -47,10 +51,33 @@ class ControlAffineVectorEnv(VectorEnv[Observation, ArrayLike, Any]):
         self.single_action_space = system.action_space
         self.observation_space = batch_space(system.observation_space, self.num_envs)
         self.action_space = batch_space(system.action_space, self.num_envs)
-        self._generators: list[np.random.Generator] = []  # made by the first reset
+        self._generators: list[np.random.Generator] = []  # made on first use
+        self._seeds, self._started = list(self._seed_list(system.initial_seed)), False
         self._ended = np.zeros(self.num_envs, dtype=bool)
         self.render_mode = render_mode
         self._viewer = None if render_mode is None else Viewer(system, self._paths, render_mode)
+
+    def __getattr__(self, name: str) -> Any:
+        if self._is_of_system(name):
+            return getattr(self.system, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_of_system(name):
+            setattr(self.system, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    @property  # type: ignore[misc]
+    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+        """Each copy's generator, as Gymnasium's own vector envs give them."""
+        return tuple(self._made_generators())
+
+    @property
+    def np_random_seed(self) -> tuple[int | None, ...]:  # type: ignore[override]
+        """The seed of each of `np_random`."""
+        self._made_generators()
+        return tuple(self._seeds)
 
     @classmethod
     def from_keywords(
@@ -78,19 +105,15 @@ class ControlAffineVectorEnv(VectorEnv[Observation, ArrayLike, Any]):
         start, seeds = self._paths.requested_start(options), self._seed_list(seed)
         rows = np.flatnonzero(mask)
 
-        if self._generators:
-            for row in rows.tolist():
-                if seeds[row] is not None:
-                    self._generators[row] = np.random.default_rng(seeds[row])
-        elif mask.all():
-            fallbacks = self._seed_list(self.system.initial_seed)
-            self._generators = [
-                np.random.default_rng(fallback if given is None else given)
-                for given, fallback in zip(seeds, fallbacks, strict=True)
-            ]
-        else:
+        if not (self._started or mask.all()):
             raise gym.error.ResetNeeded("the first reset() must cover all the copies")
-        self._paths.restart(rows, self._generators, start)
+        for row in rows.tolist():
+            if seeds[row] is not None:
+                self._seeds[row] = seeds[row]
+                if self._generators:
+                    self._generators[row] = np.random.default_rng(seeds[row])
+        self._paths.restart(rows, self._made_generators(), start)
+        self._started = True
         self._ended[rows] = False
         if self._viewer is not None:
             self._viewer.record()
@@ -98,7 +121,7 @@ class ControlAffineVectorEnv(VectorEnv[Observation, ArrayLike, Any]):
 
     def step(self, actions: ArrayLike) -> tuple[Observation, Array, Mask, Mask, dict[str, Any]]:
         """Advance every copy by dt. One that has ended restarts instead, with reward 0."""
-        if not self._generators:
+        if not self._started:
             raise gym.error.ResetNeeded("no episode is running: call reset() before step()")
         actions = as_action(actions, (self.num_envs, self.system.action_dim))
         running = ~self._ended
@@ -125,6 +148,19 @@ class ControlAffineVectorEnv(VectorEnv[Observation, ArrayLike, Any]):
     def close_extras(self, **kwargs: Any) -> None:
         if self._viewer is not None:
             self._viewer.close()
+
+    def _made_generators(self) -> list[np.random.Generator]:
+        if not self._generators:
+            for copy, seed in enumerate(self._seeds):
+                generator, self._seeds[copy] = seeding.np_random(seed)
+                self._generators.append(generator)
+        return self._generators
+
+    def _is_of_system(self, name: str) -> bool:
+        """Whether `name` belongs to the SDE, and not to the system's life as a single env."""
+        if name.startswith("_") or name in _OF_A_SINGLE_ENV or hasattr(type(self), name):
+            return False
+        return "system" in vars(self) and hasattr(self.system, name)
 
     def _advance_or_restart(
         self, running: Mask, actions: Array

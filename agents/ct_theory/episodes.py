@@ -21,9 +21,20 @@ class Episode(NamedTuple):
     normals: Array  # z, the standard normal draws of the diffusion
 
 
+def euler_system(env: AnyEnv) -> ControlAffineEnv:
+    """The system behind `env`, or a ValueError unless each of its steps is one Euler step."""
+    system = plain_system(env)
+    if not system.takes_one_euler_step:
+        raise ValueError(
+            "the theory covers integrator='euler' with substeps=1, but the env has "
+            f"integrator={system.integrator!r} and substeps={system.substeps}"
+        )
+    return system
+
+
 def scalar_system(env: AnyEnv) -> ControlAffineEnv:
     """The system behind `env`, or a ValueError if it is outside the scope of Theorem 6.1."""
-    system = plain_system(env)
+    system = euler_system(env)
     if (system.state_dim, system.action_dim) != (1, 1):
         raise ValueError(
             f"the one-step law is for one state and one action, but {type(system).__name__} has "

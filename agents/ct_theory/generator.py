@@ -5,10 +5,11 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ct_theory.episodes import euler_system
 from custom_envs import Policy, checks
 from custom_envs.checks import Array
-from custom_envs.control_affine import merged_diffusion
-from custom_envs.unwrapping import AnyEnv, plain_system
+from custom_envs.integrators import merged_diffusion
+from custom_envs.unwrapping import AnyEnv
 
 
 def value_residual(
@@ -27,7 +28,7 @@ def value_residual(
     dv/dt is the difference over the env's next step, as an oracle knows its value at the steps
     alone. The derivatives in s are central differences over `spacing`.
     """
-    system = plain_system(env)
+    system = euler_system(env)
     if system.exploration == "wiener":
         raise ValueError("under 'wiener' exploration the state is not Markov, and has no generator")
     s, _ = checks.states_and_times(s, t, system.state_dim)

@@ -23,7 +23,7 @@ from ct_theory.networks import LinearizedNetwork
 from ct_theory.quadrature import gaussian_rule
 from custom_envs import checks
 from custom_envs.checks import Array
-from custom_envs.control_affine import merged_diffusion
+from custom_envs.integrators import merged_diffusion
 from custom_envs.unwrapping import AnyEnv
 
 MAX_STEPS = 4096  # the kernels are (steps, steps)

@@ -1,18 +1,18 @@
 """The optimal control of an env as it is configured: its dt, its clip and its noise."""
 
 import contextlib
-
-import numpy as np
+import math
 
 from custom_envs import checks
-from custom_envs.coefficients import AXES, check_shapes
+from custom_envs.coefficients import check_shapes
 from custom_envs.constant_drift_env import ConstantDriftEnv
+from custom_envs.control_affine import FUNCTIONS
 from custom_envs.lqr_d_env import LQRdEnv
 from custom_envs.oracles.constant_drift import ConstantDriftOracle
 from custom_envs.oracles.grid import GridOracle
 from custom_envs.oracles.linear import LinearOracle
 from custom_envs.oracles.oracle import NoOracleError, Oracle
-from custom_envs.single_env import ControlAffineEnv
+from custom_envs.oracles.riccati import UnboundedError
 from custom_envs.unwrapping import AnyEnv, NotPlainError, plain_system
 
 __all__ = ["NoOracleError", "Oracle", "optimal_control"]
@@ -34,25 +34,19 @@ def optimal_control(env: AnyEnv, beta: float = 0.1) -> Oracle:
         )
     check_shapes(system)
 
-    oracle = _closed_form(system, beta)
-    if oracle is None:
+    oracle: Oracle
+    if isinstance(system, LQRdEnv) and system.keeps(LQRdEnv, FUNCTIONS):
+        try:
+            oracle = LinearOracle(system, beta)
+        except UnboundedError:
+            if math.isinf(system.u_max):
+                raise
+            return GridOracle(system, beta)  # the clip may still bound it
+    elif isinstance(system, ConstantDriftEnv) and system.keeps(ConstantDriftEnv, FUNCTIONS):
+        oracle = ConstantDriftOracle(system, beta)
+    else:
         return GridOracle(system, beta)
-    if not oracle.exact:
+    if not oracle.exact and oracle.doubt is None:  # the clip binds
         with contextlib.suppress(NoOracleError):  # the upper bound is better than nothing
             return GridOracle(system, beta)
     return oracle
-
-
-def _closed_form(system: ControlAffineEnv, beta: float) -> Oracle | None:
-    if isinstance(system, LQRdEnv) and _keeps_coefficients(system, LQRdEnv):
-        return LinearOracle(system, beta)
-    if isinstance(system, ConstantDriftEnv) and _keeps_coefficients(system, ConstantDriftEnv):
-        return ConstantDriftOracle(system, beta)
-    return None
-
-
-def _keeps_coefficients(system: ControlAffineEnv, parent: type[ControlAffineEnv]) -> bool:
-    """Whether no subclass, patch or period has changed the problem that `parent` states."""
-    return bool(np.isinf(system.periods).all()) and all(
-        getattr(getattr(system, name), "__func__", None) is getattr(parent, name) for name in AXES
-    )

@@ -15,7 +15,7 @@ class ConstantDriftOracle(Oracle):
     """The Riccati recursion. Where the clip binds it is an upper bound, and `exact` is False."""
 
     def __init__(self, env: ConstantDriftEnv, beta: float) -> None:
-        super().__init__(env)
+        super().__init__(env, beta)
         try:
             with np.errstate(over="raise", invalid="raise"):
                 noise = np.square([env.exp_noise * env.h, env.Sigma]).sum()
@@ -37,6 +37,7 @@ class ConstantDriftOracle(Oracle):
             raise NoOracleError("the optimal cost overflows") from None
         self.expected_return = -self._solution.expected_cost
         self.exact, self.grid_error = self._solution.exact, 0.0
+        self._confirm_by_playing(env)
 
     def _action_at(self, state: Array, step: int) -> Array:
         return self._solution.action(np.insert(state, 1, 1, axis=1), step)

@@ -19,7 +19,7 @@ class LinearOracle(Oracle):
     """
 
     def __init__(self, env: LQRdEnv, beta: float) -> None:
-        super().__init__(env)
+        super().__init__(env, beta)
         self._parts: list[tuple[Indices, Indices, Solution]] = []
         solved: dict[tuple[bytes, ...], Solution] = {}
         try:
@@ -34,6 +34,8 @@ class LinearOracle(Oracle):
         self.expected_return = -sum(solution.expected_cost for solution in solutions)
         self.exact = all(solution.exact for solution in solutions)
         self.grid_error = sum(solution.grid_error for solution in solutions)
+        self.doubt = next((solution.doubt for solution in solutions if solution.doubt), None)
+        self._confirm_by_playing(env)
 
     def _action_at(self, state: Array, step: int) -> Array:
         action = np.zeros((len(state), self._action_dim))

@@ -1,4 +1,4 @@
-"""`LQRd-v1` as the discrete-time problem that its Euler step makes it."""
+"""`LQRd-v1` as the discrete-time problem that its integrator makes it."""
 
 import math
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from scipy.sparse.csgraph import connected_components
 
 from custom_envs.checks import Array
+from custom_envs.control_affine import ControlAffineSystem
 from custom_envs.lqr_d_env import LQRdEnv
 
 Indices = NDArray[np.intp]
@@ -33,11 +34,12 @@ class LinearProblem:
 
     @classmethod
     def of(cls, env: LQRdEnv, beta: float) -> Self:
-        exploration = env.exp_noise * env.B
+        F, G, W = linear_step(env)
+        exploration = env.exp_noise / math.sqrt(env.dt) * G
         return cls(
-            F=np.eye(env.state_dim) + env.A * env.dt,
-            G=env.B * env.dt,
-            W=(exploration @ exploration.T + env.Sigma @ env.Sigma.T) * env.dt,
+            F=F,
+            G=G,
+            W=W + exploration @ exploration.T,
             Q=env.Q * env.dt,
             R=env.R * env.dt,
             Qf=env.Qf,
@@ -82,3 +84,18 @@ class LinearProblem:
     def fingerprint(self) -> tuple[bytes, ...]:
         """Equal for equal problems."""
         return tuple(np.asarray(getattr(self, field.name)).tobytes() for field in fields(self))
+
+
+def linear_step(system: ControlAffineSystem) -> tuple[Array, Array, Array]:
+    """F, G and W of a linear system's step, s' = F s + G (a + b) + N(0, W)."""
+    if system.integrator == "exact":
+        F, G, noise = system.exact_step()
+        return F, G, noise @ noise.T
+    dynamics, length = system.linear_dynamics(), system.dt / system.substeps
+    assert dynamics is not None
+    A, B, Sigma = dynamics
+    F, G, W = first = np.eye(len(A)) + A * length, B * length, Sigma @ Sigma.T * length
+    for digit in f"{system.substeps:b}"[1:]:  # as a power is taken: square, and multiply
+        for F2, G2, W2 in [(F, G, W), first][: 1 + int(digit)]:
+            F, G, W = F2 @ F, F2 @ G + G2, F2 @ W @ F2.T + W2
+    return F, G, W

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from custom_envs import checks
 from custom_envs.checks import Array
 from custom_envs.control_affine import ControlAffineSystem
+from custom_envs.oracles.verification import play_and_judge
 
 MAX_TABLE_ENTRIES = 2**26  # 512 MiB for what a solver keeps of all its steps
 
@@ -22,16 +23,25 @@ class Oracle(ABC):
 
     Attributes:
         expected_return: The optimal J, averaged over the start.
-        exact: False where `expected_return` is only an upper bound, which `policy` falls short of.
+        exact: Whether `policy` is optimal, and has been seen to earn `expected_return`.
+        doubt: Why `expected_return` cannot serve as a yardstick, if it cannot. Where this is None
+            and `exact` is False, it is an upper bound, which `policy` falls short of.
+        beta: The discount rate that it was solved for.
         grid_error: An estimate of the absolute error of `expected_return`; 0 for a closed form.
+        reward_swing: How much of the optimal return varies: the discounted sum of each reward's
+            mean distance from the median reward. A constant in the reward does not change it.
+        resolution: A difference from `expected_return` up to this may be the oracle's own error.
         state_range: The lowest and the highest state, each (d,), at which `value` is known.
     """
 
     expected_return: float
     exact: bool
     grid_error: float
+    doubt: str | None = None
+    reward_swing = resolution = 0.0
 
-    def __init__(self, system: ControlAffineSystem) -> None:
+    def __init__(self, system: ControlAffineSystem, beta: float) -> None:
+        self.beta = beta
         self._dt, self._steps, self._horizon = system.dt, system.steps, system.T
         self._state_dim, self._action_dim = system.state_dim, system.action_dim
         self.state_range = np.full(system.state_dim, -np.inf), np.full(system.state_dim, np.inf)
@@ -43,6 +53,15 @@ class Oracle(ABC):
     def value(self, s: ArrayLike, t: ArrayLike) -> Array:
         """The optimal return (N,) from (s, t), discounted to t. At T it is the terminal reward."""
         return self._by_step(self._value_at, s, t, self._steps, ())
+
+    def _confirm_by_playing(self, system: ControlAffineSystem) -> None:
+        """The last step of every constructor: a claim to be exact stands only if it is earned."""
+        if self.doubt is None:
+            claim = self.expected_return if self.exact else None
+            self.doubt, self.reward_swing, self.resolution = play_and_judge(
+                system, self.beta, self._action_at, claim, self.grid_error
+            )
+        self.exact &= self.doubt is None
 
     @abstractmethod
     def _action_at(self, state: Array, step: int) -> Array: ...

@@ -42,7 +42,7 @@ def solve_on_grid(problem: LinearProblem) -> "GridSolution":
 class GridSolution:
     """The backward recursion on one grid, whose cells shrink as 1 / `refinement`."""
 
-    exact = True
+    exact, doubt = True, None
     grid_error = math.inf
 
     def __init__(self, problem: LinearProblem, refinement: int) -> None:

@@ -176,7 +176,7 @@ def test_rounding_in_a_cost_matrix_is_forgiven():
         ({"Q": [[2, 1], [0, 2]]}, "Q must be symmetric"),
         ({"Q": -1}, "Q must be positive semidefinite"),
         ({"Q": [1e8, -1]}, "Q must be positive semidefinite"),
-        ({"Qf": [[1, 2], [2, 1]]}, "Qf must be positive semidefinite"),
+        ({"Qf": [[1, 2], [2, -1]]}, "Qf must be positive semidefinite"),
         ({"R": -1}, "R must be positive semidefinite"),
         ({"A": [[1, 2], [3]]}, "A is ragged"),
         ({"A": [[1, 2, 3], [4, 5, 6]]}, r"A must have shape \(2, 2\)"),

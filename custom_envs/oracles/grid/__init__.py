@@ -1,20 +1,23 @@
 """The oracle of any system of one or two states: dynamic programming on a grid.
 
 Coarse grids first find the region that the optimal paths visit. Finer and wider grids over that
-region follow until the optimal return settles, and a simulation of the policy checks it.
+region follow until the optimal return settles, and a simulation of the policy checks it. Every
+threshold is relative to how the reward varies, so neither a constant nor the units matter.
 """
 
 import contextlib
 import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from custom_envs.checks import Array
 from custom_envs.coefficients import CoefficientError, guarded
 from custom_envs.control_affine import ControlAffineSystem
+from custom_envs.oracles.episodes import PATHS, Episodes, simulate
 from custom_envs.oracles.grid.bellman import Bellman
-from custom_envs.oracles.grid.episodes import PATHS, Episodes, simulate
+from custom_envs.oracles.grid.landscape import Goal, goals
 from custom_envs.oracles.grid.region import REFINEMENT, Region
 from custom_envs.oracles.oracle import MAX_TABLE_ENTRIES, NoOracleError, Oracle
 from custom_envs.oracles.quadrature import normal_quadrature
@@ -33,7 +36,7 @@ class GridOracle(Oracle):
     exact = True
 
     def __init__(self, system: ControlAffineSystem, beta: float) -> None:
-        super().__init__(system)
+        super().__init__(system, beta)
         for size, limit, name in (
             (system.state_dim, MAX_STATES, "state dimensions"),
             (system.action_dim, MAX_ACTIONS, "action dimensions"),
@@ -44,16 +47,17 @@ class GridOracle(Oracle):
                     f"it has no closed form, and the grid takes at most {limit:,} {name}, "
                     f"not {size:,}"
                 )
-        self._system, self._beta, self._levels = guarded(system), beta, LEVELS[system.state_dim]
+        self._system, self._levels = guarded(system), LEVELS[system.state_dim]
         try:
             with np.errstate(all="ignore"):
-                region, episodes = self._find_region()
-                # The second term serves a system at rest, whose return is 0.
-                magnitude = episodes.magnitude + 1e-3 * region.reward_size
-                self._refine(region, magnitude)
-                self._check_by_simulation(magnitude)
+                idle = self._push(np.zeros((PATHS, system.action_dim)))
+                region, episodes = self._find_region(idle)
+                self._refine(region, _magnitude(region, episodes, idle))
+                self._confirm_by_playing(self._system)
         except CoefficientError as error:
             raise NoOracleError(f"on the grid, which is wider than the paths, {error}") from error
+        if self.doubt is not None:  # walls and splines can both promise what the env does not give
+            raise NoOracleError(self.doubt)
 
     def _action_at(self, state: Array, step: int) -> Array:
         with np.errstate(all="ignore"):
@@ -72,29 +76,50 @@ class GridOracle(Oracle):
         with np.errstate(all="ignore"):
             return self._solution.best(state, step)[1]
 
-    def _find_region(self) -> tuple[Region, Episodes]:
-        """Search from near the start, then see whether a wide view finds a better way."""
-        system, m = self._system, self._action_dim
-        idle = simulate(system, self._beta, lambda s, _: np.zeros((len(s), m)))
+    def _find_region(self, idle: Episodes) -> tuple[Region, Episodes]:
+        """Search from near the start, then see whether a wide view or a goal finds a better way."""
+        system = self._system
         early = idle.states[: system.steps // 4 + 2]  # before an unstable drift has run far
         region, episodes = self._settle(Region.around(system, early, idle.actions))
 
-        push = np.random.default_rng(0).uniform(-1, 1, (PATHS, m)) * min(system.u_max, 30)
-        pushed = simulate(system, self._beta, lambda s, _: push[: len(s)])
+        directions = np.random.default_rng(0).uniform(-1, 1, (PATHS, system.action_dim))
+        pushed = self._push(directions * region.pushes(extents=100))
         wide = Region.around(system, pushed.states, pushed.actions)
-        if not region.holds(wide):
+        views = [
+            region.with_goal(goal) for goal in self._unseen_goals(region, episodes, directions)
+        ]
+        for view in views + [wide] * (not region.holds(wide)):
             with contextlib.suppress(NoOracleError):
-                far = self._play(wide)
+                far = self._play(view)
                 gain = far.returns - episodes.returns
-                if gain.mean() > 4 * gain.std() / math.sqrt(PATHS) + 0.01 * episodes.magnitude:
-                    return self._settle(Region.around(system, far.states, far.actions))
+                least = 1e-3 * episodes.swing + 1e-10 * episodes.size
+                if gain.mean() > 4 * gain.std() / math.sqrt(PATHS) + least:
+                    moved = Region.around(system, far.states, far.actions)
+                    region, episodes = self._settle(replace(moved, goals=view.goals))
         return region, episodes
+
+    def _unseen_goals(self, region: Region, episodes: Episodes, directions: Array) -> list[Goal]:
+        for extents in (1e7, 100, 0):
+            with contextlib.suppress(CoefficientError):  # a function need not exist so far out
+                pushed = self._push(np.sign(directions) * region.pushes(extents))
+                states = np.concat([pushed.states, episodes.states])
+                reach = np.array([np.nanmin(states, axis=(0, 1)), np.nanmax(states, axis=(0, 1))])
+                reach += region.scale * [[-1], [1]]
+                scale = np.maximum(region.scale, np.ptp(reach, axis=0) / 1e9)
+                found = goals(self._system, episodes, scale, reach)
+                return [goal for goal in found if not region.sees(goal)]
+        return []
+
+    def _push(self, actions: Array) -> Episodes:
+        """Episodes that each keep to one of `actions`."""
+        return simulate(self._system, self.beta, lambda state, _: actions[: len(state)])
 
     def _settle(self, region: Region) -> tuple[Region, Episodes]:
         """Move the region to where its own optimal paths go, until it stays."""
         for _ in range(MAX_MOVES):
             episodes, previous = self._play(region), region
             region = Region.around(self._system, episodes.states, episodes.actions)
+            region = replace(region, goals=previous.goals)
             if previous.holds(region) and previous.resolves(region):
                 break
         if not (previous.holds(region) and np.isfinite(episodes.returns).all()):
@@ -107,13 +132,14 @@ class GridOracle(Oracle):
         """The optimal episodes of the coarsest grid over `region`, within its walls."""
         coarse = self._bellman(region, self._levels[0])
         coarse.solve()
-        return simulate(self._system, self._beta, lambda s, k: coarse.best(s, k)[0], coarse.grid)
+        walls = coarse.grid.low, coarse.grid.high
+        return simulate(self._system, self.beta, lambda s, k: coarse.best(s, k)[0], walls=walls)
 
     def _bellman(self, region: Region, level: int) -> Bellman:
         grid, order = region.grid(level), 2 * round(2 * REFINEMENT ** (level / 2)) + 1
         if (len(grid.nodes) * self._steps) > MAX_TABLE_ENTRIES:
             raise NoOracleError(f"{self._steps:,} steps are too many for the grid that it needs")
-        return Bellman(self._system, self._beta, grid, region.candidates(grid, level), order)
+        return Bellman(self._system, self.beta, grid, region.scan(grid, level), region.goals, order)
 
     def _refine(self, region: Region, magnitude: float) -> None:
         returns: list[float] = []
@@ -147,14 +173,9 @@ class GridOracle(Oracle):
         starts = np.clip(system.x0_mean + system.x0_std * normals, grid.low, grid.high)
         return float(weights @ self._solution.best(system.wrap(starts), 0)[1])
 
-    def _check_by_simulation(self, magnitude: float) -> None:
-        """Walls and splines can both promise what the env does not give."""
-        returns = simulate(self._system, self._beta, self._action_at).returns
-        if not np.isfinite(returns).all():
-            raise NoOracleError("even the best paths overflow, or meet a coefficient that is NaN")
-        allowed = 5 * returns.std() / math.sqrt(PATHS) + LARGEST_ERROR * magnitude
-        if abs(returns.mean() - self.expected_return) > allowed:
-            raise NoOracleError(
-                f"the grid's optimum is {self.expected_return:.4g}, but its policy earns "
-                f"{returns.mean():.4g}"
-            )
+
+def _magnitude(region: Region, optimal: Episodes, idle: Episodes) -> float:
+    """What errors are measured against: how much of the return is at stake."""
+    gain = np.nan_to_num(np.mean(optimal.returns - idle.returns)) if region.has_a_floor else 0.0
+    # The last two terms serve a system at rest, whose return is a constant.
+    return float(max(optimal.swing, gain) + 1e-3 * region.reward_range + 1e-9 * optimal.size)

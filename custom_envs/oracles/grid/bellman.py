@@ -1,8 +1,8 @@
-"""The backward recursion on one grid, for the env's own Euler step:
+"""The backward recursion on one grid, for the env's own step:
 
-    V_k(s) = max over a of  r(s, a) dt + gamma E V_{k+1}(s + (g(s) + h(s) a) dt + L(s) z)
+    V_k(s) = max over a of  r(s, a) dt + gamma E V_{k+1}(mean(s, a) + L z)
 
-where L L' = (exp_noise^2 h h' + sigma sigma') dt, and Gauss-Hermite quadrature gives E.
+`StepLaw` has the mean and L, and Gauss-Hermite quadrature gives E.
 """
 
 import functools
@@ -14,9 +14,12 @@ import numpy as np
 from scipy.special import roots_hermitenorm
 
 from custom_envs.checks import Array
-from custom_envs.control_affine import ControlAffineSystem, merged_diffusion
-from custom_envs.oracles.grid.action_search import Rows, first_trials, maximise
+from custom_envs.control_affine import ControlAffineSystem
+from custom_envs.oracles.grid.action_search import Scan, maximise
+from custom_envs.oracles.grid.landscape import Goal, idle_rate, softening
 from custom_envs.oracles.grid.spline import Grid
+from custom_envs.oracles.grid.step_law import Rows, StepLaw
+from custom_envs.oracles.quadrature import normal_quadrature
 
 CHUNK = 2**15  # states times quadrature nodes in one search, which bounds its memory
 
@@ -33,19 +36,21 @@ class Bellman:
         system: ControlAffineSystem,
         beta: float,
         grid: Grid,
-        candidates: Sequence[Array],
+        scan: Scan,
+        goals: Sequence[Goal],
         quadrature_order: int,
     ) -> None:
-        self.grid, self._system, self._candidates = grid, system, candidates
+        self.grid, self._system, self._scan, self._goals = grid, system, scan, goals
         self._gamma = math.exp(-beta * system.dt)
         self._nodes = system.wrap(grid.nodes.copy())
-        noise = _noise(system, self._nodes)
+        law = StepLaw(system, self._nodes)
+        noise = law.noise()
         sources = np.flatnonzero(noise.any(axis=(0, 1)))
 
         # Noise that is the same everywhere smooths V once per step, one source after the other.
         # Other noise is integrated for each action that is tried, by a product rule.
         self._even_sources = np.empty((0, system.state_dim))
-        if (noise == noise[0]).all():
+        if law.is_affine and (noise == noise[0]).all():
             self._even_sources, sources = noise[0].T[sources], sources[:0]
         elif len(sources) > 1:
             quadrature_order = quadrature_order // 2 + 1
@@ -55,10 +60,16 @@ class Bellman:
         self._normals = np.zeros((len(picks), system.state_dim))
         self._normals[:, sources] = nodes[picks]
         self._weights = self._rule[1][picks].prod(axis=1)
-        self.work = len(grid.nodes) * system.steps * (1 + len(picks) / 3) * system.action_dim**2
+        flow = 0 if law.is_affine else system.substeps
+        trials = 1 if system.action_dim == 1 else 2 * system.action_dim**2
+        self.work = len(grid.nodes) * system.steps * (1 + (len(picks) + flow) / 3) * trials
 
     def solve(self) -> None:
         system, grid, (normals, weights) = self._system, self.grid, self._rule
+        ramps = softening(system, functools.partial(idle_rate, system), grid)
+        last_ramps = softening(system, system.terminal_reward, grid)
+        if np.any(ramps) or np.any(last_ramps):  # a jump would hide between Gauss's few nodes
+            normals, weights = normal_quadrature(2 * len(normals) // system.state_dim**3)
         # No coefficient depends on the time, so each linear map is built once.
         smoothings = [
             grid.averaging_matrix(weights, grid.locate(grid.nodes.T[:, None] + shifts[..., None]))
@@ -66,24 +77,27 @@ class Bellman:
         ]
         lookahead = _Lookahead(system, grid, self._nodes, self._normals, self._weights)
         rows = np.arange(len(grid.nodes))
-        trials = first_trials(self._candidates, len(rows))
-        rewards = lookahead.rewards(rows, trials)
-        scans = [
+        scan = lookahead.with_aims(self._scan, self._goals)
+        rewards = lookahead.rewards(rows, scan.actions)
+        averages = [
             grid.averaging_matrix(self._weights, lookahead.landings(rows, trial[None])[:, 0])
-            for trial in trials
+            for trial in scan.actions
         ]
 
+        # V's highest value is carried apart, so that a constant in the reward costs no digits.
         self._ahead = np.empty((system.steps, *(size + 2 for size in grid.shape)))
-        value = system.terminal_reward(self._nodes)  # paid within the last step: no gamma
+        self._level, level = np.empty(system.steps), 0.0
+        value = system.terminal_reward(self._nodes) + last_ramps  # within the last step: no gamma
         for step in reversed(range(system.steps)):
-            ahead = grid.fit(value)
+            ahead = grid.fit(value - value.max())
             for smoothing in smoothings:
                 ahead = grid.fit(smoothing @ ahead.ravel())
-            self._ahead[step] = ahead
+            self._ahead[step], self._level[step] = ahead, level + value.max()
             if step:
-                scanned = rewards + [scan @ ahead.ravel() for scan in scans]
+                scanned = rewards + [average @ ahead.ravel() for average in averages]
                 objective = functools.partial(lookahead.values, ahead)
-                value = self._gamma * maximise(objective, self._candidates, scanned)[1]
+                value = self._gamma * (maximise(objective, scan, scanned)[1] + ramps * system.dt)
+                level = self._gamma * self._level[step]
 
     def best(self, state: Array, step: int) -> tuple[Array, Array]:
         """The (N, m) actions and (N,) values of states (N, d), by one step of the recursion."""
@@ -91,10 +105,10 @@ class Bellman:
         for chunk in np.array_split(state, math.ceil(len(state) * len(self._weights) / CHUNK)):
             lookahead = _Lookahead(self._system, self.grid, chunk, self._normals, self._weights)
             objective = functools.partial(lookahead.values, self._ahead[step])
-            scanned = objective(np.arange(len(chunk)), first_trials(self._candidates, len(chunk)))
-            parts.append(maximise(objective, self._candidates, scanned))
+            scan = lookahead.with_aims(self._scan, self._goals)
+            parts.append(maximise(objective, scan, objective(np.arange(len(chunk)), scan.actions)))
         actions, values = zip(*parts, strict=True)
-        return np.concat(actions), np.concat(values)
+        return np.concat(actions), np.concat(values) + self._level[step]
 
 
 class _Lookahead:
@@ -104,12 +118,18 @@ class _Lookahead:
         self, system: ControlAffineSystem, grid: Grid, state: Array, normals: Array, weights: Array
     ) -> None:
         self._system, self._grid, self._state, self._weights = system, grid, state, weights
-        # The states are the last axis, along which NumPy's loops are quick.
-        unforced = (state + system.drift(state) * system.dt).T[:, None]
-        if normals.any():
-            unforced = unforced + (_noise(system, state) @ normals.T).transpose(1, 2, 0)
-        self._unforced = np.ascontiguousarray(unforced)  # (d, q, N)
-        self._push = np.ascontiguousarray(system.control_matrix(state).T * system.dt)  # (m, d, N)
+        self._law, self._normals = StepLaw(system, state), normals
+
+    def with_aims(self, scan: Scan, goals: Sequence[Goal]) -> Scan:
+        """`scan`, and the actions that land nearest to each goal, which a scan could step over."""
+        count, aims = len(self._state), []
+        for centre, radius in goals:
+            way = self._system.wrap(centre - self._law.unforced) / radius
+            inverse = np.linalg.pinv(np.nan_to_num(self._law.push * scan.bound / radius[:, None]))
+            action = np.matvec(inverse, np.nan_to_num(way)) * scan.bound
+            spacing = np.clip(np.linalg.norm(inverse, axis=2), 1e-9, 1) * scan.bound
+            aims.append(Scan(action[None], spacing[None], scan.bound))
+        return scan.for_states(count, *aims)
 
     def rewards(self, rows: Rows, actions: Array) -> Array:
         state = np.tile(self._state.take(rows, axis=0), (len(actions), 1))
@@ -119,15 +139,8 @@ class _Lookahead:
 
     def landings(self, rows: Rows, actions: Array) -> Array:
         """(d, k, q, n): where each action leads, at each node of the quadrature."""
-        pushed = np.einsum("knm,mdn->dkn", actions, self._push.take(rows, axis=2))
-        return self._grid.locate(self._unforced.take(rows, axis=2)[:, None] + pushed[:, :, None])
+        return self._grid.locate(self._law.landings(rows, actions, self._normals))
 
     def values(self, ahead: Array, rows: Rows, actions: Array) -> Array:
         future = self._weights @ self._grid.evaluate(ahead, self.landings(rows, actions))
         return np.asarray(self.rewards(rows, actions) + future)
-
-
-def _noise(system: ControlAffineSystem, state: Array) -> Array:
-    """L, of shape (N, d, d), or (1, d, d) if it is a constant."""
-    root = merged_diffusion(system.control_matrix(state), system.diffusion(state), system.exp_noise)
-    return root * math.sqrt(system.dt)

@@ -1,6 +1,6 @@
 """The part of the state space that some paths visit, and the grids that cover it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -8,11 +8,14 @@ from numpy.typing import NDArray
 
 from custom_envs.checks import Array
 from custom_envs.control_affine import ControlAffineSystem
-from custom_envs.oracles.grid.action_search import scan_values
+from custom_envs.oracles.grid.action_search import Scan
+from custom_envs.oracles.grid.landscape import Goal, idle_rate
 from custom_envs.oracles.grid.spline import Axis, Grid, PeriodicAxis
+from custom_envs.oracles.grid.step_law import StepLaw
 from custom_envs.oracles.oracle import NoOracleError
 
 REFINEMENT = 1.5  # how much each level shrinks the cells
+CELL, CELLS_AROUND = 0.2, 32  # at level 0: in units of `scale`, and around a circle
 # A spline rings beside costs far larger than those that matter, so the margin ends before them.
 LARGEST_GROWTH = 1e5
 
@@ -27,6 +30,7 @@ class Region:
     low: Array
     high: Array
     action_scale: Array
+    goals: tuple[Goal, ...] = ()  # each gets fine cells of its own, and actions that aim at it
 
     @classmethod
     def around(cls, system: ControlAffineSystem, states: Array, actions: Array) -> Self:
@@ -37,9 +41,26 @@ class Region:
         extent = np.maximum(high - centre, centre - low)
         scale = np.maximum(np.quantile(np.abs(states - centre), 0.75, axis=0), extent / 20)
         at_rest = extent <= 1e-9 * np.abs(centre)
-        scale[at_rest] = np.where(centre == 0, 1, np.abs(centre) / 10)[at_rest]
+        # A state that rests at 0 has no size of its own, but for how far the actions can take it.
+        travel = (
+            np.abs(system.control_matrix(centre[None])[0]).max(axis=1) * system.T * system.u_max
+        )
+        unit = np.where((travel > 0) & (travel < 1e15), travel / 20, 1)
+        scale[at_rest] = np.where(centre == 0, unit, np.abs(centre) / 10)[at_rest]
         action_scale = np.sqrt(np.mean(actions.reshape(-1, system.action_dim) ** 2, axis=0))
         return cls(system, centre, scale, low, high, action_scale)
+
+    def with_goal(self, goal: Goal) -> Self:
+        """This region, stretched to `goal`."""
+        low = np.minimum(self.low, goal.centre - goal.radius)
+        high = np.maximum(self.high, goal.centre + goal.radius)
+        scale = np.maximum(self.scale, (high - low) / 20)
+        return replace(self, low=low, high=high, scale=scale, goals=(*self.goals, goal))
+
+    def sees(self, goal: Goal) -> bool:
+        """Whether the paths come near `goal`, in cells that are fine enough for it."""
+        near = np.abs(goal.centre - self.centre) - goal.radius <= self._extent
+        return bool(near[self._walled].all()) and not self._too_coarse_for(goal).any()
 
     def holds(self, other: Self) -> bool:
         """Whether `other` keeps well away from the walls of this region's grids."""
@@ -55,35 +76,57 @@ class Region:
         """Each level has finer cells and a wider margin, so that both errors show in a change."""
         fineness = REFINEMENT**level
         low, high = self._walls(margin=6 / self.system.state_dim * 1.1**level)
-        return Grid(
-            [
-                Axis(low[i], high[i], self.centre[i], self.scale[i], spacing=0.2 / fineness)
-                if self._walled[i]
-                else PeriodicAxis(period, round(32 * fineness))
-                for i, period in enumerate(self.system.periods)
-            ]
-        )
+        axes: list[Axis] = []
+        for i, period in enumerate(self.system.periods):
+            fine = [(g.centre[i], g.radius[i]) for g in self.goals if self._too_coarse_for(g)[i]]
+            if self._walled[i]:
+                foci = [(self.centre[i], self.scale[i]), *fine]
+                axes.append(Axis(low[i], high[i], foci, CELL / fineness))
+            else:
+                cells = max([CELLS_AROUND, *(min(2 * period / size, 256) for _, size in fine)])
+                axes.append(PeriodicAxis(period, round(cells * fineness)))
+        return Grid(axes)
 
-    def candidates(self, grid: Grid, level: int) -> list[Array]:
-        """For each component, actions to scan: up to the clip, or to one that crosses the grid."""
-        system, result = self.system, []
-        push = np.abs(system.control_matrix(system.wrap(grid.nodes.copy()))) * system.dt
+    def scan(self, grid: Grid, level: int) -> Scan:
+        """The actions to try first: up to the clip, or to one that crosses the grid."""
+        system, bounds = self.system, []
+        push = np.abs(StepLaw(system, system.wrap(grid.nodes.copy())).push)
         span = np.minimum(grid.high - grid.low, system.periods)
         for crossings, usual in zip(
             (push / span[:, None]).max(axis=1).T, self.action_scale, strict=True
         ):
             # Per unit of action. One that moves nothing may still earn a reward.
-            weak = np.quantile(crossings[crossings > 0], 0.1) if crossings.any() else 1e-6
-            bound = min(system.u_max, max(4 / weak, 100 * usual, 1))
-            usual = np.clip(usual or bound / 100, bound / 1e9, bound)
-            result.append(scan_values(bound, usual, density=2 + level / 8))
-        return result
+            weak = np.quantile(crossings[crossings > 0], 0.1) if (crossings > 0).any() else 1e-6
+            bounds.append(min(system.u_max, max(4 / weak, 100 * usual)))
+        bound = np.array(bounds)
+        usual = np.where(self.action_scale > 0, self.action_scale, bound / 100)
+        return Scan.up_to(bound, np.clip(usual, bound / 1e9, bound), density=2 + level / 8)
+
+    def pushes(self, extents: float) -> Array:
+        """The (m,) actions, within the clip, that would move the state by so many extents in T."""
+        gain = np.abs(self.system.control_matrix(np.array([self.centre, self.low, self.high])))
+        speed = (gain / self._extent[:, None]).max(axis=(0, 1)) * self.system.T
+        return np.minimum(np.where(speed > 0, extents / speed, 0), self.system.u_max)
 
     @property
-    def reward_size(self) -> float:
-        """The most that an episode without control could gain or lose near the centre."""
-        near = self.centre + self.scale * [[-1], [1]]
-        return float(np.nan_to_num(np.abs(self._rewards_in(near)).max()))
+    def reward_range(self) -> float:
+        """How much an episode without control could gain or lose by its place near the centre."""
+        near = self._rewards_in(self.centre + self.scale * [[-1], [1]])
+        return float(np.nan_to_num(np.ptp(near, axis=1).max()))
+
+    @property
+    def has_a_floor(self) -> bool:
+        """Whether the reward levels off beyond the paths, as a bonus does and a cost does not."""
+        inner, outer = (
+            np.ptp(self._rewards_in(box), axis=1).sum()
+            for box in (np.array([self.low, self.high]), self._walls(margin=3))
+        )
+        return bool(outer <= 1.5 * inner)
+
+    def _too_coarse_for(self, goal: Goal) -> NDArray[np.bool_]:
+        graded = CELL * np.hypot(self.scale, goal.centre - self.centre)
+        cell = np.where(self._walled, graded, self.system.periods / CELLS_AROUND)
+        return np.asarray(2 * cell > goal.radius)
 
     @property
     def _walled(self) -> NDArray[np.bool_]:
@@ -96,14 +139,15 @@ class Region:
     def _walls(self, margin: float) -> Array:
         """The (2, d) corners of a box of `margin` extents, or as far as the system is tame."""
         box = np.array([self.low, self.high])
-        largest_cost = LARGEST_GROWTH * np.abs(self._rewards_in(box)).max()
+        best = self._rewards_in(box).max(axis=1, keepdims=True)  # costs count from here
+        largest_cost = LARGEST_GROWTH * (best - self._rewards_in(box)).max()
         for axis in np.flatnonzero(self._walled):
             for side, sign in enumerate((-1, 1)):
                 edge, extent = box[side, axis], self._extent[axis]
                 widest = self.centre[axis] + sign * margin * extent - edge
                 for distance in widest * np.r_[0.7 ** np.arange(30), 0]:
                     box[side, axis] = edge + distance
-                    cost = -self._rewards_in(box).min()
+                    cost = (best - self._rewards_in(box)).max()
                     if cost <= largest_cost or (np.isfinite(cost) and abs(distance) < extent):
                         break
         if not np.isfinite(self._rewards_in(box)).all():
@@ -115,8 +159,7 @@ class Region:
         system = self.system
         mesh = np.meshgrid(*np.linspace(box[0], box[1], 17).T)
         state = system.wrap(np.column_stack([coordinate.ravel() for coordinate in mesh]))
-        rate = system.reward_rate(state, np.zeros((len(state), system.action_dim)))
-        rewards = np.array([system.T * rate, system.terminal_reward(state)])
+        rewards = np.array([system.T * idle_rate(system, state), system.terminal_reward(state)])
         others = system.drift(state), system.control_matrix(state), system.diffusion(state)
         defined = all(np.isfinite(values).all() for values in (rewards, *others))
         return rewards if defined else np.full_like(rewards, np.nan)

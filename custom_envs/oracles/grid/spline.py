@@ -10,15 +10,16 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import ndimage, sparse
 from scipy.interpolate import NdBSpline
+from scipy.optimize.elementwise import find_root
 from scipy.sparse.linalg import splu
 
 from custom_envs.checks import Array
 
 
 class Axis:
-    """Nodes from `low` to `high`, evenly spaced in asinh((s - centre) / scale).
+    """Nodes from `low` to `high`, even in the sum of asinh((s - centre) / scale) over `foci`.
 
-    So cells are even within `scale` of the centre, and a wide margin costs only its logarithm.
+    So cells are even within `scale` of a centre, and a wide margin costs only its logarithm.
     """
 
     # The third derivative does not jump at the second node, nor at the last but one.
@@ -28,20 +29,24 @@ class Axis:
     )
 
     def __init__(
-        self, low: float, high: float, centre: float, scale: float, spacing: float
+        self, low: float, high: float, foci: Sequence[tuple[float, float]], spacing: float
     ) -> None:
-        self.low, self.high, self._centre, self._scale = low, high, centre, scale
-        self._first, last = np.arcsinh((np.array([low, high]) - centre) / scale)
+        self.low, self.high, self._foci = low, high, foci
+        self._first, last = self._graded(np.array([low, high]))
         cells = max(8, math.ceil((last - self._first) / spacing))
         self._spacing = (last - self._first) / cells
-        self.nodes = centre + scale * np.sinh(np.linspace(self._first, last, cells + 1))
+        inner = np.arange(1.0, cells)
+        roots = find_root(lambda s, cell: self.locate(s) - cell, (low, high), args=(inner,))
+        self.nodes = np.concat([[low], roots.x, [high]])
 
     def locate(self, s: Array) -> Array:
-        """The position in cells from the first node. The ends are walls."""
-        graded = np.arcsinh(
-            (np.minimum(np.maximum(s, self.low), self.high) - self._centre) / self._scale
-        )
+        """The position in cells from the first node. The ends are walls, also for a NaN."""
+        graded = self._graded(np.fmin(np.fmax(s, self.low), self.high))
         return np.asarray((graded - self._first) / self._spacing)
+
+    def _graded(self, s: Array) -> Array:
+        first, *others = (np.arcsinh((s - centre) / scale) for centre, scale in self._foci)
+        return np.asarray(sum(others, first))
 
     def collocation(self) -> sparse.csc_array:
         """Maps n + 2 B-spline coefficients to the n nodes' values, between two end conditions."""
@@ -65,7 +70,7 @@ class PeriodicAxis(Axis):
 
     def locate(self, s: Array) -> Array:
         turns = s / self._period + 0.5
-        return np.asarray((turns - np.floor(turns)) * self._cells)
+        return np.asarray(np.fmax(turns - np.floor(turns), 0) * self._cells)
 
 
 class Grid:
@@ -82,6 +87,14 @@ class Grid:
 
     def __reduce__(self) -> tuple[type, tuple[Sequence[Axis]]]:
         return Grid, (self._axes,)  # SciPy's factors cannot be pickled
+
+    def subdivided(self, parts: int) -> Array:
+        """The (..., d) mesh of the nodes, with each cell cut into `parts` along each axis."""
+        axes = [
+            np.interp(np.arange((size - 1) * parts + 1) / parts, np.arange(size), axis.nodes)
+            for axis, size in zip(self._axes, self.shape, strict=True)
+        ]
+        return np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1)
 
     def fit(self, values: Array) -> Array:
         """The coefficients of the spline through the (N,) `values` at the nodes."""
