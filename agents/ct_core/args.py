@@ -1,7 +1,9 @@
 """The flags that every agent has."""
 
+import functools
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args, get_origin, get_type_hints
@@ -9,6 +11,8 @@ from typing import Annotated, Any, Literal, Self, get_args, get_origin, get_type
 import tyro
 
 from ct_core.network import Sizes
+from ct_core.text import check_paths
+from ct_core.text import flag as flag
 from custom_envs import checks
 
 MAX_WIDTH = 2**24
@@ -16,6 +20,19 @@ MAX_SEEDS = 4096
 MAX_EPISODES = 10**9
 MAX_WEIGHTS = 2**30  # 4 GiB
 MAX_SEED = 2**32 - 1  # one word of a SeedSequence; a longer seed would run into the update's word
+
+ENV_FLAGS = {  # and the env's keyword that each one sets
+    "data_dim": "state_dim",
+    "action_dim": "action_dim",
+    "reward_scale": "Q",
+    "process_noise": "Sigma",
+    "exploration_noise": "exp_noise",
+    "u_max": "u_max",
+    "dt": "dt",
+    "horizon": "T",
+    "integrator": "integrator",
+    "substeps": "substeps",
+}
 
 
 def _json_object(words: list[str]) -> dict[str, Any]:
@@ -40,13 +57,29 @@ JsonObject = Annotated[
 ]
 
 
-def flag(name: str) -> str:
-    """The command-line spelling of a field."""
-    return "--" + name.replace("_", "-")
+# A sweep validates thousands of cells.
+_type_hints: Callable[[type], dict[str, Any]] = functools.cache(get_type_hints)
+
+
+class _KnowsItsGivenFlags:
+    """A flag that is given at its default looks like one that is left out, but is a request."""
+
+    __slots__ = ("given_flags",)  # so it is no field, and not in vars()
+    given_flags: frozenset[str]
+
+    def __new__(cls, *values: Any, **flags: Any) -> Self:
+        self = super().__new__(cls)
+        names = [item.name for item in fields(cls) if not item.kw_only]  # type: ignore[arg-type]
+        flags |= dict(zip(names, values, strict=False))
+        is_a_copy = flags.keys() >= set(names)  # `replace` passes every flag, asked for or not
+        self.given_flags = frozenset(
+            () if is_a_copy else (n for n in flags if flags[n] is not None)
+        )
+        return self
 
 
 @dataclass
-class CommonArgs:
+class CommonArgs(_KnowsItsGivenFlags):
     """An agent's `Args` subclasses this, adds its own flags and fills in the defaults."""
 
     exp_name: str = "experiment"
@@ -88,6 +121,10 @@ class CommonArgs:
     """the time step"""
     horizon: float | None = None
     """the length of an episode in time (keyword T)"""
+    integrator: Literal["euler", "exact"] | None = field(default=None, kw_only=True)
+    """exact steps a linear plant without error, however stiff it is; the env's default is euler"""
+    substeps: int | None = field(default=None, kw_only=True)
+    """Euler steps for each time step"""
 
     runs_dir: Path = Path("runs")
     """where each seed gets its run folder"""
@@ -131,6 +168,14 @@ class CommonArgs:
         """The flag that sets the networks' size, and the numbers that they hold: W, D and C."""
         return f"--width {self.width}", self.width * (4 * sizes.state_dim + sizes.action_dim + 3)
 
+    def requested(self) -> set[str]:
+        """The fields that were given, or that differ from their defaults."""
+        defaults = type(self)()
+        names = (item.name for item in fields(self))
+        return {
+            name for name in names if getattr(self, name) != getattr(defaults, name)
+        } | self.given_flags
+
     def validate(self) -> None:
         """Raise a ValueError that names the first flag out of its range."""
         self.check_integer("seed", 0, MAX_SEED)
@@ -140,6 +185,7 @@ class CommonArgs:
         self.check_integer("data_dim", 1, checks.MAX_DIMENSION)
         self.check_integer("action_dim", 1, checks.MAX_DIMENSION)
         self.check_integer("eval_episodes", 2, 10**6)
+        self.check_integer("substeps", 1, checks.MAX_SUBSTEPS)
         self.check_integer("threads", 1, 2**16)
         for name in ("learning_rate", "beta", "reward_scale", "process_noise", "exploration_noise"):
             self.check_number(name)
@@ -148,7 +194,7 @@ class CommonArgs:
         self.check_number("u_max", positive=True, finite=False)
         self.check_number("checkpoint_seconds", finite=False)
 
-        hints = get_type_hints(type(self))
+        hints = _type_hints(type(self))
         for name in (item.name for item in fields(self)):
             value, hint = getattr(self, name), hints[name]
             kind = get_origin(hint) or hint
@@ -158,6 +204,7 @@ class CommonArgs:
                 raise ValueError(f"{flag(name)} must be a {kind.__name__}, got {value!r}")
             if kind in (int, float) and value is None:
                 raise ValueError(f"{flag(name)} must be a number, got None")
+        check_paths(self)
         if self.cuda and self.backend == "fused":
             raise ValueError("--backend fused runs on the CPU: drop it, or drop --cuda")
 

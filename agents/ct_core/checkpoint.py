@@ -32,6 +32,21 @@ def snapshot(agent: str, sizes: Sizes, update: int, networks: Networks) -> Check
     }
 
 
+def is_whole(checkpoint: Checkpoint) -> bool:
+    """Whether the parts of a stored checkpoint hold what `snapshot` puts there."""
+    probe, roles = checkpoint["probe"], ("actor", "critic")
+    weights = [tensor for role in roles for tensor in checkpoint[role].values()]
+    states, times, *outputs = parts = [probe.get(key) for key in ("states", "times", *roles)]
+    return (
+        all(isinstance(tensor, Tensor) for tensor in (*weights, *parts))
+        and all(tensor.is_floating_point() for tensor in parts)
+        and all(checkpoint[role] for role in roles)
+        and min(checkpoint["update"], checkpoint["action_dim"] - 1, times.numel() - 1) >= 0
+        and (states.shape, times.ndim) == ((1, times.numel(), checkpoint["state_dim"]), 1)
+        and all(output.shape[:2] == states.shape[:2] and output.numel() for output in outputs)
+    )
+
+
 def restore(checkpoint: Checkpoint, networks: Networks, folder: Path) -> None:
     """Load one-seed CPU `networks`, and refuse unless they compute what the stored ones did."""
     for role, network in networks.items():

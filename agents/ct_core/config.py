@@ -7,9 +7,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ct_core.args import CommonArgs, flag
+from ct_core.args import ENV_FLAGS, CommonArgs, flag
 from ct_core.errors import BadInputError, as_bad_input
 from ct_core.run_folder import RunFolder
+from custom_envs import read_env_file
 
 ArgsT = TypeVar("ArgsT", bound=CommonArgs)
 Config = dict[str, Any]
@@ -21,6 +22,8 @@ ADJUSTABLE = (
 )
 # What may differ between the folders of one batch.
 _PER_FOLDER = ("seed", "num_seeds", "exp_name", "runs_dir", "resume", "env_file")
+# The value that a keyword had, in effect, in a run from before the keyword existed.
+_IMPLIED_KEYWORDS = {"integrator": "euler", "substeps": 1}
 _PACKAGES = ("ticks-to-flows", "gymnasium", "numba", "numpy", "scipy", "torch")
 
 
@@ -30,6 +33,12 @@ def new_configs(agent: str, args: CommonArgs, env_keywords: dict[str, Any]) -> l
     shared = {"agent": agent, **asdict(args), "env_keywords": env_keywords, "versions": versions}
     seeds = range(args.seed, args.seed + args.num_seeds)
     return [shared | {"seed": seed, "run_id": uuid.uuid4().hex} for seed in seeds]
+
+
+def env_keywords(config: Config) -> dict[str, Any]:
+    """All the keywords of a stored run's env, the defaults included."""
+    stored = config.get("env_keywords")
+    return _IMPLIED_KEYWORDS | (stored if isinstance(stored, dict) else {})
 
 
 def stored_args(args_class: type[ArgsT], folder: RunFolder) -> ArgsT:
@@ -63,17 +72,20 @@ def resumed_args(given: ArgsT, agent: str) -> tuple[ArgsT, list[RunFolder]]:
             raise BadInputError(f"--resume {folder.path}: it was trained by {trained_by}.py")
     stored = [stored_args(type(given), folder) for folder in folders]
 
-    defaults, changes = type(given)(), {}
+    keywords, changes = env_keywords(folders[0].read_json(folders[0].config)), {}
+    requested = given.requested()
     for name in (item.name for item in fields(given) if item.name != "resume"):
         value, values = getattr(given, name), [getattr(args, name) for args in stored]
-        if value != getattr(defaults, name):
-            if name in ADJUSTABLE:
-                changes[name] = value
-                continue
-            if value not in values:
-                raise BadInputError(
-                    f"{flag(name)} {value} cannot change a resumed run, which has {values[0]}"
-                )
+        if name in requested and name in ADJUSTABLE:
+            changes[name] = value
+            continue
+        # An env flag that was left out had its keyword's value.
+        in_effect = keywords.get(ENV_FLAGS.get(name, "")) if values[0] is None else values[0]
+        accepted = [*values, len(folders) if name == "num_seeds" else in_effect]
+        if name in requested and value not in accepted:
+            raise BadInputError(
+                f"{flag(name)} {value} cannot change a resumed run, which has {in_effect!s:.200}"
+            )
         if name not in _PER_FOLDER and (name not in ADJUSTABLE or name == "episodes"):
             for folder, other in zip(folders, values, strict=True):
                 if other != values[0]:
@@ -81,4 +93,8 @@ def resumed_args(given: ArgsT, agent: str) -> tuple[ArgsT, list[RunFolder]]:
                         f"--resume: {folders[0].path} and {folder.path} differ in "
                         f"{flag(name.removesuffix('_keywords'))}, so resume them separately"
                     )
+    if given.env_file is not None and Path(given.env_file).expanduser().exists():
+        with as_bad_input(f"--env-file {given.env_file}"):
+            if read_env_file(given.env_file) != stored[0].env_file_keywords:
+                raise ValueError("it has changed since the run began; leave it out to resume")
     return replace(stored[0], **changes, num_seeds=len(folders)), folders

@@ -30,7 +30,7 @@ class CoupledArgs(CommonArgs):
 
     init_from: Annotated[list[Path] | None, tyro.conf.arg(metavar="FOLDER...")] = None
     """seed folders of ct_ac_linearized.py: start from their initial functions, and take their
-    seeds and other flags wherever these are left at the default; one folder may serve many seeds"""
+    seeds and other flags wherever these are left out; one folder may serve many seeds"""
 
     def __post_init__(self) -> None:
         given: object = self.init_from
@@ -87,7 +87,8 @@ class CoupledArgs(CommonArgs):
     def _flags_to_take(self, runs: list[Self], paths: list[Path]) -> dict[str, Any]:
         defaults, first = type(self)(), replace(runs[0], num_seeds=len(runs))
         names = [item.name for item in fields(self) if item.name not in _NOT_TAKEN]
-        if self.width not in (defaults.width, first.width):  # then --width is meant to set these
+        if "width" in (requested := self.requested()) and self.width != first.width:
+            # Then --width is meant to set these.
             names = [name for name in names if name not in ("learning_rate", "episodes")]
         for offset, (run, path) in enumerate(zip(runs, paths, strict=True)):
             expected = replace(runs[0], seed=first.seed + offset, num_seeds=run.num_seeds)
@@ -99,7 +100,7 @@ class CoupledArgs(CommonArgs):
         taken = {
             name: getattr(first, name)
             for name in names
-            if getattr(self, name) == getattr(defaults, name) != getattr(first, name)
+            if name not in requested and getattr(defaults, name) != getattr(first, name)
         }
         seeds = taken.get("seed", self.seed), taken.get("num_seeds", self.num_seeds)
         if len(runs) > 1 and seeds != (first.seed, len(runs)):

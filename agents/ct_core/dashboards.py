@@ -1,7 +1,6 @@
-"""Where curves go: a TensorBoard event file, and a Weights & Biases run."""
+"""A seed's TensorBoard event file."""
 
 import io
-import json
 import re
 import struct
 import time
@@ -13,9 +12,8 @@ import google_crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from torch.utils.tensorboard.summary import text
 
-from ct_core.config import Config
-from ct_core.errors import BadInputError
-from ct_core.run_folder import append, plain
+from ct_core.run_folder import append
+from ct_core.text import printable
 
 
 class EventFile:
@@ -59,43 +57,4 @@ class EventFile:
 
 def _as_text(value: object) -> str:
     """`value` in a cell of a Markdown table, with no character read as markup."""
-    return re.sub(r"[|*`\[\]<>&\\\n\r]|\b_|_\b", lambda match: f"&#{ord(match[0])};", str(value))
-
-
-def log_in_to_wandb() -> None:
-    """Fail before any folder is made, if tracking cannot work."""
-    import wandb  # only with --track: the import takes a second
-
-    try:
-        if wandb.setup().settings.mode not in ("offline", "disabled"):
-            wandb.login()
-    except wandb.Error as error:
-        raise BadInputError(f"--track: {error} (or set WANDB_MODE=offline)") from error
-
-
-def log_video_to_wandb(run: Any, file: Path, env_steps: int) -> None:
-    import wandb
-
-    # The row of `env_steps` is committed already, so the video takes the next free step.
-    video = wandb.Video(str(file), format="mp4")
-    run.log({"global_step": env_steps, "videos": video}, commit=False)
-
-
-def start_wandb_run(folder: Path, config: Config) -> Any:
-    """One wandb run per seed, which a resumed seed continues."""
-    import wandb
-
-    try:
-        return wandb.init(
-            project=config["wandb_project_name"],
-            entity=config["wandb_entity"],
-            id=config["run_id"],
-            name=folder.resolve().name,
-            group=config["exp_name"],
-            config=json.loads(json.dumps(config, default=plain)),
-            resume="allow",
-            reinit="create_new",
-            settings=wandb.Settings(console="off", quiet=True),
-        )
-    except (wandb.Error, ValueError) as error:
-        raise BadInputError(f"--track: {error}") from error
+    return re.sub(r"[|*`\[\]<>&\\]|\b_|_\b", lambda match: f"&#{ord(match[0])};", printable(value))

@@ -1,6 +1,8 @@
 """The envs of all the seeds in a run, stepped as one, in tensors with the seed first."""
 
+import inspect
 from collections.abc import Sequence
+from types import MethodType
 from typing import Any, cast
 
 import gymnasium as gym
@@ -84,14 +86,14 @@ class EnvBatch:
         """Reset, and `advance` by the actor's output to the end. Returns the states it met.
 
         They are (seeds, copies, steps, d). With the fused backend, one copy, a linear env and an
-        actor that reads the state alone, the whole loop is one kernel: a step in Python costs more
-        than the layer does.
+        actor whose `inputs` is `return states`, the whole loop is one kernel: a step in Python
+        costs more than the layer does.
         """
         state, times, envs = self.reset(), self._each_time, self._envs
         linear = isinstance(envs, Lockstep) and envs.is_linear and self._copies == 1
-        if linear and actor.fused is not None and self._is_layer_of_state(actor, state, times):
+        if linear and (fused := actor.fused) is not None and self._is_layer_of_state(actor):
             assert isinstance(envs, Lockstep)
-            path, actions = actor.fused.closed_loop(state, envs.affine_steps())
+            path, actions = fused.closed_loop(state, envs.affine_steps())
             envs.adopt(path, actions)
             self._step = len(times)
             return self._tensor(path[:, None, :-1])
@@ -131,12 +133,14 @@ class EnvBatch:
             self._envs.close()
 
     @staticmethod
-    def _is_layer_of_state(actor: Network, state: Tensor, times: Sequence[Tensor]) -> bool:
-        """Whether the action is the layer's own output on the untouched states, at every time."""
-        if type(actor).output is not Network.output:
-            return False
-        probe = state.clone()
-        return all(actor.inputs(probe, time) is probe for time in times) and probe.equal(state)
+    def _is_layer_of_state(actor: Network) -> bool:
+        """Whether `inputs` is just `return states`, and `output` is the layer's own."""
+        code = getattr(actor.inputs, "__code__", None)
+        return (
+            inspect.ismethod(actor.inputs)
+            and getattr(code, "co_code", None) == _the_states.__code__.co_code
+            and actor.output == MethodType(_OUTPUT, actor)
+        )
 
     def _outcomes(self) -> tuple[NDArray[np.float64], dict[str, Any]]:
         if self._known is None:
@@ -153,3 +157,10 @@ class EnvBatch:
     def _tensor(self, array: NDArray[Any]) -> Tensor:
         tensor = torch.from_numpy(array.astype(np.float32, order="C"))
         return tensor if self._on_cpu else tensor.to(self._device)  # even an idle .to() is slow
+
+
+def _the_states(network: Network, states: Tensor, times: Tensor) -> Tensor:
+    return states
+
+
+_OUTPUT = Network.output  # as it is defined, whatever patches it later

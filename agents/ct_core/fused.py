@@ -1,8 +1,7 @@
 """The fused backend: a `Network`'s operations by the Numba kernels, if they are the same layer."""
 
-import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -10,15 +9,13 @@ from torch import Tensor
 
 from ct_core import kernels
 from ct_core.kernels import Floats
+from ct_core.layer_check import PROBE_WIDTH, Watch, narrow_copy
+from ct_core.layer_check import difference_from_kernels as difference_from_kernels
 from ct_core.network import INITIAL_FUNCTION, Network
+from ct_core.terminal import say
 from ct_core.threads import over_seeds
 from custom_envs.checks import Array
 from custom_envs.lockstep import AffineSteps
-
-# (scale of the inputs, scale of the trained weights). The trained weights start at zero, where
-# they would hide an edit to their term; the large scales bring out a clamp.
-_PROBE_SCALES = ((0.1, 1.0), (1.0, 0.01), (1.0, 1000.0), (30.0, 1.0))
-_TOLERANCE = 2e-4
 
 
 class FusedLayer:
@@ -27,7 +24,20 @@ class FusedLayer:
     def __init__(self, network: Network) -> None:
         self._network = network
         self._addresses: list[int] = []
+        self._watch: Watch | None = None
         self._initial = np.float32(network.includes_initial_function)
+
+    def watch(self) -> Self:
+        """Note what `forward` reads, for `is_current`."""
+        self._watch = Watch(self._network)
+        return self
+
+    def is_current(self) -> bool:
+        """Whether `forward` is still what it was at `watch`. If not, this says so."""
+        if self._watch is not None and (change := self._watch.change()) is not None:
+            say(f"Going on with the torch backend: {change}.")
+            return False
+        return True
 
     def output(self, x: Tensor) -> Tensor:
         points, W, D, C, unrolled = self._operands(x)
@@ -168,48 +178,9 @@ def _floats(tensor: Tensor) -> Floats:
     return np.ascontiguousarray(detached.numpy(), np.float32)
 
 
-def difference_from_kernels(network: Network, input_dim: int) -> str | None:
-    """How a one-seed CPU `network` differs from the kernels' layer, or None if it does not."""
-    name = type(network).__name__
-    trained = [key for key, weight in network.named_parameters() if weight.requires_grad]
-    frozen = dict(network.named_buffers())
-    if trained != ["displacement"] or len(list(network.parameters())) > 1:
-        return f"{name} has other parameters than `displacement`"
-    if not {"first_layer", "head"} <= frozen.keys():
-        return f"{name} lacks the buffers `first_layer` and `head`"
-    if frozen["first_layer"].shape != (1, input_dim, network.width):
-        return f"{name}.first_layer is not of shape (seeds, inputs, width)"
-    if "initial_head" in frozen and (
-        frozen["head"].shape[1] > 1 or network.includes_initial_function
-    ):
-        return f"{name} has an initial function, and is not one output in D alone beside it"
-
-    plain = copy.deepcopy(network)
-    plain.fused, fused = None, layer_for(plain)
-    displacement = plain.get_parameter("displacement")
-    generator = np.random.default_rng(0)
-
-    def normal(*shape: int) -> Tensor:
-        return torch.from_numpy(generator.standard_normal(shape, np.float32))
-
-    for input_scale, weight_scale in _PROBE_SCALES:
-        displacement.data = weight_scale * normal(*displacement.shape)
-        x, direction = input_scale * normal(1, 2, input_dim), normal(input_dim)
-        x = torch.cat([x, -x], dim=1)
-        output, rate = plain.output_and_derivative(x, direction)
-        coefficients = normal(*output.shape)
-        fused_output, fused_rate = fused.output_and_derivative(x, direction)
-        # Rounding is relative to the terms of the sum over units, which may cancel.
-        term = float(frozen["head"].abs().max())
-        unit = 1 + weight_scale * float(x.norm(dim=-1).max())
-        gradient = plain.weight_gradient(x, coefficients)[0]
-        comparisons = (
-            (output, fused.output(x), term * unit),
-            (output, fused_output, term * unit),
-            (rate, fused_rate, term * (unit + weight_scale) * float(direction.norm())),
-            (gradient, fused.weight_gradient(x, coefficients), term * float(x.norm())),
-        )
-        for expected, actual, size in comparisons:
-            if not torch.allclose(actual, expected, rtol=0, atol=_TOLERANCE * size):
-                return f"{name}.forward is not the linearized tanh layer"
-    return None
+def compile_for(network: Network) -> None:
+    """Load or compile the kernels for this layer's shape, outside the first update's time."""
+    small = narrow_copy(network, PROBE_WIDTH, torch.float32)
+    x, layer = torch.zeros_like(small.get_buffer("first_layer")).mT, layer_for(small)
+    layer.output_and_derivative(x, x[0, 0])
+    layer.weight_gradient(x, layer.output(x))

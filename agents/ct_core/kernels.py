@@ -10,7 +10,7 @@ A narrow layer, with few inputs and outputs, stays in registers: its input count
 compiler as the length of the tuple `unrolled`. A wide layer (`unrolled` is None) goes through small
 matrix products. Numba drops the branch that a None rules out.
 
-All the kernels are in this one file, as Numba's cache notices no edit in another.
+All the kernels are in this one file, as the cache notices edits only here and in lanes.py.
 """
 
 from collections.abc import Callable
@@ -20,6 +20,7 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
+from ct_core.kernel_cache import cached_kernel
 from ct_core.lanes import LANES, Lanes, load, prefetch, store, total, zeros
 
 Floats = NDArray[np.float32]
@@ -404,7 +405,7 @@ def _layer(
     _normalise(out, W.shape[1])
 
 
-@_compiled(nogil=True, cache=True)
+@cached_kernel
 def output(
     x: Floats, W: Floats, D: Floats, C: Floats, unrolled: Unrolled, initial: np.float32, out: Floats
 ) -> None:
@@ -416,7 +417,7 @@ def output(
         _layer(x[s], W[s], D[s], C[s], unrolled, initial, np.bool_(False), out[s])
 
 
-@_compiled(nogil=True, cache=True)
+@cached_kernel
 def closed_loop(
     states: Doubles,
     actions: Floats,
@@ -458,7 +459,7 @@ def closed_loop(
                     states[s, k + 1, i] += applied * G[j, i]
 
 
-@_compiled(nogil=True, cache=True)
+@cached_kernel
 def output_and_derivative(
     x: Floats,
     direction: Floats,
@@ -480,7 +481,7 @@ def output_and_derivative(
         _normalise(rate[s], W.shape[2])
 
 
-@_compiled(nogil=True, cache=True)
+@cached_kernel
 def weight_gradient(
     x: Floats, coefficients: Floats, W: Floats, C: Floats, unrolled: Unrolled, out: Floats
 ) -> None:

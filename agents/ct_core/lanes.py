@@ -3,8 +3,6 @@
 Left to vectorise a loop itself, LLVM uses half of an AVX-512 register and keeps no block of sums in
 registers. Lanes take + - * / with each other or with a float32, and a * b + c may be fused. They
 round alike in fresh and in cached code, which a resumed run relies on.
-
-Numba's cache watches only kernels.py: after an edit here, touch that file.
 """
 
 import operator

@@ -29,8 +29,9 @@ def load_policy(
 ) -> StateFunction:
     """The checkpoint's actor as policy(s, t): (N, d) -> (N, m), before the env's clip.
 
-    `t` is one time or (N,). Pass `agent_file` if a copy of an agent trained the run: that file is
-    imported. Nothing that the run folder names is, except a built-in agent.
+    `t` is one time or (N,), and `policy.beta` is the run's discount rate. Pass `agent_file` if a
+    copy of an agent trained the run: that file is imported. Nothing that the run folder names is,
+    except a built-in agent.
     """
     return _load("actor", Path(run_folder), agent_file)
 
@@ -69,7 +70,9 @@ def _load(role: str, path: Path, agent_file: str | PathLike[str] | None) -> Stat
     sizes = Sizes(checkpoint["state_dim"], checkpoint["action_dim"])
     network = getattr(agent, role.capitalize())(args.with_defaults(sizes), sizes, [args.seed])
     restore(checkpoint, {role: network}, path)
-    return as_function(network, sizes.state_dim, torch.device("cpu"))
+    function = as_function(network, sizes.state_dim, torch.device("cpu"))
+    vars(function)["beta"] = args.beta
+    return function
 
 
 def import_agent(name_or_file: str | Path) -> ModuleType:

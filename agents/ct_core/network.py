@@ -42,7 +42,18 @@ class Network(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.width = width
-        self.fused: FusedLayer | None = None
+        self._fused: FusedLayer | None = None
+
+    @property
+    def fused(self) -> "FusedLayer | None":
+        """The kernels, for as long as nothing that `forward` reads has changed."""
+        if self._fused is not None and not self._fused.is_current():
+            self._fused = None
+        return self._fused
+
+    @fused.setter
+    def fused(self, layer: "FusedLayer | None") -> None:
+        self._fused = layer
 
     def inputs(self, states: Tensor, times: Tensor) -> Tensor:
         """x, from states (seeds, points, d) and times that broadcast to (seeds, points)."""
@@ -54,15 +65,15 @@ class Network(nn.Module):
 
     def output(self, x: Tensor) -> Tensor:
         """f(x), without a graph."""
-        if self.fused is not None:
-            return self.fused.output(x)
+        if (fused := self.fused) is not None:
+            return fused.output(x)
         with torch.no_grad():
             return torch.cat([self(chunk) for (chunk,) in self._chunks(x)], dim=1)
 
     def output_and_derivative(self, x: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
         """f(x), and its derivative as x moves along `direction`, of shape (inputs,)."""
-        if self.fused is not None:
-            return self.fused.output_and_derivative(x, direction)
+        if (fused := self.fused) is not None:
+            return fused.output_and_derivative(x, direction)
         outputs, rates = [], []
         for (chunk,) in self._chunks(x.detach()):
             with torch.enable_grad():
@@ -78,8 +89,8 @@ class Network(nn.Module):
 
     def weight_derivative(self, x: Tensor, directions: Sequence[Tensor]) -> Tensor:
         """The derivative of f(x) as each of `parameters()` moves along its direction."""
-        if self.fused is not None:
-            return self.fused.weight_derivative(x, *directions)
+        if (fused := self.fused) is not None:
+            return fused.weight_derivative(x, *directions)
         weights = {name: weight.detach() for name, weight in self.named_parameters()}
         along = dict(zip(weights, directions, strict=True))
         derivatives = [
@@ -93,8 +104,8 @@ class Network(nn.Module):
 
         `coefficients` is (seeds, points, outputs), or (seeds, points, 1) for all outputs alike.
         """
-        if self.fused is not None:
-            return [self.fused.weight_gradient(x, coefficients)]
+        if (fused := self.fused) is not None:
+            return [fused.weight_gradient(x, coefficients)]
         totals = {weight: torch.zeros_like(weight) for weight in self.parameters()}
         trained = [weight for weight in totals if weight.requires_grad]
         for chunk, chunk_coefficients in self._chunks(x, coefficients):

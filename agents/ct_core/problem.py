@@ -1,8 +1,11 @@
 """From the env flags to the env that a run trains on."""
 
+import functools
 import inspect
 import json
 import sys
+import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,21 +14,14 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, _find_spec, load_env_creator
 
 import custom_envs
+from ct_core.args import ENV_FLAGS as ENV_FLAGS
 from ct_core.args import CommonArgs, flag
 from ct_core.config import ArgsT
 from ct_core.errors import BadInputError, as_bad_input
 from ct_core.network import Sizes
+from custom_envs.env_file import UnknownKeyError
+from custom_envs.stability import euler_instability
 
-ENV_FLAGS = {
-    "data_dim": "state_dim",
-    "action_dim": "action_dim",
-    "reward_scale": "Q",
-    "process_noise": "Sigma",
-    "exploration_noise": "exp_noise",
-    "u_max": "u_max",
-    "dt": "dt",
-    "horizon": "T",
-}
 _GYM_KEYWORDS = {"max_episode_steps", "disable_env_checker"}
 _UNKNOWN = inspect.Parameter.empty  # a default that only the env's attribute of that name shows
 
@@ -43,15 +39,41 @@ class Problem:
     steps: int
 
     def make_env(self, **keywords: Any) -> gym.Env[Any, Any]:
-        return gym.make(self.spec, **self.given_keywords | keywords)
+        return _make(self.spec, self.given_keywords | keywords)
+
+    @functools.cached_property
+    def caveats(self) -> list[str]:
+        """What making the env warns of. A run says it in its own report."""
+        system = self.env.unwrapped
+        return system.caveats() if isinstance(system, custom_envs.ControlAffineEnv) else []
+
+    @functools.cached_property
+    def step_is_unstable(self) -> bool:
+        system = self.env.unwrapped
+        return isinstance(system, custom_envs.ControlAffineEnv) and bool(euler_instability(system))
+
+
+def _make(spec: EnvSpec, keywords: dict[str, Any]) -> gym.Env[Any, Any]:
+    with warnings.catch_warnings(action="ignore", category=custom_envs.ProblemWarning):
+        return gym.make(spec, **keywords)
 
 
 def with_env_file_read(args: ArgsT) -> ArgsT:
     """`args` with `env_file_keywords` taken from `env_file`."""
     if args.env_file is None:
         return args
+    spec, defaults, open_ended = _look_up(args.env_id)
+    allowed = None if open_ended else [*defaults, *_GYM_KEYWORDS]
     with as_bad_input(f"--env-file {args.env_file}"):
-        return replace(args, env_file_keywords=custom_envs.read_env_file(args.env_file))
+        try:
+            keywords = custom_envs.read_env_file(args.env_file, allowed=allowed)
+        except UnknownKeyError as error:
+            raise ValueError(_no_such_keyword(spec, error.key, defaults)) from None
+    return replace(args, env_file_keywords=keywords)
+
+
+def _no_such_keyword(spec: EnvSpec, keyword: str, known: Iterable[str]) -> str:
+    return f"{spec.id} has no keyword {keyword!r}; it has {', '.join(known)}"
 
 
 def make_problem(args: CommonArgs) -> Problem:
@@ -67,9 +89,7 @@ def make_problem(args: CommonArgs) -> Problem:
             keywords[keyword], sources[keyword] = value, f"{flag(name)} {value}"
     for keyword, source in sources.items():
         if not (open_ended or keyword in defaults or keyword in _GYM_KEYWORDS):
-            raise BadInputError(
-                f"{source}: {spec.id} has no keyword {keyword!r}; it has {', '.join(defaults)}"
-            )
+            raise BadInputError(f"{source}: {_no_such_keyword(spec, keyword, defaults)}")
 
     culprits = " ".join(dict.fromkeys(sources.values())) or f"--env-id {args.env_id}"
     if keywords.get("render_mode") is not None:
@@ -77,7 +97,7 @@ def make_problem(args: CommonArgs) -> Problem:
             f"{sources['render_mode']}: an agent trains without a render_mode; see --capture-video"
         )
     try:
-        env = gym.make(spec, **keywords)
+        env = _make(spec, keywords)
     except (ValueError, TypeError, AssertionError, gym.error.Error) as error:
         raise BadInputError(f"{culprits}: {error}") from error
     with as_bad_input(f"--env-id {args.env_id}"):

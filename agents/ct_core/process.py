@@ -10,6 +10,10 @@ from collections.abc import Iterator
 import numba
 import torch
 
+from ct_core.errors import BadInputError
+
+SPARE_FILES = 24  # for all that a run opens besides its seeds' locks
+
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[threading.Event]:
@@ -50,12 +54,18 @@ def thread_limit(limit: int | None) -> Iterator[None]:
         torch.set_num_threads(torch_before)
 
 
-def allow_open_files(count: int) -> None:
-    """Make room for `count` more open files, where the soft limit is low (256 on macOS)."""
+def allow_open_files(seeds: int) -> None:
+    """Make room for each seed's lock, where the soft limit is low (256 on macOS)."""
     if sys.platform != "win32":
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 <= soft < count + 256:
-            wanted = count + 256 if hard < 0 else min(count + 256, hard)
+        if 0 <= hard < seeds + SPARE_FILES:
+            raise BadInputError(
+                f"--num-seeds {seeds} keeps a file open for each seed, and the limit of {hard} "
+                f"(ulimit -n) leaves room for {max(0, hard - SPARE_FILES)}: train the seeds in "
+                "several commands, with --seed"
+            )
+        if 0 <= soft < seeds + 256:
+            wanted = seeds + 256 if hard < 0 else min(seeds + 256, hard)
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,4 +1,4 @@
-"""What a run shows in the terminal: notices, the progress bar and the closing table."""
+"""The table that closes a run, and what its reader must know."""
 
 import shlex
 import statistics
@@ -7,11 +7,12 @@ from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, TextColumn
-from rich.status import Status
 from rich.table import Table
 
 from ct_core.scoring import Result
+from ct_core.terminal import progress_bar, say, waiting
+
+__all__ = ["print_results", "progress_bar", "say", "waiting"]
 
 _COLUMNS = {
     "return": "return",
@@ -20,25 +21,6 @@ _COLUMNS = {
     "score": "score",
     "cost_ratio": "cost ratio",
 }
-
-
-def say(text: str) -> None:
-    """Print `text` as it is: a folder's name is neither markup nor to be wrapped."""
-    Console().out(text, highlight=False)
-
-
-def waiting(text: str) -> Status:
-    """A spinner, in a terminal only, that leaves no trace."""
-    return Console(stderr=True).status(text)
-
-
-def progress_bar(auto_refresh: bool = False) -> Progress:
-    """On standard error. A run refreshes it itself, as a thread would contend with the training."""
-    description, bar, _, remaining = Progress.get_default_columns()
-    columns = (description, bar, MofNCompleteColumn(), remaining, TextColumn("{task.fields[note]}"))
-    return Progress(
-        *columns, console=Console(stderr=True), auto_refresh=auto_refresh, redirect_stdout=False
-    )
 
 
 def print_results(results: Sequence[Result], if_worse_than_zero: str) -> None:
@@ -57,11 +39,8 @@ def print_results(results: Sequence[Result], if_worse_than_zero: str) -> None:
         table.add_row("median", f"of {len(finished)}", "", *_cells(finished))
     Console(width=200).print(table)  # at its own width: a narrow terminal must not cut digits
 
-    if any(summary["oracle_exact"] is False for summary in summaries):
-        say(
-            "The optimum is only an upper bound, as the clip binds on coupled states: the true "
-            "score is higher and the true cost ratio lower."
-        )
+    for note in dict.fromkeys(note for summary in summaries for note in summary["notes"]):
+        say(note)
     worse = [
         str(summary["seed"])
         for summary in finished

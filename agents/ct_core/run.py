@@ -11,24 +11,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ct_core import process, report, startup
+from ct_core import memory, process, report, startup, terminal
 from ct_core.config import ArgsT
-from ct_core.dashboards import log_in_to_wandb
 from ct_core.env_batch import EnvBatch
 from ct_core.errors import StorageError, as_bad_input
 from ct_core.network import Network, Sizes
 from ct_core.problem import make_problem
 from ct_core.scoring import Result, Scorer, Status, Summary
 from ct_core.seed_batch import Initialiser, SeedBatch
-from ct_core.seed_log import FIRST_COLUMNS, SeedLog
+from ct_core.seed_log import FIRST_COLUMNS, FULL_LOG_EVERY, SeedLog, charts_of
 from ct_core.seeding import evaluation_seed
+from ct_core.text import printable
 from ct_core.video import Camera, is_filmed
 from custom_envs import DivergenceError
 
 ActorT = TypeVar("ActorT", bound=Network)
 CriticT = TypeVar("CriticT", bound=Network)
 
-FULL_LOG_EVERY = 10  # updates
 FLUSH_SECONDS = 1.0
 REDRAW_SECONDS = 0.2
 
@@ -63,22 +62,27 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
         self._initialise = initialise
         self._logs: list[SeedLog] = []
         self._seconds, self._steps_taken = 0.0, 0
+        self._new_folders, self._has_begun = startup.NewFolders(), False
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as self._cleanup:
+            self._cleanup.push(self._explain_failure)
             self._start()
-            self._progress = self._cleanup.enter_context(report.progress_bar())
+            self._progress = self._cleanup.enter_context(terminal.progress_bar())
             total = self.args.updates * self.args.episodes_per_update
             self._bar = self._progress.add_task("episodes", total=total, note="")
+            self._heartbeat = self._cleanup.enter_context(terminal.Heartbeat("Training", first=30))
             self._flushed_at = self._saved_at = self._drawn_at = self._clock = time.perf_counter()
-            self._cleanup = self._cleanup.pop_all()
+            self._cleanup, self._has_begun = self._cleanup.pop_all(), True
         return self
 
-    def __exit__(self, *_: object) -> None:
-        with self._cleanup:
+    def __exit__(self, *failure: Any) -> None:
+        try:
             for log in self._logs:
                 with contextlib.suppress(StorageError):  # rows are left only if an error is pending
                     log.flush()
+        finally:
+            self._cleanup.__exit__(*failure)
 
     @property
     def actor(self) -> ActorT:
@@ -132,20 +136,16 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
             for metric in metrics.values():
                 by_seed = metric.numpy(force=True).reshape(len(members), -1)
                 columns.append(np.ascontiguousarray(by_seed, np.float64).mean(axis=1))
-        header = ",".join([*FIRST_COLUMNS, *metrics])
+        header = ",".join(names := [*FIRST_COLUMNS, *metrics])
         in_full = update % FULL_LOG_EVERY == 0 or update == self.args.updates
 
         for member, values in zip(members, np.transpose(columns).tolist(), strict=True):
             if not all(map(math.isfinite, values)):
                 self._diverge(member, f"its return or {' or '.join(metrics)} is not finite")
                 continue
-            discounted, undiscounted, *others = values
-            scalars = {"charts/episodic_return": undiscounted}
-            if in_full:
-                scalars |= self._charts(discounted, gradient_time)
-                scalars |= {f"losses/{name}": x for name, x in zip(metrics, others, strict=True)}
-            row = ",".join(map(str, [update, episode, gradient_time, *values]))
-            member.record(header, row, episode * steps, scalars)
+            row = dict(zip(names, [update, episode, gradient_time, *values], strict=True))
+            scalars = charts_of(row, in_full) | (self._charts(values[0]) if in_full else {})
+            member.record(header, ",".join(map(str, row.values())), episode * steps, scalars)
         self._latest_returns = columns[0]
 
     def finish(self, if_worse_than_zero: str = "") -> list[Result]:
@@ -159,19 +159,17 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
         self._save_members()
         self._draw_progress()
         self._progress.stop()
+        self._heartbeat.stop()
         for log in self._logs:
-            if log.summary is None and (self._stop.is_set() or log.update < self.args.updates):
+            if log.summary is None and log.update == self.args.updates and not self._stop.is_set():
+                self._score(log)
+            if log.summary is None:
                 log.conclude(self._unscored(log, "interrupted"))
-            elif log.summary is None:
-                self._film([log])
-                policy = self._batch.stored_policy(log)
-                try:
-                    with report.waiting(f"Scoring seed {log.seed}"):
-                        log.conclude(self._scorer.scored(log.seed, *self._effort(log), policy))
-                except DivergenceError as error:
-                    self._diverge(log, f"in the evaluation, {error}")
+        for log in self._logs:
+            if log.summary and (revised := self._scorer.revised(log.summary)) != log.summary:
+                log.conclude(revised)
         results = [Result(log.folder.path, log.summary) for log in self._logs if log.summary]
-        report.print_results(results, if_worse_than_zero)
+        report.print_results(results, self._advice(if_worse_than_zero))
         if any(result.summary["status"] == "interrupted" for result in results):
             raise KeyboardInterrupt
         return results
@@ -192,29 +190,70 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
         if self._camera is not None:
             self._cleanup.callback(self._camera.close)
         self._cleanup.enter_context(process.thread_limit(args.threads))
-        with report.waiting("Preparing (the first run compiles the kernels)"):
+        with terminal.waiting("Preparing the networks and the oracle"):
             self._batch = SeedBatch(self._agent, args, problem, self._classes, self._initialise)
             self._cleanup.callback(self._batch.close)
             if self._batch.backend == "fused":
                 torch.set_num_threads(1)  # its idle threads would spin on the kernels' cores
             self._scorer = Scorer(problem, args.beta, args.eval_episodes)
-        if reason := self._scorer.why_no_oracle:
-            report.say(f"Training without a score, for want of an oracle: {reason}.")
-        elif (error := self._scorer.grid_error_to_mention) is not None:
-            report.say(f"The optimum comes from a grid, and may be off by {error:.2g}.")
-        if args.track:
-            log_in_to_wandb()
+        for note in self._scorer.warnings:
+            terminal.say(note)
 
         self._stop = self._cleanup.enter_context(process.stop_requests())
-        self._logs = startup.open_logs(
-            args, self._agent, problem, self._batch, folders, self._cleanup
-        )
+        with terminal.waiting("Opening the run folders"):
+            self._logs = startup.open_logs(
+                args, self._agent, problem, self._batch, folders, self._cleanup, self._new_folders
+            )
         for log in self._logs:
             if log.summary is None and log.folder.summary.exists():
                 # Should this run be killed, an earlier score must not pass for its own.
                 log.folder.write_json(log.folder.summary, self._unscored(log, "interrupted"))
         if due := self._due():
-            self._batch.regroup(due)
+            with terminal.waiting("Loading the kernels (the first run compiles them)"):
+                self._batch.compile_kernels()
+                self._batch.regroup(due)
+
+    def _explain_failure(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        """Runs last. It removes new folders in which nothing was learned, and says what is left."""
+        out_of_memory = memory.is_out_of_memory(error) and hasattr(self, "_problem")
+        untrained = not self._has_begun or (out_of_memory and not self._steps_taken)
+        if error is not None and untrained:
+            self._new_folders.remove()
+        if out_of_memory:
+            raise memory.too_large(self.args, self._problem) from error
+        if isinstance(error, StorageError):
+            advice = (
+                "What was written before is intact, and --resume continues from the last checkpoint"
+            )
+            if untrained and self._new_folders.seeds:
+                advice = "Nothing was trained or kept: make room, and give the same command again"
+            raise StorageError(f"{error}. {advice}") from error
+
+    def _score(self, log: SeedLog) -> None:
+        """Conclude a seed that has made all its updates, unless a request to stop comes first."""
+        self._film([log])
+        policy = self._batch.stored_policy(log)
+        try:
+            with terminal.waiting(f"Scoring seed {log.seed}") as show:
+
+                def watch(share: float) -> None:
+                    show(f"{share:.0%}")
+                    if self._stop.is_set():
+                        raise InterruptedError
+
+                summary = self._scorer.scored(log.seed, *self._effort(log), policy, watch)
+        except DivergenceError as error:
+            self._diverge(log, f"in the evaluation, {error}")
+        except InterruptedError:
+            pass
+        else:
+            log.conclude(summary)
+
+    def _advice(self, usual: str) -> str:
+        """What to try after a bad result. No setting of the agent mends an unstable integrator."""
+        if self._problem.step_is_unstable:
+            return 'Mend the unstable Euler step first, with integrator="exact" or substeps.'
+        return usual
 
     def _due(self) -> list[SeedLog]:
         """The unfinished seeds that are furthest behind."""
@@ -223,13 +262,11 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
         least = min((log.update for log in unfinished), default=0)
         return [log for log in unfinished if log.update == least]
 
-    def _charts(self, discounted_return: float, gradient_time: float) -> dict[str, float]:
+    def _charts(self, discounted_return: float) -> dict[str, float]:
         oracle = self._scorer.oracle
         charts = {
             "episodic_length": self._problem.steps,
             "SPS": self._steps_taken / (time.perf_counter() - self._clock),
-            "gradient_time": gradient_time,
-            "discounted_return": discounted_return,
             "optimal_return": oracle.expected_return if oracle else None,
             "score": self._scorer.running_score(discounted_return),
         }
@@ -258,7 +295,7 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
             try:
                 mp4 = self._camera.film(self._batch.policy_on_cpu(log), evaluation_seed(log.seed))
             except OSError as error:  # ffmpeg failed, or it got the Ctrl-C too: training goes on
-                report.say(f"No video of seed {log.seed}: {' '.join(str(error).split())}")
+                terminal.say(f"No video of seed {log.seed}: {' '.join(str(error).split())}")
             else:
                 episodes = log.update * self.args.episodes_per_update
                 log.record_video(mp4, episodes, episodes * self._problem.steps)
@@ -273,15 +310,14 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
         done = max((log.update for log in self._batch.members or self._logs), default=0)
         note = f"return {np.median(self._latest_returns):.5g}" if self._steps_taken else ""
         episodes = done * self.args.episodes_per_update
+        self._heartbeat.detail = f"{episodes:,} episodes, {note}"
         self._progress.update(self._bar, completed=episodes, note=note, refresh=True)
 
     def _diverge(self, log: SeedLog, reason: str) -> None:
         log.conclude(self._unscored(log, "diverged"))
-        advice = " A smaller --learning-rate may help." if log.update else ""
-        self._progress.console.out(
-            f"Seed {log.seed} diverged after {log.update} updates: {reason}.{advice}",
-            highlight=False,
-        )
+        advice = self._advice("A smaller --learning-rate may help." if log.update else "")
+        text = f"Seed {log.seed} diverged after {log.update} updates: {reason}. {advice}"
+        self._progress.console.out(printable(text.strip()), highlight=False)
 
     def _unscored(self, log: SeedLog, status: Status) -> Summary:
         return self._scorer.unscored(log.seed, status, *self._effort(log))

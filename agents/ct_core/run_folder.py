@@ -14,7 +14,7 @@ from typing import Any, Self
 
 import torch
 
-from ct_core.checkpoint import Checkpoint
+from ct_core.checkpoint import Checkpoint, is_whole
 from ct_core.errors import BadInputError, StorageError, as_bad_input
 
 # Of the whole folder. config.json carries it for metrics.csv too.
@@ -36,6 +36,7 @@ class RunFolder:
     def create(cls, runs_dir: Path, env_id: str, exp_name: str, seed: int) -> Self:
         """A new folder, named as CleanRL names its runs. mkdir settles any race for the name."""
         env, name = (re.sub(r"[^\w-]+", "-", text).strip("-")[:40] for text in (env_id, exp_name))
+        env, name = (text.encode()[:100].decode(errors="ignore") for text in (env, name))
         stem = f"{env}__{name}__{seed}__{time.strftime('%Y%m%d-%H%M%S')}"
         try:
             runs_dir.mkdir(parents=True, exist_ok=True)
@@ -74,6 +75,8 @@ class RunFolder:
             for key, kind in _CHECKPOINT_TYPES.items():
                 if not isinstance(checkpoint.get(key), kind):
                     raise ValueError(f"it has no {key!r}")
+            if not is_whole(checkpoint):
+                raise ValueError("it is damaged: a network, or its probe, is incomplete")
             return checkpoint
 
     def read_metrics(
@@ -148,10 +151,7 @@ def _writing(file: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise StorageError(
-            f"cannot write {file}: {error.strerror}. What was written before is intact, and "
-            "--resume continues from the last checkpoint"
-        ) from error
+        raise StorageError(f"cannot write {file}: {error.strerror}") from error
 
 
 @contextlib.contextmanager

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from ct_core import checkpoint, fused
-from ct_core.args import CommonArgs, check_weight_count
+from ct_core import checkpoint, fused, memory
+from ct_core.args import CommonArgs
 from ct_core.env_batch import EnvBatch
-from ct_core.errors import BadInputError, as_bad_input
+from ct_core.errors import BadInputError
 from ct_core.loading import StateFunction, as_function
 from ct_core.network import Network, Sizes
 from ct_core.problem import Problem
@@ -18,8 +18,6 @@ from ct_core.seed_log import SeedLog
 
 NetworkClass = Callable[[Any, Sizes, Sequence[int]], Network]
 Initialiser = Callable[[Any, int, checkpoint.Networks], None]  # args, a seed, and its new networks
-
-MAX_EPISODE_VALUES = 2**27
 
 
 class SeedBatch:
@@ -35,7 +33,8 @@ class SeedBatch:
         classes: Mapping[str, NetworkClass],
         initialise: Initialiser | None = None,
     ) -> None:
-        _check_size(args, problem)
+        memory.check_limits(args, problem)
+        memory.check_room(args, problem)
         self._agent, self._args, self._problem, self._classes = agent, args, problem, classes
         self._initialise = initialise
         self._device = torch.device("cuda" if args.cuda else "cpu")
@@ -44,6 +43,10 @@ class SeedBatch:
         self._single = self._initial_networks(args.seed)
         self.networks = copy.deepcopy(self._single)
         self.backend = self._choose_backend()
+
+    def compile_kernels(self) -> None:
+        for network in self._single.values() if self.backend == "fused" else ():
+            fused.compile_for(network)
 
     def regroup(self, members: Sequence[SeedLog]) -> None:
         """Make these seeds the batch."""
@@ -125,18 +128,5 @@ class SeedBatch:
                 say(f"Using the torch backend: {difference}.")
                 return "torch"
         for network in self.networks.values():
-            network.fused = fused.layer_for(network)
+            network.fused = fused.layer_for(network).watch()
         return "fused"
-
-
-def _check_size(args: CommonArgs, problem: Problem) -> None:
-    d, m = problem.sizes
-    with as_bad_input():
-        check_weight_count(args, *args.weights_per_seed(problem.sizes))
-    values = args.num_seeds * args.episodes_per_update * problem.steps * (d + m)
-    if values > MAX_EPISODE_VALUES:
-        batch = f"{count} episodes of " if (count := args.episodes_per_update) > 1 else ""
-        raise BadInputError(
-            f"--num-seeds {args.num_seeds} with {batch}{problem.steps} steps (--horizon / --dt) "
-            f"stores {values:.2g} numbers per update, above the limit of {MAX_EPISODE_VALUES:.2g}"
-        )

@@ -1,17 +1,19 @@
 """One seed's progress, and its way into metrics.csv, TensorBoard and wandb."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, cast, get_args, get_origin, get_type_hints
 
 from filelock import FileLock, Timeout
 
 from ct_core.config import Config
-from ct_core.dashboards import EventFile, log_video_to_wandb, start_wandb_run
+from ct_core.dashboards import EventFile
 from ct_core.errors import BadInputError
 from ct_core.run_folder import RunFolder, append
 from ct_core.scoring import Summary
+from ct_core.tracking import Point, Tracker
 
 FIRST_COLUMNS = ("update", "episode", "gradient_time", "discounted_return", "episodic_return")
+FULL_LOG_EVERY = 10  # updates; the others give the dashboards their return alone
 
 
 class SeedLog:
@@ -31,7 +33,7 @@ class SeedLog:
         self._header: str | None = None
         self._lines: list[str] = []
         self._events: EventFile | None = None
-        self._wandb: Any = None
+        self._tracker: Tracker | None = None
         self._lock = FileLock(folder.path / ".lock", timeout=0)
         try:
             self._lock.acquire()
@@ -41,23 +43,29 @@ class SeedLog:
             raise BadInputError(f"cannot write in {folder.path}: {error.strerror}") from error
 
     def recover(self, update: int, total_episodes: int) -> None:
-        """Take up a stored run whose checkpoint is at `update`. Writes nothing."""
+        """Take up a stored run whose checkpoint is at `update`. Writes nothing.
+
+        A finished seed is concluded afresh if its flags have changed, so that they take effect.
+        """
         self.update = update
         self._lines = self.folder.read_metrics(FIRST_COLUMNS, update)
         if (stored := read_summary(self.folder)) is not None:
             self.earlier_seconds = stored["train_seconds"]
             complete = stored["status"] == "finished" and stored["episodes"] == total_episodes
-            if complete or stored["status"] == "diverged":
+            unchanged = self.folder.read_json(self.folder.config).items() <= self.config.items()
+            if (complete and unchanged) or stored["status"] == "diverged":
                 self.summary = stored
 
-    def start(self, env_steps: int) -> None:
-        """Write the config, and cut the logs back to the checkpoint, which is at `env_steps`."""
+    def start(self, steps_per_update: int, tracker: Tracker | None) -> None:
+        """Write the config, and cut the logs back to the checkpoint."""
+        env_steps, self._tracker = self.update * steps_per_update, tracker
+        if tracker is not None:
+            history = _points(self._lines, steps_per_update)
+            tracker.start(self.folder.path, self.config, env_steps, history)
         self.folder.write_json(self.folder.config, self.config)
         self.folder.replace_metrics(self._lines)
         self._header, self._lines = self._lines[0] if self._lines else None, []
         self._events = EventFile(self.folder.path, env_steps and env_steps + 1, self.config)
-        if self.config["track"]:
-            self._wandb = start_wandb_run(self.folder.path, self.config)
 
     def record(self, header: str, row: str, env_steps: int, scalars: Mapping[str, float]) -> None:
         """Note one more update: a line of metrics.csv, and the dashboards' `scalars`."""
@@ -70,13 +78,13 @@ class SeedLog:
         self.update += 1
         self._lines.append(row)
         self._events.log(env_steps, scalars)
-        if self._wandb is not None:
-            self._wandb.log({"global_step": env_steps, **scalars}, step=env_steps, commit=True)
+        if self._tracker is not None:
+            self._tracker.log(self.folder.path, env_steps, scalars)
 
     def record_video(self, mp4: bytes, episodes: int, env_steps: int) -> None:
         file = self.folder.write_video(episodes, mp4)
-        if self._wandb is not None:
-            log_video_to_wandb(self._wandb, file, env_steps)
+        if self._tracker is not None:
+            self._tracker.log_video(self.folder.path, file, env_steps)
 
     def flush(self, *, sync: bool = False) -> None:
         """Write what was recorded. With `sync`, metrics.csv will outlast a power cut."""
@@ -90,14 +98,27 @@ class SeedLog:
         self.flush()
         self.folder.write_json(self.folder.summary, summary)
         self.summary = summary
-        if self._wandb is not None:
-            self._wandb.summary.update(summary)
+        if self._tracker is not None:
+            self._tracker.conclude(self.folder.path, summary)
 
     def close(self) -> None:
-        if self._wandb is not None:
+        if self._tracker is not None:
             finished = self.summary is not None and self.summary["status"] == "finished"
-            self._wandb.finish(exit_code=0 if finished else 1)
+            self._tracker.finish(self.folder.path, finished)
         self._lock.release()
+
+
+def charts_of(row: Mapping[str, float], in_full: bool) -> dict[str, float]:
+    """The dashboards' scalars that a row of metrics.csv holds."""
+    names = ("episodic_return", "gradient_time", "discounted_return")[: 3 if in_full else 1]
+    losses = list(row)[len(FIRST_COLUMNS) :] if in_full else []
+    return {f"charts/{n}": row[n] for n in names} | {f"losses/{n}": row[n] for n in losses}
+
+
+def _points(lines: Sequence[str], steps_per_update: int) -> Iterator[Point]:
+    for update, line in enumerate(lines[1:], start=1):
+        row = dict(zip(lines[0].split(","), map(float, line.split(",")), strict=True))
+        yield update * steps_per_update, charts_of(row, update % FULL_LOG_EVERY == 0)
 
 
 def read_summary(folder: RunFolder) -> Summary | None:
@@ -105,6 +126,7 @@ def read_summary(folder: RunFolder) -> Summary | None:
     if not folder.summary.exists():
         return None
     stored = folder.read_json(folder.summary)
+    stored.setdefault("notes", [])  # the first release wrote none
     for key, kind in get_type_hints(Summary).items():
         if key not in stored or not _is_of_kind(stored[key], kind):
             raise BadInputError(f"cannot read {folder.summary}: bad or missing {key}")
@@ -114,5 +136,7 @@ def read_summary(folder: RunFolder) -> Summary | None:
 def _is_of_kind(value: object, kind: Any) -> bool:
     if get_origin(kind) is Literal:
         return value in get_args(kind)
+    if get_origin(kind) is list:
+        return isinstance(value, list) and all(_is_of_kind(x, *get_args(kind)) for x in value)
     # Other programs write a whole float as an integer.
     return isinstance(value, kind) or (isinstance(value, int) and isinstance(0.0, kind))

@@ -1,9 +1,10 @@
 """The command that scores stored policies, on their own env or on a changed one."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ct_core import CommonArgs, load_policy
 from ct_core.args import JsonObject
@@ -54,39 +55,49 @@ class Evaluate:
     """the copy of an agent that trained the runs"""
     csv: Path | None = None
     """also write the table to this file"""
+    integrator: Literal["euler", "exact"] | None = None
+    """how the env takes a step; given alone, it also resets the substeps to 1"""
+    substeps: int | None = None
+    """Euler steps for each time step; given alone, it also selects Euler's integrator"""
 
     def run(self) -> bool:
         """Whether no policy's episodes overflowed."""
         with as_bad_input():
             checks.integer("--episodes", self.episodes, 2, 10**6)
-        runs, rows, notes = find_runs(self.folders), [], []
+        runs, scored, failures = find_runs(self.folders), [], []
         if self.csv is not None:
             output.make_folder("--csv", self.csv.parent)
         scorers: dict[str, Scorer] = {}  # an oracle serves all the runs of its problem
         for run in runs:
             path, args = run.folder.path, self._changed(run)
             policy = load_policy(path, self.agent_file)
-            with as_bad_input(str(path)), waiting(f"Scoring {path}"):
+            with as_bad_input(str(path)), waiting(f"Scoring {path}") as show:
                 problem, stored = make_problem(args), run.folder.read_checkpoint()
                 if problem.sizes != (sizes := (stored["state_dim"], stored["action_dim"])):
                     raise ValueError(f"its (d, m) is {sizes}, and the env's {tuple(problem.sizes)}")
                 key = json.dumps([args.env_id, problem.given_keywords, args.beta], default=plain)
                 if key not in scorers:
                     scorers[key] = Scorer(problem, args.beta, self.episodes)
+                scorer = scorers[key]
                 try:
-                    summary: Any = scorers[key].scored(args.seed, 0, 0.0, policy)
+                    summary = scorer.scored(args.seed, 0, 0.0, policy, lambda x: show(f"{x:.0%}"))
                 except DivergenceError as error:
-                    summary = scorers[key].unscored(args.seed, "diverged", 0, 0.0)
-                    notes.append(f"{path} diverged here: {error}.")
-            rows.append((str(path), run.status, stored["update"], *map(summary.get, _COLUMNS)))
+                    summary = scorer.unscored(args.seed, "diverged", 0, 0.0)
+                    failures.append(f"{path} diverged here: {error}.")
+            scored.append(((str(path), run.status, stored["update"]), scorer, summary))
 
-        table = [("run", "training", "updates", *_COLUMNS.values()), *rows]
+        table: list[Sequence[object]] = [("run", "training", "updates", *_COLUMNS.values())]
+        notes: list[str] = []
+        for labels, scorer, summary in scored:
+            revised = scorer.revised(summary)
+            table.append((*labels, *map(revised.get, _COLUMNS)))
+            notes += revised["notes"]
         output.print_table(f"{self.episodes:,} episodes each", table, digits=5)
         if self.csv is not None:
             output.write_csv(self.csv, table)
-        for note in (*dict.fromkeys(filter(None, map(_caveat, scorers.values()))), *notes):
+        for note in (*dict.fromkeys(notes), *failures):
             say(note)
-        return not notes
+        return not failures
 
     def _changed(self, run: StoredRun) -> CommonArgs:
         names = "seed", "beta", "dt", "horizon", "process_noise", "exploration_noise", "u_max"
@@ -95,20 +106,12 @@ class Evaluate:
             name: None for name, key in ENV_FLAGS.items() if key in self.env_kwargs
         }
         flags |= {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        if self.integrator is not None or self.substeps is not None:
+            flags["integrator"] = self.integrator or "euler"
+            flags["substeps"] = 1 if self.substeps is None else self.substeps
         args = replace(
             run.args, env_kwargs=run.args.env_kwargs | self.env_kwargs, num_seeds=1, **flags
         )
         with as_bad_input():
             args.validate()
         return args
-
-
-def _caveat(scorer: Scorer) -> str | None:
-    if scorer.oracle is None:
-        return f"No optimum, for want of an oracle: {scorer.why_no_oracle}."
-    if not scorer.oracle.exact:
-        return "An optimum is only an upper bound, as the clip binds on coupled states."
-    error = scorer.grid_error_to_mention
-    return (
-        None if error is None else f"An optimum comes from a grid, and may be off by {error:.2g}."
-    )

@@ -4,7 +4,6 @@ import contextlib
 import io
 import multiprocessing
 import os
-import resource
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -86,5 +85,9 @@ def _measure_jax_here(args: ct_ac_linearized.Args, vmap: bool) -> Measurement:
 
 
 def _peak_megabytes() -> float:
+    if sys.platform == "win32":
+        return float("nan")
+    import resource
+
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024)

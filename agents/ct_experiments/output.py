@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ct_core import BadInputError, StorageError
+from ct_core.text import printable
 from custom_envs.rendering import require
 
 if TYPE_CHECKING:
@@ -25,9 +26,9 @@ def print_table(title: str, rows: Rows, digits: int = 3) -> None:
     """No cell is read as markup, and none is cut to fit the terminal."""
 
     def text(cell: object) -> str:
-        return (
-            f"{cell:.{digits}g}" if isinstance(cell, float) else "-" if cell is None else str(cell)
-        )
+        if isinstance(cell, float):
+            return f"{cell:.{digits}g}"
+        return "-" if cell is None else printable(cell)
 
     header, *body = (list(map(text, row)) for row in rows)
     table = Table(*header, box=box.MARKDOWN, title=title)
@@ -56,8 +57,9 @@ def write_csv(file: Path, rows: Rows) -> None:
 
 def _inert(cell: object) -> object:
     """Text that a spreadsheet would take for a formula gets an apostrophe in front."""
-    is_text = isinstance(cell, str | Path)
-    return f"'{cell}" if is_text and str(cell).lstrip().startswith(tuple("=+-@")) else cell
+    if not isinstance(cell, str | Path):
+        return cell
+    return "'" * str(cell).lstrip().startswith(tuple("=+-@")) + printable(cell)
 
 
 def make_folder(flag: str, folder: Path) -> None:

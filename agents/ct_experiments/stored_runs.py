@@ -10,7 +10,7 @@ import numpy as np
 import tyro
 
 from ct_core import BadInputError, CommonArgs, Summary
-from ct_core.config import Config, stored_args
+from ct_core.config import Config, env_keywords, stored_args
 from ct_core.report import say
 from ct_core.run_folder import RunFolder
 from ct_core.seed_log import FIRST_COLUMNS, read_summary
@@ -34,7 +34,9 @@ class StoredRun:
     def read(cls, path: Path) -> Self:
         folder = RunFolder(path)
         args = stored_args(CommonArgs, folder)
-        return cls(folder, args, folder.read_json(folder.config), read_summary(folder))
+        config = folder.read_json(folder.config)
+        config["env_keywords"] = env_keywords(config)
+        return cls(folder, args, config, read_summary(folder))
 
     @property
     def status(self) -> str:

@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Literal
 
 from ct_core import BadInputError
+from ct_core.errors import as_bad_input
 from ct_core.report import say
+from ct_core.text import check_path
 from ct_experiments import output
 from ct_experiments.plots.groups import arrange
 from ct_experiments.stored_runs import Folders, find_runs
@@ -46,8 +48,10 @@ class Plot:
 
         stem = Path("runs", self.figure) if self.out is None else self.out
         stem = stem.with_suffix("") if stem.suffix in (".png", ".pdf", ".csv") else stem
-        if not stem.name:
+        if stem.name in ("", ".."):
             raise BadInputError(f"--out {stem}: add a name for the files")
+        with as_bad_input():
+            check_path("--out", stem.with_name(f"{stem.name}.png"))
         runs = find_runs(self.folders, with_metrics=self.figure == "curves")
         arranged = arrange(runs, self.group_by, self.panels)
         if self.figure == "curves":

@@ -10,6 +10,7 @@ from ct_core.args import flag
 from ct_core.config import ADJUSTABLE
 from ct_core.problem import ENV_FLAGS
 from ct_core.report import say
+from ct_core.text import printable
 from ct_experiments.stored_runs import StoredRun
 
 # Runs that differ in these alone are seeds of one experiment.
@@ -63,10 +64,8 @@ def _known(name: str, runs: Sequence[StoredRun], source: str) -> str:
 
 def _value(run: StoredRun, name: str) -> object:
     """A flag, or else an env keyword. An env flag that was left at None is its keyword's value."""
-    keywords = run.config.get("env_keywords")
-    keywords = keywords if isinstance(keywords, dict) else {}
     value = run.config.get(name)
-    return keywords.get(ENV_FLAGS.get(name, name)) if value is None else value
+    return run.config["env_keywords"].get(ENV_FLAGS.get(name, name)) if value is None else value
 
 
 def _split(runs: Sequence[StoredRun], names: Sequence[str]) -> dict[str, list[StoredRun]]:
@@ -84,7 +83,7 @@ def _split(runs: Sequence[StoredRun], names: Sequence[str]) -> dict[str, list[St
 def _text(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.12g}"
-    return value if isinstance(value, str) else json.dumps(value, sort_keys=True)
+    return printable(value) if isinstance(value, str) else json.dumps(value, sort_keys=True)
 
 
 def _distinct(runs: Sequence[StoredRun]) -> list[StoredRun]:

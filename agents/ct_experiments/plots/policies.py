@@ -126,7 +126,9 @@ def _curves(
         problem = make_problem(args)
         if key not in oracles:
             try:
-                oracles[key] = custom_envs.optimal_control(problem.env, args.beta)
+                oracles[key] = solved = custom_envs.optimal_control(problem.env, args.beta)
+                if solved.doubt is not None:
+                    raise custom_envs.NoOracleError(solved.doubt)
             except custom_envs.NoOracleError as error:
                 oracles[key] = None
                 say(f"No optimal curve for {folders[0]}: {error}.")

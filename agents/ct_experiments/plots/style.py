@@ -7,12 +7,15 @@ import numpy as np
 from matplotlib import colormaps, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.legend import Legend
 
 from ct_core import BadInputError
 from ct_experiments.intervals import Interval
 from custom_envs.checks import Array
 
 MAX_PANELS, MAX_GROUPS = 64, 40
+PANEL_HEIGHT = 3.5  # inches
+LARGEST_LEGEND = 2.2  # square inches that a legend may take from a panel
 
 
 def panels(count: int, columns: int | None = None) -> tuple[Figure, list[Axes]]:
@@ -20,7 +23,9 @@ def panels(count: int, columns: int | None = None) -> tuple[Figure, list[Axes]]:
         raise BadInputError(f"{count} panels are above the limit of {MAX_PANELS}")
     columns = columns or (2 if count == 4 else min(count, 3))
     rows = -(-count // columns)
-    figure = Figure((max(4.6 * columns, 6), 3.5 * rows + 0.4), dpi=130, layout="constrained")
+    figure = Figure(
+        (max(4.6 * columns, 6), PANEL_HEIGHT * rows + 0.4), dpi=130, layout="constrained"
+    )
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 
@@ -65,6 +70,21 @@ def finish(axes: Axes, title: str, legend: bool = True) -> None:
     axes.grid(alpha=0.25)
     for label in (axes.xaxis.label, axes.yaxis.label):
         label.set_parse_math(False)
-    if legend:
-        for text in axes.legend(fontsize=8).get_texts():
-            text.set(parse_math=False, text=textwrap.fill(text.get_text(), 60))
+    if not legend:
+        return
+    width, height = np.array(_legend(axes).get_window_extent().size) / axes.figure.dpi
+    if width * height > LARGEST_LEGEND or height > PANEL_HEIGHT / 2:
+        # Below the panel, in room that is added to every row.
+        _legend(axes, loc="upper center", bbox_to_anchor=(0.5, -0.2))
+        figure, rows = axes.get_figure(root=True), axes.get_subplotspec().get_geometry()[0]  # type: ignore[union-attr]
+        assert figure is not None
+        figure.set_figheight(
+            max(figure.get_figheight(), (PANEL_HEIGHT + height + 0.2) * rows + 0.4)
+        )
+
+
+def _legend(axes: Axes, **place: Any) -> Legend:
+    legend = axes.legend(fontsize=8, **place)
+    for text in legend.get_texts():
+        text.set(parse_math=False, text=textwrap.fill(text.get_text(), 60))
+    return legend

@@ -1,6 +1,7 @@
 """One cell of a sweep: a batch of seeds in a folder of its own, which says how far it has got."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import re
@@ -16,11 +17,14 @@ from filelock import FileLock
 
 import custom_envs
 from ct_core import BadInputError, CommonArgs, StorageError
-from ct_core.args import flag
+from ct_core.args import ENV_FLAGS, flag
 from ct_core.config import ADJUSTABLE
 from ct_core.errors import as_bad_input
 from ct_core.loading import import_agent
+from ct_core.memory import check_limits
+from ct_core.problem import Problem, make_problem
 from ct_core.run_folder import RunFolder, plain
+from ct_core.text import printable
 from ct_experiments.output import writing
 from ct_experiments.stored_runs import StoredRun
 
@@ -67,7 +71,7 @@ class Cell:
         """Train or resume, with all output in log.txt. A failure goes to error.txt."""
         with (
             FileLock(self.folder / ".lock"),  # a worker of a killed sweep may still be stopping
-            (self.folder / "log.txt").open("a", buffering=1, encoding="utf-8") as log,
+            (self.folder / "log.txt").open("a", 1, "utf-8", "backslashreplace") as log,
             contextlib.redirect_stdout(log),
             contextlib.redirect_stderr(log),
         ):
@@ -79,7 +83,7 @@ class Cell:
                 traceback.print_exc()
                 foreseen = isinstance(error, BadInputError | StorageError)
                 text = str(error) if foreseen else f"{type(error).__name__}: {error}"
-                (self.folder / "error.txt").write_text(" ".join(text.split()), encoding="utf-8")
+                (self.folder / "error.txt").write_text(printable(" ".join(text.split())), "utf-8")
 
     def _train(self) -> None:
         agent = load_agent(self.agent_file)
@@ -118,6 +122,7 @@ def make_cells(
     """A folder's name shows the axes, and ends with a digest by which a changed grid finds it."""
     file, defaults, cells = Path(str(agent.__file__)).resolve(), agent.Args(), []
     existing = {path.name.rpartition("__")[2]: path for path in out.glob("*__*")}
+    read_once = functools.cache(custom_envs.read_env_file)
     for flags in combinations:
         identity = {
             name: value
@@ -126,7 +131,7 @@ def make_cells(
         }
         if (env_file := flags.get("env_file")) is not None:  # another plant is another cell
             with as_bad_input(f"--env-file {env_file}"):
-                identity["env_file"] = [env_file, custom_envs.read_env_file(env_file)]
+                identity["env_file"] = [env_file, read_once(env_file)]
         text = json.dumps([file.stem, identity], default=plain, sort_keys=True)
         digest = hashlib.sha256(text.encode()).hexdigest()[:10]
         words = "_".join(f"{name}-{flags[name]}" for name in axes) or "cell"
@@ -134,6 +139,23 @@ def make_cells(
         folder = existing.get(digest, out / f"{slug}__{digest}")
         cells.append(Cell(file, {"threads": 1} | flags, folder))
     return cells
+
+
+def foreseen_refusals(agent: ModuleType, cells: list[Cell]) -> dict[Path, str]:
+    """Why a run would refuse its env or its size, for each cell of which that is so."""
+    refusals, last = {}, dict[str, Problem]()
+    for cell in cells:
+        args = agent.Args(**cell.flags)
+        key = repr(
+            [getattr(args, name) for name in ("env_id", "env_kwargs", "env_file", *ENV_FLAGS)]
+        )
+        try:
+            if key not in last:
+                last = {key: make_problem(args)}
+            check_limits(args.with_defaults(last[key].sizes), last[key])
+        except BadInputError as error:
+            refusals[cell.folder] = str(error)
+    return refusals
 
 
 def load_agent(name_or_file: str | Path) -> ModuleType:

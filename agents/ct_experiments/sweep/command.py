@@ -11,9 +11,10 @@ from filelock import FileLock, Timeout
 from ct_core import BadInputError, parse_flags, process, report
 from ct_core.args import flag
 from ct_core.errors import as_bad_input
+from ct_core.text import printable
 from ct_experiments import output
 from ct_experiments.sweep import grid, results
-from ct_experiments.sweep.cell import Cell, load_agent, make_cells
+from ct_experiments.sweep.cell import Cell, foreseen_refusals, load_agent, make_cells
 from ct_experiments.sweep.pool import available_cores, run_on_pool
 from ct_experiments.sweep.slurm import Slurm
 from custom_envs import checks
@@ -38,7 +39,7 @@ class Sweep:
     dry_run: bool = False
     """list the cells and how far each has got; train and write nothing"""
     slurm: bool = False
-    """submit the cells as a Slurm job array, and wait for it"""
+    """submit the cells as Slurm job arrays, and wait for them"""
     partition: str | None = None
     """the Slurm partition"""
     time: int = 60
@@ -54,7 +55,7 @@ class Sweep:
         end = argv.index("--") if "--" in argv else len(argv)
         own = {"help", "no_slurm", "no_dry_run", *(item.name for item in fields(cls))}
         groups = grid.group_words(argv[:end])
-        mine = [word for name in groups if name in own for word in (flag(name), *groups[name])]
+        mine = [w for name in groups if name in own for w in grid.as_words(name, groups[name])]
         sweep = parse_flags(cls, mine)
         sweep.agent_flags = {name: words for name, words in groups.items() if name not in own}
         sweep.agent_flags |= grid.group_words(argv[end + 1 :])
@@ -79,8 +80,7 @@ class Sweep:
         """Whether every seed of every cell has finished. Raises KeyboardInterrupt if stopped."""
         axes, cells = self.plan()
         if self.dry_run:
-            rows = [(*results.labels(c, axes), c.num_seeds, c.state(), c.folder) for c in cells]
-            output.print_table("dry run", [(*map(flag, axes), "seeds", "status", "folder"), *rows])
+            self._show_plan(cells, axes)
             return True
         if self.slurm:
             self._cluster.require()
@@ -96,10 +96,22 @@ class Sweep:
         table = results.by_cell(cells, axes, failures)
         output.print_table("interquartile means over the seeds", table, digits=5)
         output.save(self.out, {"cells": table, "seeds": results.by_seed(cells, axes)}, {})
+        for note in results.notes(cells, axes):
+            report.say(note)
         for folder, reason in failures.items():
             report.say(f"Failed: {folder}: {reason}")
         report.say(f"Saved in {self.out}")
         return not failures and all(run.status == "finished" for c in cells for run in c.runs())
+
+    def _show_plan(self, cells: list[Cell], axes: list[str]) -> None:
+        refusals = foreseen_refusals(load_agent(self.agent), cells)
+        rows: list[Sequence[object]] = [(*map(flag, axes), "seeds", "status", "folder")]
+        for cell in cells:
+            status = "impossible" if cell.folder in refusals else cell.state()
+            rows.append((*results.labels(cell, axes), cell.num_seeds, status, cell.folder))
+        output.print_table("dry run", rows)
+        for reason in dict.fromkeys(refusals.values()):
+            report.say(f"Impossible: {reason}")
 
     @property
     def _cluster(self) -> Slurm:
@@ -124,10 +136,9 @@ class Sweep:
             for cell, ending in ended:
                 if cell.state() != "done":
                     failures[cell.folder] = cell.error() or ending or "it was interrupted"
-                values = zip(map(flag, axes), results.labels(cell, axes), strict=True)
                 outcome = f"failed: {failures[cell.folder]}" if cell.folder in failures else "done"
-                words = [f"{name} {value}" for name, value in values]
-                progress.console.out(*words or [str(cell.folder)], outcome, highlight=False)
+                line = printable(f"{results.title(cell, axes)} {outcome}")
+                progress.console.out(line, highlight=False)
                 progress.advance(bar)
         if stop.is_set():
             report.say("Interrupted. The same command continues the sweep.")

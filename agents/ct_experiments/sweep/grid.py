@@ -1,5 +1,6 @@
 """From an agent's flags, some with several values, to the flags of each cell."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -36,9 +37,11 @@ def cells(args_class: type[CommonArgs], words: Words) -> tuple[list[str], list[d
         raise BadInputError(
             f"{flag(name)}: a sweep keeps its runs in --out, and resumes them itself"
         )
-    values = dict(_parsed(args_class, name, typed) for name, typed in words.items())
-    if (count := math.prod(map(len, values.values()))) > MAX_CELLS:
+    hints = get_type_hints(args_class, include_extras=True)
+    axes = (set(typed) for name, typed in words.items() if not _takes_a_list(hints.get(name)))
+    if (count := math.prod(len(axis) or 1 for axis in axes)) > MAX_CELLS:
         raise BadInputError(f"the grid has {count:,} cells, above the limit of {MAX_CELLS:,}")
+    values = dict(_parsed(args_class, name, hints.get(name), words[name]) for name in words)
     grid = [dict(zip(values, row, strict=True)) for row in itertools.product(*values.values())]
     for flags in grid:
         with as_bad_input():
@@ -46,18 +49,32 @@ def cells(args_class: type[CommonArgs], words: Words) -> tuple[list[str], list[d
     return [name for name, options in values.items() if len(options) > 1], grid
 
 
-def _parsed(args_class: type[CommonArgs], name: str, typed: list[str]) -> tuple[str, list[Any]]:
+def as_words(name: str, values: Sequence[str]) -> list[str]:
+    """A flag and its values for a parser, which must not take a value like -a for a flag."""
+    is_dashed = len(values) == 1 and values[0].startswith("-")
+    return [f"{flag(name)}={values[0]}"] if is_dashed else [flag(name), *values]
+
+
+def _takes_a_list(hint: Any) -> bool:
+    return get_origin(hint) in (list, tuple) or (
+        get_origin(hint) is not dict and any(map(_takes_a_list, get_args(hint)))
+    )
+
+
+def _parsed(
+    args_class: type[CommonArgs], name: str, hint: Any, typed: list[str]
+) -> tuple[str, list[Any]]:
     """A flag's field and distinct values. The agent's parser reads them, and words any error."""
-    hint = get_type_hints(args_class).get(name)
+    for number in (int, float):
+        if typed and hint in (number, number | None):  # the parser takes 10 ms for each
+            with contextlib.suppress(ValueError):
+                return name, list(dict.fromkeys(map(number, typed)))
     if hint is bool and typed:
         if unknown := {word.lower() for word in typed} - {"true", "false"}:
             raise BadInputError(f"{flag(name)} takes True and False, got {unknown.pop()!r}")
         return name, list(dict.fromkeys(word.lower() == "true" for word in typed))
-    takes_a_list = any(get_origin(kind) in (list, tuple) for kind in (hint, *get_args(hint)))
-    commands = [[f"{flag(name)}={w}"] if w.startswith("--") else [flag(name), w] for w in typed]
-    if takes_a_list or not typed:
-        commands = [[flag(name), *typed]]
-    parsed = [parse_flags(args_class, command) for command in commands]
+    groups = [typed] if _takes_a_list(hint) or not typed else [[w] for w in dict.fromkeys(typed)]
+    parsed = [parse_flags(args_class, as_words(name, group)) for group in groups]
     if name not in (item.name for item in fields(args_class)):
         name = name.removeprefix("no_")
     values = [getattr(args, name) for args in parsed]

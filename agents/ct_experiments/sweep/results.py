@@ -38,16 +38,34 @@ def by_cell(cells: Sequence[Cell], axes: Sequence[str], failures: Mapping[Path, 
 
 
 def by_seed(cells: Sequence[Cell], axes: Sequence[str]) -> Table:
-    keys = [key for key in Summary.__annotations__ if key not in axes]
-    rows: Table = [(*_names(axes), *keys, "folder")]
+    keys = [key for key in Summary.__annotations__ if key not in (*axes, "notes")]
+    rows: Table = [(*_names(axes), *keys, "folder", "notes")]
     for cell in (cell for cell in cells if cell.state() != "damaged"):
         for run in cell.runs():
             summary: Mapping[str, Any] = run.summary or {
                 "seed": run.args.seed,
                 "status": run.status,
             }
-            rows.append((*labels(cell, axes), *map(summary.get, keys), str(run.folder.path)))
+            where, remarks = str(run.folder.path), " ".join(summary.get("notes", ()))
+            rows.append((*labels(cell, axes), *map(summary.get, keys), where, remarks))
     return rows
+
+
+def notes(cells: Sequence[Cell], axes: Sequence[str]) -> list[str]:
+    """What the runs say about their numbers, each remark once, with the cells that make it."""
+    makers: dict[str, list[str]] = {}
+    for cell in cells:
+        for note in dict.fromkeys(note for s in _summaries(cell) for note in s["notes"]):
+            makers.setdefault(note, []).append(title(cell, axes))
+    return [
+        note if len(titles) == len(cells) else f"{'; '.join(titles)}: {note}"
+        for note, titles in makers.items()
+    ]
+
+
+def title(cell: Cell, axes: Sequence[str]) -> str:
+    values = zip(map(flag, axes), labels(cell, axes), strict=True)
+    return " ".join(f"{name} {value}" for name, value in values) or str(cell.folder)
 
 
 def _names(axes: Sequence[str]) -> list[str]:

@@ -1,18 +1,22 @@
-"""Cells as a Slurm job array, submitted through submitit and watched through squeue.
+"""Cells as Slurm job arrays, submitted through submitit and watched through squeue.
 
 submitit's own job states come from sacct, and are UNKNOWN for ever on a cluster without accounting.
 """
 
 import getpass
+import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 from ct_core import BadInputError
 from ct_core.report import say
@@ -25,6 +29,9 @@ ENDED |= {"DEADLINE", "OUT_OF_MEMORY", "REVOKED", "SPECIAL_EXIT"}
 LONGEST_PAUSE = 30.0  # seconds between two calls of squeue
 PATIENCE = 600.0  # seconds for which squeue may fail
 FILE_SYSTEM_LAG = 60.0  # seconds until a node's files show on a shared file system
+DEFAULT_ARRAY_SIZE = 1001  # Slurm's MaxArraySize
+# sbatch lets these beat the batch script, and so the sweep's own flags.
+OVERRIDES = ("JOB_NAME", "ARRAY_INX", "OUTPUT", "ERROR", "TIMELIMIT", "MEM_PER_NODE", "WAIT")
 
 
 @dataclass(frozen=True)
@@ -42,8 +49,11 @@ class Slurm:
             raise ValueError(f"--memory must be like 4G or 500M, got {self.memory!r}")
         if self.partition is not None and not re.fullmatch(r"[\w.,-]+", self.partition):
             raise ValueError(f"--partition {self.partition!r} is not a partition's name")
-        if re.search(r"[%\\'\"\x00-\x1f]", str(self.folder.resolve())):
-            raise ValueError("--out: Slurm misreads a path with %, \\, a quote or a line break")
+        if re.search(r"[%\\'\"\x00-\x1f\udc80-\udcff]", str(self.folder.resolve())):
+            raise ValueError(
+                "--out: Slurm misreads a path with %, \\, a quote, a line break or a byte that is "
+                "not UTF-8"
+            )
 
     def require(self) -> None:
         require_extra("--slurm", "submitit", extra="slurm")
@@ -85,11 +95,23 @@ class Slurm:
         return "sweep-" + re.sub(r"[^\w-]+", "-", self.name, flags=re.ASCII)[:40]
 
     def _submit(self, cells: Sequence[Cell]) -> dict[str, Cell]:
+        jobs: dict[str, Cell] = {}
+        size, previous = _largest_array(), None
+        for first in range(0, len(cells), size):
+            # Slurm limits each array on its own, so under --workers they take turns.
+            array = self._submit_array(
+                cells[first : first + size], previous if self.parallel else None
+            )
+            previous = next(iter(array)).partition("_")[0]
+            say(f"Submitted {len(array)} cells as Slurm job {previous}.")
+            jobs |= array
+        return jobs
+
+    def _submit_array(self, cells: Sequence[Cell], after: str | None) -> dict[str, Cell]:
         import submitit
 
-        if not cells:
-            return {}
-        executor = submitit.SlurmExecutor(self.folder)
+        # scancel and a time limit signal the batch shell alone, so Python takes its place.
+        executor = submitit.SlurmExecutor(self.folder, python=f"exec {shlex.quote(sys.executable)}")
         executor.update_parameters(
             job_name=self._job_name,
             partition=self.partition,
@@ -98,17 +120,20 @@ class Slurm:
             cpus_per_task=max(cell.flags["threads"] or 1 for cell in cells),
             gpus_per_node=1 if any(cell.flags.get("cuda") for cell in cells) else None,
             array_parallelism=self.parallel or len(cells),
+            dependency=after and f"afterany:{after}",
             stderr_to_stdout=True,
             # Under srun, submitit's warning signal would end a run without a checkpoint.
             use_srun=False,
         )
         try:
-            submitted = executor.map_array(_run_in_job, cells)
+            with mock.patch.dict(os.environ):
+                for name in (*OVERRIDES, *["PARTITION"] * (self.partition is not None)):
+                    os.environ.pop(f"SBATCH_{name}", None)
+                submitted = executor.map_array(_run_in_job, cells)
         except submitit.core.utils.FailedJobError as error:
             raise BadInputError(f"--slurm: {error}") from error
         for job, cell in zip(submitted, cells, strict=True):
             (cell.folder / "slurm_job.txt").write_text(job.job_id)
-        say(f"Submitted {len(cells)} cells as Slurm job {submitted[0].job_id.partition('_')[0]}.")
         return {job.job_id: cell for job, cell in zip(submitted, cells, strict=True)}
 
     def _queue(self, patience: float, stop: threading.Event) -> dict[str, tuple[str, str]]:
@@ -121,10 +146,16 @@ class Slurm:
             "--states=all",
             "--format=%i|%T|%r|%j",
         ]
+        # Each SQUEUE_ variable is a filter, behind which a live job would look gone.
+        unfiltered = {key: x for key, x in os.environ.items() if not key.startswith("SQUEUE_")}
         deadline = time.monotonic() + patience
         while True:
             result = subprocess.run(
-                [*command, f"--user={getpass.getuser()}"], capture_output=True, text=True
+                [*command, f"--user={getpass.getuser()}"],
+                capture_output=True,
+                text=True,
+                errors="replace",
+                env=unfiltered,
             )
             if not result.returncode:
                 break
@@ -138,6 +169,16 @@ class Slurm:
             for row in rows
             if len(row) == 4 and row[3].startswith("sweep-")
         }
+
+
+def _largest_array() -> int:
+    """The most tasks that this cluster takes in one array."""
+    settings = ""
+    if shutil.which("scontrol"):
+        result = subprocess.run(["scontrol", "show", "config"], capture_output=True, text=True)
+        settings = result.stdout
+    limits = re.findall(r"(?:MaxArraySize|max_array_tasks)\s*=\s*(\d+)", settings)
+    return max(1, min(map(int, limits), default=DEFAULT_ARRAY_SIZE))
 
 
 def _stored_job(cell: Cell) -> str:
