@@ -29,8 +29,9 @@ def check_room(args: CommonArgs, problem: Problem) -> None:
     """Whether this machine has the least that the run will need."""
     # Beside the batch, a checkpoint on its way to the disk holds one seed's weights four times.
     weights = 4 * args.weights_per_seed(problem.sizes)[1] * (args.num_seeds + 4)
-    # In float64: the paths, and their noise as drawn, reordered and scaled.
-    needed = max(weights, 4 * 8 * _episode_values(args, problem))
+    # Bytes, as measured: 24 for each normal draw, and 20 for each entry of a state or an action.
+    steps = args.num_seeds * args.episodes_per_update * problem.steps
+    needed = max(weights, 24 * _episode_values(args, problem) + 20 * steps * sum(problem.sizes))
     try:
         with contextlib.suppress(OSError, ValueError):  # there is none, or it is "max"
             if needed > int(_CONTAINER_LIMIT.read_text()):

@@ -215,9 +215,9 @@ class Scorer:
             )
         else:
             self._why_no_score = (
-                "There is no score, as control barely helps: the optimum gains "
-                f"{gain.mean:.2g} +- {gain.standard_error:.2g} over the zero policy's "
-                f"{zero.mean:.5g}, and a score would divide by that."
+                "There is no score, as control barely helps: the optimum is only "
+                f"{gain.mean:.2g} +- {gain.standard_error:.2g} above the zero policy's return, and "
+                "a score would divide by that."
             ) + " Go by the cost ratio." * self._costs
 
     def _sharpened(

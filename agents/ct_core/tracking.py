@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import sys
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -21,6 +22,9 @@ class Tracker:
 
     def __init__(self) -> None:
         """Fails before any folder is made, if tracking cannot work."""
+        for word in (*sys.argv, str(Path.cwd())):  # wandb records these
+            if word != word.encode(errors="replace").decode():
+                raise BadInputError(f"--track: wandb takes only UTF-8, and {word} is not")
         import wandb  # only with --track: the import takes a second
 
         self._wandb: Any = wandb

@@ -178,4 +178,4 @@ def _magnitude(region: Region, optimal: Episodes, idle: Episodes) -> float:
     """What errors are measured against: how much of the return is at stake."""
     gain = np.nan_to_num(np.mean(optimal.returns - idle.returns)) if region.has_a_floor else 0.0
     # The last two terms serve a system at rest, whose return is a constant.
-    return float(max(optimal.swing, gain) + 1e-3 * region.reward_range + 1e-9 * optimal.size)
+    return float(optimal.swing + max(gain, 0) + 1e-3 * region.reward_range + 1e-9 * optimal.size)
