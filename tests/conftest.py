@@ -8,9 +8,12 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from hypothesis import strategies as st
 
 # Before torch and NumPy load: a worker's further threads would take the other worker's core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import numpy as np
 
 import custom_envs
 
@@ -57,6 +60,36 @@ def shared_oracle():
 @pytest.fixture(autouse=True)
 def runs_share_oracles(shared_oracle, monkeypatch):
     monkeypatch.setattr("ct_core.scoring.optimal_control", shared_oracle)
+
+
+@pytest.fixture(scope="session")
+def linear_problems():
+    """Draws the keywords of an awkward `LQRd-v1`."""
+
+    @st.composite
+    def problems(draw):
+        rng, choose = np.random.default_rng(draw(st.integers(0, 2**32))), st.sampled_from
+        d, m = draw(choose([(1, 1), (2, 1), (3, 1), (3, 2), (4, 4)]))
+        stiff, unstable = draw(st.booleans()), draw(choose([0, 3]))
+        A = rng.normal(size=(d, d)) + unstable * np.eye(d)
+        A[0, 0] -= 1000 * stiff
+        output = rng.normal(size=(draw(choose([1, d])), d))  # one row makes Q singular
+        units = 10 ** (rng.uniform(-1, 1, d) * draw(choose([0, 5])))
+        # A clip on two coupled states takes the general grid, which has tests of its own.
+        u_max = np.inf if d == 2 else draw(choose([np.inf, 100, 1]))
+        return {
+            "A": units[:, None] * A / units,
+            "B": units[:, None] * rng.normal(size=(d, m)),
+            "Q": (output / units).T @ (output / units),
+            "R": draw(choose([0, 0.1])),
+            "Sigma": units * draw(choose([0.1, 1])),
+            "x0_mean": units * rng.normal(size=d),
+            "u_max": u_max,
+            "dt": 0.05,
+            **draw(choose([{"integrator": "exact"}, {"substeps": 40} if stiff else {}])),
+        }
+
+    return problems()
 
 
 @pytest.fixture

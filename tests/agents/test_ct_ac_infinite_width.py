@@ -142,6 +142,11 @@ def test_one_folder_serves_many_seeds_and_given_flags_win(train, train_limit, re
     assert [result.summary["seed"] for result in results] == [1, 2]
 
 
+def test_a_flag_that_is_given_at_its_default_wins_too(train, train_limit):
+    (result,) = train_limit(init_from=[train(beta=0.3)[0].folder], beta=0.1)
+    assert json.loads((result.folder / "config.json").read_text())["beta"] == 0.1
+
+
 def test_a_run_that_cannot_be_coupled_is_refused_by_name(
     train, train_limit, command, edited_agent, small_args, tmp_path
 ):

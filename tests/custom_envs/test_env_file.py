@@ -122,3 +122,27 @@ def test_the_size_limit_covers_what_a_file_unpacks_to(saved, suffix, monkeypatch
     monkeypatch.setattr(env_file, "MAX_BYTES", 10_000)
     with pytest.raises(ValueError, match="more than the limit"):
         saved(suffix, {"A": np.zeros((100, 100)).tolist()}, do_compression=True)
+
+
+def test_a_matlab_model_is_told_how_to_save_its_matrices(tmp_path):
+    def element(kind, data):
+        return struct.pack("<II", kind, len(data)) + data + bytes(-len(data) % 8)
+
+    # MATLAB stores a classdef object as class 17: its name, "MCOS", its class, and a reference.
+    reference = element(6, struct.pack("<II", 13, 0)) + element(5, struct.pack("<ii", 6, 1))
+    reference += element(1, b"") + element(6, struct.pack("<6I", 0xDD000000, 2, 1, 1, 1, 1))
+    names = b"".join(element(1, name) for name in (b"sys", b"MCOS", b"ss"))
+    model = element(14, element(6, struct.pack("<II", 17, 0)) + names + element(14, reference))
+    savemat(file := tmp_path / "plant.mat", {"Q": 1})
+    file.write_bytes(file.read_bytes() + model)
+    with pytest.raises(ValueError, match=r"MATLAB.*\[A, B\] = ssdata\(sys\); save\("):
+        read_env_file(file)
+
+
+def test_a_small_archive_of_huge_arrays_is_refused_before_they_become_lists(tmp_path):
+    column = np.zeros((2**20, 1), bool)
+    np.savez_compressed(file := tmp_path / "plant.npz", **{f"k{i}": column for i in range(30)})
+    with pytest.raises(ValueError, match="'k0' is not among the allowed"):
+        read_env_file(file, allowed=["A"])
+    with pytest.raises(ValueError, match="31,457,280 entries"):
+        read_env_file(file)

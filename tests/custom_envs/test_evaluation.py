@@ -2,7 +2,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from custom_envs import LQRdEnv, evaluate_policy
+from custom_envs import LQRdEnv, evaluate_on_observations, evaluate_policy, optimal_control
 
 
 def feedback(s, t):
@@ -61,3 +61,15 @@ def test_a_running_episode_is_left_alone():
 def test_bad_arguments(arguments, message):
     with pytest.raises(ValueError, match=message):
         evaluate_policy(LQRdEnv(), **{"policy": feedback} | arguments)
+
+
+def test_a_function_of_observations_gets_the_time_too():
+    env = gym.make("LQRd-v1", observe_time=True)
+    seen = evaluate_on_observations(env, lambda o: feedback(o[:, :1], o[:, 1:]), episodes=5)
+    assert seen.returns == pytest.approx(evaluate_policy(env, feedback, episodes=5).returns)
+
+
+def test_an_oracles_policy_knows_its_beta():
+    oracle = optimal_control(env := LQRdEnv(dt=0.25), beta=2)
+    with pytest.warns(UserWarning, match="made for beta=2"):
+        evaluate_policy(env, oracle.policy, episodes=2)

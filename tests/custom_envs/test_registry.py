@@ -134,6 +134,7 @@ def test_a_simulation_of_the_optimal_policy_earns_the_optimum(make, shared_oracl
     assert pickle.loads(pickle.dumps(oracle)).policy(start, 0) == oracle.policy(start, 0)
 
 
+@pytest.mark.slow
 def test_ppo_learns_an_env_as_it_is(shared_oracle):
     env = gym.make("ModulatedGain-v0")
     settings = {"n_steps": 250, "batch_size": 125, "learning_rate": 3e-3, "device": "cpu"}

@@ -8,6 +8,7 @@ from matplotlib import colormaps, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.legend import Legend
+from matplotlib.transforms import offset_copy
 
 from ct_core import BadInputError
 from ct_experiments.intervals import Interval
@@ -75,7 +76,8 @@ def finish(axes: Axes, title: str, legend: bool = True) -> None:
     width, height = np.array(_legend(axes).get_window_extent().size) / axes.figure.dpi
     if width * height > LARGEST_LEGEND or height > PANEL_HEIGHT / 2:
         # Below the panel, in room that is added to every row.
-        _legend(axes, loc="upper center", bbox_to_anchor=(0.5, -0.2))
+        below = offset_copy(axes.transAxes, axes.get_figure(root=True), y=-0.55)
+        _legend(axes, loc="upper center", bbox_to_anchor=(0.5, 0), bbox_transform=below)
         figure, rows = axes.get_figure(root=True), axes.get_subplotspec().get_geometry()[0]  # type: ignore[union-attr]
         assert figure is not None
         figure.set_figheight(

@@ -40,6 +40,8 @@ def test_step_gives_one_by_one_what_advance_gives_at_the_end(small_args, wrapped
             "exploration": "merged",
         },
         {"state_dim": 7, "action_dim": 5, "R": 1, "u_max": np.inf},
+        {"A": [[-1, 1], [0, -150]], "B": [0, 150], "integrator": "exact", "exploration": "merged"},
+        {"A": [[-1, 1], [0, -50]], "B": [0, 50], "substeps": 6},
     ],
 )
 def test_the_compiled_episode_is_that_of_the_loop(agent, keywords, monkeypatch):

@@ -1,9 +1,12 @@
 import shutil
+import warnings
 
 import numpy as np
 import pytest
 import torch
 
+import ct_core
+import custom_envs
 from ct_core import BadInputError, load_critic, load_policy
 
 
@@ -82,3 +85,23 @@ def test_missing_files_are_named(train, tmp_path):
         load_policy(tmp_path)
     with pytest.raises(BadInputError, match=r"absent\.py"):
         load_policy(train()[0].folder, agent_file="absent.py")
+
+
+def test_a_loaded_policy_carries_its_beta_and_a_mismatch_that_was_not_asked_for_warns(train):
+    policy, env = ct_core.load_policy(train(beta=2)[0].folder), custom_envs.LQRdEnv()
+    assert policy.beta == 2
+    with pytest.warns(UserWarning, match=r"made for beta=2.*default beta=0.1"):
+        unasked = custom_envs.evaluate_policy(env, policy, episodes=2)
+    with warnings.catch_warnings(action="error"):
+        assert custom_envs.evaluate_policy(env, policy, 0.1, episodes=2).mean == unasked.mean
+
+
+@pytest.mark.parametrize(
+    "damage", [{"probe": {}}, {"actor": {"head": 1}}, {"state_dim": 2}, {"update": -1}]
+)
+def test_a_checkpoint_with_a_hollow_part_is_refused_as_damaged(train, command, damage):
+    file = train()[0].folder / "checkpoint.pt"
+    torch.save(torch.load(file) | damage, file)
+    with pytest.raises(ct_core.BadInputError, match="damaged"):
+        ct_core.load_policy(file.parent)
+    assert command("--resume", file.parent)[0] == 2

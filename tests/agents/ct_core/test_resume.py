@@ -7,6 +7,7 @@ import resource
 import shutil
 import signal
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -90,6 +91,7 @@ def test_a_kill_between_two_seeds_checkpoints_and_in_mid_line(train, assert_same
             assert resumed["return"] == pytest.approx(expected.summary["return"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_file_that_cannot_grow_loses_nothing(
     start_process, command, train, tmp_path, read_metrics, assert_same_run
 ):
@@ -206,3 +208,48 @@ def test_a_folder_in_use_is_refused(small_args, command, tmp_path):
         status, _, error = command("--resume", *tmp_path.glob("runs/*"))
     assert status == 2
     assert "another run is using it" in error
+
+
+@pytest.mark.parametrize(
+    ("stored", "given"),
+    [
+        ({"beta": 0.5}, ["--beta", 0.1]),
+        ({}, ["--width=1024"]),
+        ({"seed": 2}, ["--seed", 1]),
+        ({"time_derivative": "path"}, ["--time_derivative", "partial"]),
+        ({"env_kwargs": {"A": 1}}, ["--env-kwargs", "{}"]),
+        ({"integrator": "exact"}, ["--integrator", "euler"]),
+    ],
+)
+def test_a_flag_at_its_default_is_refused_if_the_run_has_another_value(
+    train, command, stored, given
+):
+    status, _, error = command("--resume", train(**stored)[0].folder, *given)
+    assert (status, "cannot change a resumed run" in error) == (2, True)
+    assert given[0].partition("=")[0].replace("_", "-") in error
+
+
+def test_a_flag_at_its_default_counts_in_python_too(train):
+    folder = train(beta=0.5)[0].folder
+    with pytest.raises(ct_core.BadInputError, match=r"--beta 0\.1 cannot change"):
+        ct_ac_linearized.train(ct_ac_linearized.Args(resume=[folder], beta=0.1))
+    copied = replace(ct_ac_linearized.Args(), resume=[folder])
+    assert ct_ac_linearized.train(copied)[0].summary["status"] == "finished"
+
+
+def test_a_flag_that_may_change_is_applied_even_to_a_finished_run(train, command):
+    folder, before = train(backend="torch", checkpoint_seconds=5)[0]
+    flags = "--eval-episodes", 1000, "--backend", "auto", "--dt", 0.02, "--integrator", "euler"
+    assert command("--resume", folder, *flags)[0] == 0
+    config = json.loads((folder / "config.json").read_text())
+    assert (config["backend"], config["checkpoint_seconds"]) == ("auto", 5)
+    after = json.loads((folder / "summary.json").read_text())
+    assert after["return_standard_error"] < before["return_standard_error"] / 4
+
+
+def test_an_env_file_that_has_changed_is_refused(train, command, tmp_path):
+    (file := tmp_path / "plant.json").write_text('{"A": 1}')
+    folder = train(env_file=file)[0].folder
+    assert command("--resume", folder, "--env-file", file)[0] == 0
+    file.write_text('{"A": 2}')
+    assert "has changed since" in command("--resume", folder, "--env-file", file)[2]

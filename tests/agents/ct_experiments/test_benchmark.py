@@ -28,6 +28,7 @@ def test_the_baseline_does_the_agents_work(train, read_metrics, read_weights, tm
 
 
 @pytest.mark.parametrize("d", [1, 5])
+@pytest.mark.slow
 def test_the_jax_peer_does_the_agents_work(train, small_args, read_metrics, read_weights, d):
     import jax
 
@@ -45,6 +46,7 @@ def test_the_jax_peer_does_the_agents_work(train, small_args, read_metrics, read
         assert np.asarray(displacement) == pytest.approx(expected, rel=1e-3, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_jax_peers_timed_loop_learns_the_agents_curve(
     train, small_args, read_metrics, tmp_path
 ):
@@ -58,6 +60,7 @@ def test_the_jax_peers_timed_loop_learns_the_agents_curve(
         assert returns[20:].mean() == pytest.approx(np.mean(expected[20:]), rel=0.05)  # other noise
 
 
+@pytest.mark.slow
 def test_a_measurement_reports_its_own_process():
     args = Args(width=16, episodes=5, num_seeds=2, eval_episodes=2)
     result = measurement.measure(args)
@@ -71,6 +74,7 @@ def table_rows(text):
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
 
 
+@pytest.mark.slow
 def test_the_env_suites_print_what_they_measured(monkeypatch, capsys):
     monkeypatch.setattr(benchmark, "BUILT_IN_SYSTEMS", ["DoubleWell-v0"])
     benchmark.Benchmark(("envs", "oracles"), num_envs=4, repeats=2).run()
@@ -80,6 +84,7 @@ def test_the_env_suites_print_what_they_measured(monkeypatch, capsys):
     assert oracle[2] == "-2.068"
 
 
+@pytest.mark.slow
 def test_the_agent_suites_print_what_they_measured(monkeypatch, capsys):
     def measure_in_this_process(args, baseline=False):
         return measurement._measure_here(replace(args, episodes=1, eval_episodes=2), baseline)

@@ -64,3 +64,17 @@ def test_bad_input_names_the_folder_or_the_flag(train, evaluate):
     (folder / "checkpoint.pt").write_bytes(b"PK")
     with pytest.raises(ct_core.BadInputError, match=f"{folder.name}/checkpoint.pt"):
         evaluate(folder)
+
+
+def test_a_path_is_never_markup(train, evaluate, tmp_path, capsys):
+    train(runs_dir=tmp_path / "a[/x]b\udcff")
+    _, (row,) = evaluate(tmp_path / "a[", episodes=2)
+    assert "a[/x]b\\udcff" in row["run"]
+    assert row["run"] in capsys.readouterr().out
+
+
+def test_a_policy_can_be_scored_under_another_integrator(train, evaluate):
+    folder = train(substeps=3, dt=0.25)[0].folder
+    _, (row,) = evaluate(folder, integrator="exact", episodes=2)
+    exact = optimal_control(gym.make("LQRd-v1", dt=0.25, integrator="exact"))
+    assert float(row["optimum"]) == exact.expected_return

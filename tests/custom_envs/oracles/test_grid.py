@@ -7,11 +7,13 @@ from scipy.linalg import expm
 
 from custom_envs import (
     ControlAffineSDEEnv,
+    DoubleWellEnv,
     LQRdEnv,
     NoOracleError,
     evaluate_policy,
     optimal_control,
 )
+from custom_envs.oracles.grid import GridOracle
 
 
 def everywhere(matrix):
@@ -28,6 +30,7 @@ def as_functions(env):
     """The same problem, with nothing to show that it is linear."""
     functions = env.drift, env.control_matrix, env.diffusion, env.reward_rate, env.terminal_reward
     names = "state_dim", "action_dim", "dt", "T", "x0_mean", "x0_std", "u_max", "exp_noise"
+    names += ("substeps",)
     return ControlAffineSDEEnv(*functions, **{name: getattr(env, name) for name in names})
 
 
@@ -59,6 +62,7 @@ def test_a_linear_problem_as_functions(keywords):
     assert grid.policy(states, t) == pytest.approx(known.policy(states, t), rel=0.01)
 
 
+@pytest.mark.slow
 def test_the_converse_hjb_problem_as_functions():
     # Primbs (1999): the cost-to-go is s1^2 w + s2^2, plus (3 exp_noise)^2 per unit of time.
     def w(s):
@@ -163,3 +167,76 @@ def test_beyond_its_range_the_policy_holds_and_the_value_refuses():
 def test_where_there_is_no_oracle_it_says_why(changes, reason):
     with pytest.raises(NoOracleError, match=reason):
         optimal_control(scalar_system(**changes))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("slope", [1, 2.5])
+def test_a_ridge_across_the_actions(slope):
+    # Off the ridge a1 = slope a2 every action loses, so it is a linear problem in one action.
+    def reward_rate(s, a):
+        return -(s[:, 0] ** 2) - 10 * abs(a[:, 0] - slope * a[:, 1]) - 0.01 * (a**2).sum(axis=1)
+
+    env = scalar_system(reward_rate=reward_rate, control_matrix=everywhere([1, 1]), action_dim=2)
+    noise = {"Sigma": (0.1**2 + 2 * 0.05**2) ** 0.5, "exp_noise": 0}
+    on_the_ridge = LQRdEnv(A=0, B=1 + slope, Q=1, R=0.01 * (1 + slope**2), **noise)
+    expected = optimal_control(on_the_ridge).expected_return
+    assert optimal_control(env).expected_return == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_small_goal_in_the_plane():
+    env = ControlAffineSDEEnv(
+        *(np.zeros_like, everywhere(np.eye(2)), everywhere(0.1 * np.eye(2))),
+        lambda s, a: (np.linalg.norm(s - 1.5, axis=1) < 0.2) - 1e-4 * (a**2).sum(axis=1),
+        x0_mean=[0, 0],
+    )
+    # At full speed the goal is four steps away, and the way there costs about 0.005.
+    free_of_cost, oracle = 0.02 * np.exp(-0.002 * np.arange(4, 50)).sum(), optimal_control(env)
+    assert oracle.expected_return == pytest.approx(free_of_cost - 0.005, abs=0.003)
+    assert evaluate_policy(env, oracle.policy, episodes=100).mean > free_of_cost - 0.006
+
+
+def test_a_narrow_goal_that_only_the_end_pays_for():
+    # The cheapest way to the near edge, at 3.9, costs 0.01 * 3.9^2, and the noise a little more.
+    env = scalar_system(
+        reward_rate=lambda s, a: -0.01 * a[:, 0] ** 2,
+        terminal_reward=lambda s: abs(s[:, 0] + 4) < 0.1,
+        x0_mean=0,
+    )
+    assert 1 - 0.01 * 4.1**2 < optimal_control(env, beta=0).expected_return < 1 - 0.01 * 3.9**2
+
+
+@pytest.mark.parametrize(
+    ("constant", "length", "force", "value"),
+    [(1000, 1, 1, 1), (0, 1e4, 1e-3, 1e-6), (-1e6, 1e-5, 1e4, 1e7)],
+)
+def test_a_second_well_is_found_whatever_the_constant_and_the_units(constant, length, force, value):
+    def reward_rate(s, a):
+        s, a = s[:, 0] / length, a[:, 0] / force
+        return value * (constant + np.exp(-(s**2)) + 4 * np.exp(-4 * (s - 3) ** 2) - 0.001 * a**2)
+
+    env = scalar_system(
+        **{"control_matrix": everywhere(length / force), "diffusion": everywhere(0.1 * length)},
+        **{"reward_rate": reward_rate, "x0_mean": 0, "u_max": 20 * force, "exp_noise": force / 20},
+    )
+    oracle, worth = optimal_control(env), 0.02 * np.exp(-0.002 * np.arange(50)).sum()
+    assert oracle.expected_return / value - constant * worth == pytest.approx(3.2554, abs=1e-4)
+    assert oracle.policy([[0]], 0).item() == pytest.approx(20 * force)
+
+
+@pytest.mark.parametrize("step", [{"substeps": 7}, {"integrator": "exact"}])
+def test_the_grid_takes_the_envs_own_integrator(step):
+    env = LQRdEnv(A=-40, B=40, Q=1, R=0.1, Sigma=3, u_max=np.inf, dt=0.1, **step)
+    expected = optimal_control(env).expected_return
+    assert GridOracle(env, 0.1).expected_return == pytest.approx(expected, rel=1e-4)
+    if "substeps" in step:
+        unseen = optimal_control(as_functions(env))
+        assert unseen.expected_return == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_substeps_of_a_nonlinear_drift_against_a_simulation():
+    env = DoubleWellEnv(substeps=5, dt=0.05)
+    oracle = optimal_control(env)
+    simulated = evaluate_policy(env, oracle.policy, episodes=20_000)
+    assert abs(simulated.mean - oracle.expected_return) < 3 * simulated.standard_error

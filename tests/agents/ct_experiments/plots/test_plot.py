@@ -8,7 +8,7 @@ from matplotlib.image import imread
 import ct_core
 from ct_experiments.plots import exploration, learning_curves
 from ct_experiments.plots.command import Plot
-from ct_experiments.plots.groups import arrange
+from ct_experiments.plots.groups import Group, arrange
 from ct_experiments.stored_runs import find_runs
 
 
@@ -132,3 +132,33 @@ def test_only_white_noise_gives_the_paths_a_quadratic_variation():
     smooth, rough = np.reshape([row[-1] for row in rows], (2, exploration.PATHS, -1))
     assert (np.diff(rough) ** 2).sum(axis=1).mean() == pytest.approx(0.5**2, rel=0.05)  # h^2 T
     assert (np.diff(smooth) ** 2).sum(axis=1).mean() < 0.002
+
+
+@pytest.mark.parametrize("out", ["figs/..", "figs/" + "x" * 253])
+def test_an_out_that_names_no_file_is_refused(train, tmp_path, out):
+    train()
+    with pytest.raises(ct_core.BadInputError, match="--out"):
+        Plot([tmp_path / "runs"], out=tmp_path / out).run()
+    assert [path.name for path in tmp_path.iterdir()] == ["runs"]
+
+
+def test_a_long_legend_covers_no_curve_and_stays_in_the_figure(train, tmp_path):
+    (run,) = find_runs([train()[0].folder])
+    groups = [Group(f"exp-name = {'a long name ' * 8}, width = {n}", [run]) for n in range(12)]
+    figure, _ = learning_curves.draw({"": groups})
+    figure.draw_without_rendering()
+    (axes,) = figure.axes
+    legend = axes.get_legend().get_window_extent()
+    assert not legend.overlaps(axes.bbox)
+    assert all(figure.bbox.contains(*corner) for corner in legend.corners())
+    assert axes.bbox.height > 2.5 * figure.dpi
+
+
+def test_a_run_from_before_the_integrators_pools_with_a_new_one(train, tmp_path):
+    train(seed=2)
+    file = train(seed=1)[0].folder / "config.json"
+    config = json.loads(file.read_text())
+    for name in ("integrator", "substeps"):
+        del config[name], config["env_keywords"][name]
+    file.write_text(json.dumps(config))
+    assert captions(tmp_path / "runs") == {"": ["2 seeds"]}

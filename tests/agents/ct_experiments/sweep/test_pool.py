@@ -1,8 +1,13 @@
+import inspect
 import os
 import threading
 import time
 from functools import partial
+from multiprocessing.process import BaseProcess
 
+import pytest
+
+from ct_core.process import stop_requests
 from ct_experiments.sweep.pool import run_on_pool
 
 
@@ -20,3 +25,28 @@ def test_a_stop_ends_the_running_job_and_starts_no_more(tmp_path):
         assert job is os.getpid
         stop.set()
     assert not list(tmp_path.iterdir())
+
+
+def note_the_request_to_stop(folder):
+    with stop_requests() as stop:
+        (folder / "begun").touch()
+        stop.wait(60)
+        (folder / "checkpoint").touch()
+
+
+@pytest.mark.slow
+def test_a_stop_reaches_a_job_without_a_signal_from_outside(tmp_path, monkeypatch):
+    # On Windows that would end the process at once.
+    monkeypatch.setattr(BaseProcess, "terminate", BaseProcess.kill)
+    stop = threading.Event()
+
+    def stop_once_begun():
+        while not (tmp_path / "begun").exists():
+            time.sleep(0.02)
+        stop.set()
+
+    threading.Thread(target=stop_once_begun, daemon=True).start()
+    code = f"{inspect.getsource(note_the_request_to_stop)}note_the_request_to_stop(folder)"
+    job = partial(exec, code, {"stop_requests": stop_requests, "folder": tmp_path})
+    assert not list(run_on_pool([job], 1, stop))
+    assert (tmp_path / "checkpoint").exists()

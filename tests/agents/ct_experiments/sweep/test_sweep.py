@@ -8,6 +8,7 @@ import sys
 import time
 
 import pytest
+import torch
 
 from ct_core import BadInputError
 from ct_experiments.sweep import command
@@ -203,6 +204,30 @@ def test_bad_input_is_named_before_anything_is_written(words, cause, tmp_path):
     assert not list(tmp_path.rglob("runs"))
 
 
+def test_a_huge_grid_is_counted_before_it_is_parsed():
+    with pytest.raises(BadInputError, match="20,001 cells"):
+        sweep("--dry-run", "--seed", "junk", *range(20_000)).run()
+
+
+def test_a_dry_run_flags_a_cell_that_cannot_run(capsys):
+    assert sweep("--dry-run", "--dt", 1e-9, 0.02, "--width", 8, 2**24, "--data-dim", 32).run()
+    out = capsys.readouterr().out
+    statuses = [line.split("|")[4].strip() for line in out.splitlines() if "runs/sweep" in line]
+    assert statuses == ["impossible", "impossible", "new", "impossible"]
+    assert "T / dt = 1e+09 steps" in out
+
+
+def test_a_value_may_begin_with_a_dash():
+    (cell,) = sweep("--exp-name=-a", "--out=-b").plan()[1]
+    assert (cell.flags["exp_name"], cell.folder.parent.name) == ("-a", "-b")
+
+
+def test_the_table_is_followed_by_what_the_runs_have_to_say(in_process, capsys):
+    sweep(*SMALL, "--env-kwargs", '{"B": 0}', '{"B": 1}').run()
+    assert '--env-kwargs {"B": 0}: There is no score' in capsys.readouterr().out
+
+
+@pytest.mark.slow
 def test_on_the_pool_a_killed_sweep_ends_with_the_same_table(start, tmp_path, request):
     flags = (*SMALL, "--agent", "mine.py", "--checkpoint-seconds", 0, "--workers", 1)
     flags += ("--beta", 0.1, 0.5, 0.7, "--data-dim", 1, 2, "--seed", 1, 5)
@@ -229,10 +254,19 @@ def slurm_answers():
     return configured and subprocess.run(probe, capture_output=True).returncode == 0
 
 
-@pytest.mark.skipif(not slurm_answers(), reason="needs the Slurm of .ci/start-slurm, in SLURM_CONF")
+needs_slurm = pytest.mark.skipif(
+    not slurm_answers(), reason="needs the Slurm of .ci/start-slurm, in SLURM_CONF"
+)
+
+
+@pytest.mark.slow
+@needs_slurm
 def test_on_slurm_jobs_outlive_a_kill_and_a_cancelled_one_is_reported(
     start, tmp_path, capsys, monkeypatch, request
 ):
+    monkeypatch.setenv("SQUEUE_PARTITION", "another")  # the user's filters must hide no job
+    monkeypatch.setenv("SQUEUE_STATES", "FAILED")
+    monkeypatch.setenv("SBATCH_JOB_NAME", "mine")
     out = tmp_path / "x; touch y $(touch z)"
     flags = (*SMALL, "--agent", "mine.py", "--beta", 0.5, 0.1, "--exp-name", "x; touch y")
     on_slurm = (
@@ -273,3 +307,37 @@ def test_on_slurm_jobs_outlive_a_kill_and_a_cancelled_one_is_reported(
     assert sweep(*flags, "--out", out).run()
     assert sweep(*flags, "--out", "alone").run()
     assert read(out / "cells.csv") == read(tmp_path / "alone/cells.csv")
+
+
+@pytest.mark.slow
+@needs_slurm
+def test_scancel_leaves_a_checkpoint(start, tmp_path):
+    flags = "--width", 32, "--episodes", 10**8, "--checkpoint-seconds", "inf", "--learning-rate", 0
+    process = start(*flags, "--slurm", "--memory", "1G")
+    wait_for(lambda: any(f.stat().st_size for f in tmp_path.rglob("metrics.csv")), process)
+    (job,) = tmp_path.rglob("slurm_job.txt")
+    subprocess.run(["scancel", job.read_text()], check=True)
+    process.wait(timeout=120)
+    (checkpoint,) = tmp_path.rglob("checkpoint.pt")
+    assert torch.load(checkpoint)["update"] == len(read(checkpoint.with_name("metrics.csv"))) > 0
+
+
+@pytest.mark.slow
+@needs_slurm
+def test_more_cells_than_an_array_holds_go_into_several(tmp_path, monkeypatch):
+    arrays = []
+
+    def cancel(text):
+        if text.startswith("Submitted"):
+            arrays.append(text.split())
+        if len(arrays) == 2:
+            subprocess.run(["scancel", *(words[-1].rstrip(".") for words in arrays)], check=True)
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("ct_experiments.sweep.slurm.say", cancel)
+    monkeypatch.setenv("SBATCH_BEGIN", "now+1hour")
+    with pytest.raises(KeyboardInterrupt):
+        sweep(*SMALL, "--seed", *range(1005), "--slurm", "--memory", "1G", "--workers", 1).run()
+    assert [words[1] for words in arrays] == ["1001", "4"]
+    scripts = "".join(file.read_text() for file in tmp_path.rglob("*_submission.sh"))
+    assert f"--dependency=afterany:{arrays[0][-1].rstrip('.')}" in scripts

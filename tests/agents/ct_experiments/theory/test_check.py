@@ -36,6 +36,7 @@ def test_the_exact_distance_is_edgeworths_term():
     assert gaussian.exact_distance(1000, 1e-3) == pytest.approx(expected, rel=0.01)
 
 
+@pytest.mark.slow
 def test_the_command_saves_what_it_prints_and_fails_on_a_missed_claim(
     tmp_path, monkeypatch, capsys
 ):
