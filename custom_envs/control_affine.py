@@ -112,7 +112,8 @@ class ControlAffineSystem(ABC):
                     "on it: make a new env"
                 )
             value = getattr(self, name, value) if self._is_made else value
-            self._is_derived = self._is_made
+            if name != "steps":
+                self._is_derived = self._is_made
         elif name in ("x0_mean", "x0_std") and "steps" in vars(self):  # the size is known
             value = _start(name, value, self.state_dim)
         elif name == "exp_noise":

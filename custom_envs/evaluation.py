@@ -66,10 +66,11 @@ def evaluate_policy(
                 f"beta={beta}: pass the beta that you mean",
                 stacklevel=2,
             )
-    columns = slice(-1 if getattr(env.unwrapped, "observe_time", False) else None)
-    return _evaluate(
-        env, lambda seen, t: policy(seen[:, columns].astype(np.float64), t), beta, episodes, seed
-    )
+
+    def act(observation: NDArray[Any], time: float, has_time: bool) -> ArrayLike:
+        return policy((observation[:, :-1] if has_time else observation).astype(np.float64), time)
+
+    return _evaluate(env, act, beta, episodes, seed)
 
 
 def evaluate_on_observations(
@@ -83,11 +84,11 @@ def evaluate_on_observations(
 
     It gets the observations as `env` gives them, with the time if `observe_time` is set.
     """
-    return _evaluate(env, lambda seen, _: policy(seen), beta, episodes, seed)
+    return _evaluate(env, lambda observation, *_: policy(observation), beta, episodes, seed)
 
 
 def _evaluate(
-    env: AnyEnv, act: Callable[[Any, float], ArrayLike], beta: float, episodes: int, seed: int
+    env: AnyEnv, act: Callable[[Any, float, bool], ArrayLike], beta: float, episodes: int, seed: int
 ) -> Evaluation:
     beta, seed = checks.number("beta", beta), checks.integer("seed", seed, 0)
     episodes = checks.integer("episodes", episodes, 1, MAX_EPISODES)
@@ -99,16 +100,18 @@ def _evaluate(
             raise
         single = env
         envs, dt = gym.vector.SyncVectorEnv([lambda: single]), env.get_wrapper_attr("dt")
+        has_time = getattr(env.unwrapped, "observe_time", False)
     else:
         batches = math.ceil(episodes / min(_BATCH, _BATCH_NORMALS // system.normals_per_step))
         envs, dt = ControlAffineVectorEnv(system, math.ceil(episodes / batches)), system.dt
+        has_time = system.observe_time
 
     returns = []
     for first_seed in range(seed, seed + episodes, envs.num_envs):
         observation, _ = envs.reset(seed=first_seed)
         total, step, ended = np.zeros(envs.num_envs), 0, False
         while not ended:
-            action = np.asarray(act(observation, step * dt))
+            action = np.asarray(act(observation, step * dt, has_time))
             if action.shape != envs.action_space.shape:
                 raise ValueError(
                     f"policy must return shape {envs.action_space.shape}, got {action.shape}"

@@ -106,5 +106,6 @@ def test_links_and_flags_exist(page):
     assert set(re.findall(r"(?<![\w-])--([a-z][\w-]*)", text)) <= known | {
         "help",
         "logdir",
+        "resolution",
         "td-clip",
     }

@@ -34,7 +34,7 @@ class FusedLayer:
 
     def is_current(self) -> bool:
         """Whether `forward` is still what it was at `watch`. If not, this says so."""
-        if self._watch is not None and (change := self._watch.change()) is not None:
+        if self._watch is not None and (change := self._watch.change(self._network)) is not None:
             say(f"Going on with the torch backend: {change}.")
             return False
         return True

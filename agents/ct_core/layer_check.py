@@ -11,15 +11,17 @@ import dis
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from types import CodeType, ModuleType
-from typing import Any
+from types import CodeType
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from ct_core.network import INITIAL_FUNCTION, Network
+
+Reader = Callable[[Network], object]
 
 LAYER_TENSORS = ("first_layer", "displacement", "head", *INITIAL_FUNCTION)
 PROBE_WIDTH = 11
@@ -40,46 +42,63 @@ class _UnknownCodeError(Exception):
 
 
 class Watch:
-    """All that a network's `forward` reads besides the layer's tensors, as it is now."""
+    """All that a network's `forward` reads besides the layer's tensors, as it is now.
+
+    It keeps no network, so it also serves a copy, such as a target network.
+    """
 
     def __init__(self, network: Network) -> None:
-        self._network, self._seen = network, set[Callable[..., Any]]()
-        self._readings: list[tuple[str, Callable[[], object], object]] = []
-        self._follow_attribute("forward")
+        self._readings: list[tuple[str, Reader, object]] = []
+        _CodeReader(network, self._readings).follow_attribute("forward")
 
-    def change(self) -> str | None:
+    def __deepcopy__(self, _memo: object) -> Self:
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_readings": [("process", id, None)]}  # what it has read does not travel
+
+    def change(self, network: Network) -> str | None:
         """What is no longer as it was, if anything."""
-        network = self._network
         for name, read, value in self._readings:
-            if (now := read()) is not value and (type(now) is not type(value) or now != value):
+            if (now := read(network)) is not value and (
+                type(now) is not type(value) or now != value
+            ):
                 return f"{type(network).__name__}'s `{name}` has changed"
-        attributes, weight = vars(network), network._parameters["displacement"]
-        if any(map(attributes.get, _HOOKS)) or weight is None or weight._backward_hooks:
-            return f"{type(network).__name__} has a hook"
-        if not weight.requires_grad or len(network._parameters) > 1:
+        attributes, weight = vars(network), network._parameters.get("displacement")
+        if weight is None or not weight.requires_grad or len(network._parameters) > 1:
             return f"{type(network).__name__} no longer trains `displacement` alone"
+        if weight.shape[-1] != network.width:
+            return f"{type(network).__name__}'s `width` is not that of its tensors"
+        if any(map(attributes.get, _HOOKS)) or weight._backward_hooks:
+            return f"{type(network).__name__} has a hook"
         return None
 
-    def _follow_attribute(self, name: str) -> None:
-        network = self._network
+
+class _CodeReader:
+    """Follows every name in `forward`, and in the functions that it calls, into `readings`."""
+
+    def __init__(self, network: Network, readings: list[tuple[str, Reader, object]]) -> None:
+        self._network, self._readings, self._seen = network, readings, set[object]()
+
+    def follow_attribute(self, name: str) -> None:
         if name in LAYER_TENSORS:
             return
-        self._follow(name, partial(getattr, network, name, None))
-        if inspect.ismethod(getattr(network, name)):  # super() may reach a parent's
-            for cls in itertools.takewhile(lambda cls: cls is not Network, type(network).mro()):
+        self._follow(name, partial(_attribute, name))
+        if inspect.ismethod(getattr(self._network, name)):  # super() may reach a parent's
+            for cls in itertools.takewhile(
+                lambda c: c is not Network, type(self._network).mro()[1:]
+            ):
                 if name in vars(cls):
-                    self._follow(name, partial(getattr, cls, name, None))
+                    self._follow(name, partial(_entry, vars(cls), name))
 
-    def _follow(self, name: str, read: Callable[[], object]) -> None:
-        self._readings.append((name, read, value := read()))
-        if inspect.ismethod(value) and value.__self__ is self._network:
-            value = value.__func__
-        is_of_torch = getattr(value, "__name__", "") in _SMOOTH and any(
-            value is getattr(module, value.__name__, None)  # type: ignore[attr-defined]
-            for module in (torch, torch.func, math)
-        )
-        is_a_library = isinstance(value, ModuleType) and value in (torch, math)
-        if isinstance(value, _PLAIN) or is_of_torch or is_a_library:
+    def _follow(self, name: str, read: Reader) -> None:
+        self._readings.append((name, read, value := read(self._network)))
+        known = getattr(value, "__name__", "")
+        libraries = torch, torch.func, math
+        if isinstance(value, _PLAIN) or any(
+            value is library or (known in _SMOOTH and value is getattr(library, known, None))
+            for library in libraries
+        ):
             return
         if not inspect.isfunction(value):
             raise _UnknownCodeError(f"reads `{name}`")
@@ -89,15 +108,16 @@ class Watch:
 
     def _read_code(self, function: Any) -> None:
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
-            self._follow("a default argument", partial(lambda value: value, default))
+            self._follow("a default argument", partial(_entry, {"": default}, ""))
         for name, cell in zip(
             function.__code__.co_freevars, function.__closure__ or (), strict=True
         ):
             if name != "__class__":
-                self._follow(name, partial(getattr, cell, "cell_contents"))
+                self._follow(name, partial(lambda cell, _: cell.cell_contents, cell))
         for previous, instruction in itertools.pairwise(_instructions(function.__code__)):
             operation, name = instruction.opname, instruction.argval
-            if operation == "COMPARE_OP" and not isinstance(previous.argval, str):
+            against_text = previous.opname == "LOAD_CONST" and isinstance(previous.argval, str)
+            if operation in ("COMPARE_OP", "CONTAINS_OP") and not against_text:
                 raise _UnknownCodeError("compares numbers")
             if operation == "BINARY_OP" and instruction.argrepr.rstrip("=") in ("%", "//"):
                 raise _UnknownCodeError(f"uses {instruction.argrepr}")
@@ -106,11 +126,20 @@ class Watch:
             if not operation.startswith("LOAD"):
                 raise _UnknownCodeError(f"sets `{name}`")
             if operation == "LOAD_GLOBAL" and name in function.__globals__:
-                self._follow(name, partial(function.__globals__.get, name))
+                self._follow(name, partial(_entry, function.__globals__, name))
             elif operation != "LOAD_GLOBAL" and hasattr(self._network, name):
-                self._follow_attribute(name)
+                self.follow_attribute(name)
             elif name not in _SMOOTH:
                 raise _UnknownCodeError(f"uses `{name}`")
+
+
+def _attribute(name: str, network: Network) -> object:
+    value = getattr(network, name, None)
+    return value.__func__ if inspect.ismethod(value) and value.__self__ is network else value
+
+
+def _entry(namespace: Mapping[str, object], name: str, _network: Network) -> object:
+    return namespace.get(name)
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
@@ -138,7 +167,7 @@ def difference_from_kernels(network: Network, input_dim: int) -> str | None:
     if type(network).__call__ is not nn.Module.__call__:
         return f"{name} has a __call__ of its own"
     try:
-        if (change := Watch(network).change()) is not None:
+        if (change := Watch(network).change(network)) is not None:
             return change
     except _UnknownCodeError as error:
         return f"{name}.forward is not the linearized tanh layer as the kernels know it: it {error}"
@@ -157,8 +186,8 @@ def narrow_copy(network: Network, width: int, dtype: torch.dtype = torch.float64
             shape = 2, tensor.shape[1], PROBE_WIDTH + 2 * (name in INITIAL_FUNCTION)
             draw = torch.randn(shape, generator=generator, dtype=dtype, device="cpu")
             stand_ins[id(tensor)] = nn.Parameter(draw) if name == "displacement" else draw
-    result = copy.deepcopy(network, stand_ins | {id(network.fused): None})
-    result.width = width
+    result = copy.deepcopy(network, stand_ins)
+    result.width, result.fused = width, None
     return result
 
 

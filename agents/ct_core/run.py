@@ -143,9 +143,9 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
             if not all(map(math.isfinite, values)):
                 self._diverge(member, f"its return or {' or '.join(metrics)} is not finite")
                 continue
-            row = dict(zip(names, [update, episode, gradient_time, *values], strict=True))
-            scalars = charts_of(row, in_full) | (self._charts(values[0]) if in_full else {})
-            member.record(header, ",".join(map(str, row.values())), episode * steps, scalars)
+            row = [update, episode, gradient_time, *values]
+            scalars = charts_of(names, row, in_full) | (self._charts(values[0]) if in_full else {})
+            member.record(header, ",".join(map(str, row)), episode * steps, scalars)
         self._latest_returns = columns[0]
 
     def finish(self, if_worse_than_zero: str = "") -> list[Result]:
@@ -177,6 +177,7 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
     def _start(self) -> None:
         """Everything that can refuse the input comes before the first file is written."""
         args, folders = startup.checked_args(self.args, self._agent)
+        requested = self.args.requested() if folders else set()
         self._problem = problem = make_problem(args)
         self._cleanup.callback(problem.env.close)
         if self._check_env is not None:
@@ -202,7 +203,14 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
         self._stop = self._cleanup.enter_context(process.stop_requests())
         with terminal.waiting("Opening the run folders"):
             self._logs = startup.open_logs(
-                args, self._agent, problem, self._batch, folders, self._cleanup, self._new_folders
+                args,
+                self._agent,
+                problem,
+                self._batch,
+                folders,
+                self._cleanup,
+                self._new_folders,
+                requested,
             )
         for log in self._logs:
             if log.summary is None and log.folder.summary.exists():

@@ -42,18 +42,17 @@ class SeedLog:
         except OSError as error:
             raise BadInputError(f"cannot write in {folder.path}: {error.strerror}") from error
 
-    def recover(self, update: int, total_episodes: int) -> None:
+    def recover(self, update: int, total_episodes: int, reopen: bool = False) -> None:
         """Take up a stored run whose checkpoint is at `update`. Writes nothing.
 
-        A finished seed is concluded afresh if its flags have changed, so that they take effect.
+        With `reopen`, a finished seed is concluded afresh, so that a changed flag takes effect.
         """
         self.update = update
         self._lines = self.folder.read_metrics(FIRST_COLUMNS, update)
         if (stored := read_summary(self.folder)) is not None:
             self.earlier_seconds = stored["train_seconds"]
             complete = stored["status"] == "finished" and stored["episodes"] == total_episodes
-            unchanged = self.folder.read_json(self.folder.config).items() <= self.config.items()
-            if (complete and unchanged) or stored["status"] == "diverged":
+            if (complete and not reopen) or stored["status"] == "diverged":
                 self.summary = stored
 
     def start(self, steps_per_update: int, tracker: Tracker | None) -> None:
@@ -61,7 +60,7 @@ class SeedLog:
         env_steps, self._tracker = self.update * steps_per_update, tracker
         if tracker is not None:
             history = _points(self._lines, steps_per_update)
-            tracker.start(self.folder.path, self.config, env_steps, history)
+            tracker.start(self.folder.path, self.config, env_steps + steps_per_update, history)
         self.folder.write_json(self.folder.config, self.config)
         self.folder.replace_metrics(self._lines)
         self._header, self._lines = self._lines[0] if self._lines else None, []
@@ -108,17 +107,21 @@ class SeedLog:
         self._lock.release()
 
 
-def charts_of(row: Mapping[str, float], in_full: bool) -> dict[str, float]:
-    """The dashboards' scalars that a row of metrics.csv holds."""
-    names = ("episodic_return", "gradient_time", "discounted_return")[: 3 if in_full else 1]
-    losses = list(row)[len(FIRST_COLUMNS) :] if in_full else []
-    return {f"charts/{n}": row[n] for n in names} | {f"losses/{n}": row[n] for n in losses}
+def charts_of(names: Sequence[str], row: Sequence[float], in_full: bool) -> dict[str, float]:
+    """The dashboards' scalars that a row of metrics.csv holds, under its header's `names`."""
+    _, _, gradient_time, discounted, undiscounted, *losses = row
+    scalars = {"charts/episodic_return": undiscounted}
+    if in_full:
+        scalars |= {"charts/gradient_time": gradient_time, "charts/discounted_return": discounted}
+        own = zip(names[len(FIRST_COLUMNS) :], losses, strict=True)
+        scalars |= {f"losses/{name}": value for name, value in own}
+    return scalars
 
 
 def _points(lines: Sequence[str], steps_per_update: int) -> Iterator[Point]:
     for update, line in enumerate(lines[1:], start=1):
-        row = dict(zip(lines[0].split(","), map(float, line.split(",")), strict=True))
-        yield update * steps_per_update, charts_of(row, update % FULL_LOG_EVERY == 0)
+        names, row = lines[0].split(","), list(map(float, line.split(",")))
+        yield update * steps_per_update, charts_of(names, row, update % FULL_LOG_EVERY == 0)
 
 
 def read_summary(folder: RunFolder) -> Summary | None:

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -67,10 +67,12 @@ def open_logs(
     folders: Sequence[RunFolder],
     cleanup: ExitStack,
     new: NewFolders,
+    requested: Collection[str],
 ) -> list[SeedLog]:
     """A log for each of `folders`, or for each seed in a new folder. `cleanup` closes them.
 
-    No stored run is changed until all of them are known to be usable.
+    No stored run is changed until all of them are known to be usable. `requested` has the
+    flags that the user gave.
     """
     process.allow_open_files(args.num_seeds)
     tracker = Tracker() if args.track else None
@@ -86,7 +88,9 @@ def open_logs(
         logs.append(log := SeedLog(folder, item))
         cleanup.callback(log.close)
         if folder.checkpoint.exists():
-            log.recover(batch.stored_update(log), args.updates * args.episodes_per_update)
+            stored = folder.read_json(folder.config)
+            changed = any(stored.get(name) != item.get(name) for name in requested)
+            log.recover(batch.stored_update(log), args.updates * args.episodes_per_update, changed)
         elif folder.metrics.exists() and folder.metrics.stat().st_size:
             raise BadInputError(f"--resume {folder.path}: it has no checkpoint.pt")
         if log.update > args.updates:

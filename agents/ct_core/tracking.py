@@ -36,19 +36,21 @@ class Tracker:
         except wandb.Error as error:
             raise BadInputError(f"--track: {error} (or set WANDB_MODE=offline)") from error
 
-    def start(self, folder: Path, config: Config, env_steps: int, history: Iterable[Point]) -> None:
-        """Begin or continue a seed's run, and bring it level with the `history` up to `env_steps`.
+    def start(
+        self, folder: Path, config: Config, resumes_at: int, history: Iterable[Point]
+    ) -> None:
+        """Begin or continue a seed's run, and send what it lacks of the `history`.
 
-        wandb drops a step that it has passed. So if the run got beyond the checkpoint, a new one
-        takes its place, and `config` gets that one's id.
+        wandb drops a step that it has passed. So if the run has passed the step that training
+        `resumes_at`, a new run takes its place, and `config` gets that one's id.
         """
         run = self._open(folder, config)
-        if self._online and run.step > env_steps + 1:
+        if self._online and _next_step(run) > resumes_at:
             run.tags += ("superseded",)
             run.finish(exit_code=1)
             config["run_id"] = uuid.uuid4().hex
             run = self._open(folder, config)
-        self._runs[folder], known = run, run.step
+        self._runs[folder], known = run, _next_step(run) if self._online else 0
         for steps, scalars in history if self._online else ():
             if steps >= known:
                 self.log(folder, steps, scalars)
@@ -104,3 +106,9 @@ class Tracker:
             )
             with contextlib.suppress(Exception):
                 self._wandb.teardown(exit_code=1)  # or it would try again at exit, and fail loudly
+
+
+def _next_step(run: Any) -> int:
+    if run.resumed:
+        run.log({}, commit=False)  # until a first call, wandb 0.32 gives the step as 0
+    return int(run.step)

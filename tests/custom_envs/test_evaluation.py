@@ -66,7 +66,8 @@ def test_bad_arguments(arguments, message):
 def test_a_function_of_observations_gets_the_time_too():
     env = gym.make("LQRd-v1", observe_time=True)
     seen = evaluate_on_observations(env, lambda o: feedback(o[:, :1], o[:, 1:]), episodes=5)
-    assert seen.returns == pytest.approx(evaluate_policy(env, feedback, episodes=5).returns)
+    for same in (env, gym.vector.SyncVectorEnv([lambda: env])):
+        assert seen.returns == pytest.approx(evaluate_policy(same, feedback, episodes=5).returns)
 
 
 def test_an_oracles_policy_knows_its_beta():

@@ -1,5 +1,7 @@
 """No edit to an agent's layer, or to an env's dynamics, is lost to the fast path."""
 
+import copy
+import pickle
 from dataclasses import replace
 
 import gymnasium as gym
@@ -75,6 +77,7 @@ def test_an_edited_agent_learns_alike_on_both_backends(edits, agent_file, tmp_pa
     [
         ("output * 1.00001", False),
         ("output.clamp(max=1e30)", False),
+        ("output * (output < self.width**9)", False),
         ("output + 1e-3 * output.sum(0)", False),
         ("torch.mul(output, math.sqrt(self.head.shape[-1] / self.width))", True),
     ],
@@ -115,3 +118,12 @@ def test_dynamics_that_change_between_two_updates_are_followed(small_args, chang
             paths.append(run.envs.play(run.actor))
     del gym.registry["Kept-v0"]
     torch.testing.assert_close(*paths, rtol=1e-4, atol=1e-4)
+
+
+def test_a_copy_of_a_fused_network_is_watched_as_well(small_args):
+    with ct_core.Run(small_args(), "mine", ct_ac_linearized.Actor, ct_ac_linearized.Critic) as run:
+        target, unpickled = copy.deepcopy(run.actor), pickle.loads(pickle.dumps(run.actor))
+        assert target.fused is not None
+        target.linearized = False
+        assert (target.fused, unpickled.fused) == (None, None)
+        assert run.actor.fused is not None

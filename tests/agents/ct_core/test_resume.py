@@ -3,11 +3,15 @@
 import errno
 import json
 import os
+import re
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 import time
 from dataclasses import replace
+from urllib.request import urlopen
 
 import pytest
 import torch
@@ -253,3 +257,28 @@ def test_an_env_file_that_has_changed_is_refused(train, command, tmp_path):
     assert command("--resume", folder, "--env-file", file)[0] == 0
     file.write_text('{"A": 2}')
     assert "has changed since" in command("--resume", folder, "--env-file", file)[2]
+
+
+@pytest.mark.slow
+def test_tensorboards_default_loader_shows_each_replayed_step_once(train, read_metrics, tmp_path):
+    folder = train(episodes=3)[0].folder
+    shutil.copy(folder / "checkpoint.pt", tmp_path)
+    train(resume=[folder], episodes=25)
+    shutil.copy(tmp_path / "checkpoint.pt", folder)  # as if killed after 25 updates
+    train(resume=[folder], episodes=12)
+
+    board = [sys.executable, "-m", "tensorboard.main", "--logdir", folder, "--load_fast=true"]
+    board += ["--host=127.0.0.1", "--port=0"]
+    with subprocess.Popen(board, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            banner = next(line for line in process.stderr if "http://127.0.0.1" in line)
+            url = re.search(r"http://\S+", banner)[0] + "data/plugin/scalars/scalars?run=.&tag="
+            time.sleep(2)  # it serves while it loads
+            shown = {
+                tag: [point[1] for point in json.load(urlopen(url + tag))]
+                for tag in ("charts/episodic_return", "losses/td_error")
+            }
+        finally:
+            process.terminate()
+    assert shown["charts/episodic_return"] == [50 * row["update"] for row in read_metrics(folder)]
+    assert shown["losses/td_error"] == [150, 500, 600]

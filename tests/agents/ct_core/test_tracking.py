@@ -151,7 +151,7 @@ def test_online_the_curve_of_a_resumed_run_is_that_of_its_metrics(
         _, error = process.communicate(timeout=120)
         assert (process.returncode, "wandb stopped" in error) == (0, False), error
         run_id = json.loads((folder / "config.json").read_text())["run_id"]
-        sent = [json.loads(line) for line in server.histories[run_id]]
+        sent = [json.loads(line) for line in server.histories[run_id] if "charts" in line]
         assert [(row["_step"], row["charts/episodic_return"]) for row in sent] == [
             (50 * row["update"], row["episodic_return"]) for row in read_metrics(folder)
         ]

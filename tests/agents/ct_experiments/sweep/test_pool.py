@@ -30,8 +30,8 @@ def test_a_stop_ends_the_running_job_and_starts_no_more(tmp_path):
 def note_the_request_to_stop(folder):
     with stop_requests() as stop:
         (folder / "begun").touch()
-        stop.wait(60)
-        (folder / "checkpoint").touch()
+        if any(stop.wait(0.02) for _ in range(3000)):
+            (folder / "checkpoint").touch()
 
 
 @pytest.mark.slow
