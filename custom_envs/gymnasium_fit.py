@@ -2,7 +2,7 @@
 
 import inspect
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gymnasium.envs.registration import EnvSpec
@@ -41,7 +41,11 @@ def is_one_of_identical_copies() -> bool:
         module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
         if module.startswith("gymnasium.vector") and function in ("__init__", "_async_worker"):
             makers = getattr(frame.f_locals.get("self"), "env_fns", [])
-            return len(makers) > 1 and _recipe(makers[0]) == _recipe(makers[1])
+            if isinstance(makers, Sequence):
+                return len(makers) > 1 and _recipe(makers[0]) == _recipe(makers[1])
+            caller = frame.f_back  # Gymnasium 1.1's make_vec passes a generator
+            if caller is not None and caller.f_code.co_name == "make_vec":
+                return bool(caller.f_locals.get("num_envs", 1) > 1)
     return False
 
 

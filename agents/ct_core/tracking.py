@@ -91,8 +91,8 @@ class Tracker:
                 reinit="create_new",
                 settings=self._wandb.Settings(console="off", quiet=True),
             )
-        except (self._wandb.Error, ValueError) as error:
-            raise BadInputError(f"--track: {error}") from error
+        except Exception as error:  # not all of them are a wandb.Error
+            raise BadInputError(f"--track: {str(error) or type(error).__name__}") from error
 
     @contextlib.contextmanager
     def _surviving(self) -> Iterator[None]:

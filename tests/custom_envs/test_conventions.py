@@ -80,6 +80,7 @@ def test_copies_that_share_a_constructor_seed_warn(mode):
         gym.vector.SyncVectorEnv([lambda seed=seed: LQRdEnv(seed=seed) for seed in (1, 2)])
         gym.make_vec("LQRd-v1", 1, vectorization_mode="sync", seed=5)
         gym.make_vec("LQRd-v1", 4, seed=5)
+        gym.vector.SyncVectorEnv(lambda seed=seed: LQRdEnv(seed=seed) for seed in (1, 2))
 
 
 def test_the_vector_envs_generators_are_those_in_use():

@@ -76,10 +76,10 @@ def finish(axes: Axes, title: str, legend: bool = True) -> None:
     width, height = np.array(_legend(axes).get_window_extent().size) / axes.figure.dpi
     if width * height > LARGEST_LEGEND or height > PANEL_HEIGHT / 2:
         # Below the panel, in room that is added to every row.
-        below = offset_copy(axes.transAxes, axes.get_figure(root=True), y=-0.55)
+        figure, rows = axes.figure, axes.get_subplotspec().get_geometry()[0]  # type: ignore[union-attr]
+        assert isinstance(figure, Figure)
+        below = offset_copy(axes.transAxes, figure, y=-0.55)
         _legend(axes, loc="upper center", bbox_to_anchor=(0.5, 0), bbox_transform=below)
-        figure, rows = axes.get_figure(root=True), axes.get_subplotspec().get_geometry()[0]  # type: ignore[union-attr]
-        assert figure is not None
         figure.set_figheight(
             max(figure.get_figheight(), (PANEL_HEIGHT + height + 0.2) * rows + 0.4)
         )

@@ -4,6 +4,7 @@ import json
 import math
 import time
 from dataclasses import dataclass, fields
+from importlib.metadata import version
 from unittest.mock import Mock
 
 import gymnasium as gym
@@ -74,7 +75,7 @@ def test_config_and_summary(train):
     config = strict_json(result.folder / "config.json")
     assert {field.name for field in fields(Args)} < config.keys()
     assert (config["format_version"], config["seed"], config["alpha_actor"]) == (1, 4, 0.125)
-    assert config["versions"]["torch"] == torch.__version__
+    assert config["versions"]["torch"] == version("torch")
     env = gym.make(config["env_id"], **config["env_keywords"]).unwrapped
     assert (env.A.tolist(), env.u_max, env.dt) == ([[-1, 0], [0, 2]], math.inf, 0.02)
 

@@ -112,6 +112,7 @@ class StandIn(BaseHTTPRequestHandler):
         name = (request.get("variables") or {}).get("name")
         project = {"id": "1", "name": "trial", "entity": {"id": "1", "name": "team"}}
         data = {"viewer": {"id": "1", "entity": "team", "username": "team", "flags": "{}"}}
+        data["serverInfo"] = {"features": []}
         if "mutation UpsertBucket" in request["query"]:
             self.server.histories.setdefault(name, [])
             data = {"upsertBucket": {"bucket": {"id": name, "name": name, "project": project}}}
