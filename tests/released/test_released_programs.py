@@ -1,0 +1,42 @@
+"""Programs that were written against commit ff33a50 still run. Never edit agents/ or names.txt."""
+
+import hashlib
+import importlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ct_core import load_policy
+from ct_core.loading import import_agent
+
+HERE = Path(__file__).parent
+DIGESTS = {
+    "ct_ac_infinite_width": "65b6a1cbc339de285ba45a102be08bdbfb1c02fdfcbbf876495a7141b6208935",
+    "ct_ac_linearized": "75e8c79df4ffc873a452ac620bfc2bd905a6d4474cc488c5fd7acf8f2afc85c5",
+    "ct_ac_martingale": "9b061884805bc630bea5354e416f67efd7bf529733de8c6ad7ab1933d0822a54",
+}
+
+
+@pytest.mark.parametrize("name", DIGESTS)
+def test_a_copy_of_a_released_agent_trains_resumes_and_loads(name, command, tmp_path, read_metrics):
+    file = HERE / "agents" / f"{name}.py"
+    assert hashlib.sha256(file.read_bytes()).hexdigest() == DIGESTS[name]
+    folders = {}
+    for key, agent in {"copy": import_agent(file), "ours": importlib.import_module(name)}.items():
+        flags = "--width", 32, "--num-seeds", 2, "--eval-episodes", 4, "--backend", "fused"
+        assert command(*flags, "--episodes", 8, "--runs-dir", key, agent=agent)[0] == 0
+        folders[key] = sorted((tmp_path / key).iterdir())
+        assert command("--resume", *folders[key], "--episodes", 12, agent=agent)[0] == 0
+    for copy, ours in zip(folders["copy"], folders["ours"], strict=True):
+        assert read_metrics(copy)[-1]["episode"] == 12
+        assert read_metrics(copy) == read_metrics(ours)
+        states = np.linspace(-1, 1, 5)[:, None]
+        assert (load_policy(copy, file)(states, 0.5) == load_policy(ours)(states, 0.5)).all()
+
+
+def test_a_copy_of_the_limit_still_starts_from_a_finite_run(train, tmp_path, read_metrics):
+    agent, (finite,) = import_agent(HERE / "agents" / "ct_ac_infinite_width.py"), train()
+    (limit,) = agent.train(agent.Args(init_from=[finite.folder], runs_dir=tmp_path / "limit"))
+    first = [read_metrics(run.folder)[0]["episodic_return"] for run in (finite, limit)]
+    assert first[0] == pytest.approx(first[1], rel=1e-5)

@@ -1,0 +1,54 @@
+"""What earlier releases stored still opens. Never regenerate the folders beside this file."""
+
+import importlib
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from ct_core import load_critic, load_policy
+from ct_experiments.sweep.command import Sweep
+
+FORMAT_1 = Path(__file__).parent / "format_1"
+# The flags with which each folder was trained, and its episodes.
+RUNS = {
+    "linearized": ({"width": 8, "data_dim": 2}, 5),
+    "martingale": ({"width": 8, "batch_size": 4, "env_id": "ModulatedGain-v0"}, 12),
+    "infinite_width": ({"nodes": 16}, 3),
+}
+
+
+@pytest.fixture(params=RUNS)
+def stored(request, tmp_path):
+    return Path(shutil.copytree(FORMAT_1 / request.param, tmp_path / request.param))
+
+
+def test_its_networks_give_the_outputs_that_it_stored(stored):
+    probe = torch.load(stored / "checkpoint.pt")["probe"]
+    s, t = probe["states"][0].numpy(), probe["times"].numpy()
+    assert load_policy(stored)(s, t) == pytest.approx(probe["actor"][0].numpy(), abs=1e-5)
+    assert load_critic(stored)(s, t) == pytest.approx(probe["critic"][0, :, 0].numpy(), abs=1e-5)
+
+
+def test_it_resumes_as_the_run_that_it_was(stored, command, tmp_path, read_metrics, read_events):
+    agent = importlib.import_module(f"ct_ac_{stored.name}")
+    (flags, episodes), before = RUNS[stored.name], read_metrics(stored)
+    assert command("--resume", stored, "--episodes", 16, agent=agent)[0] == 0
+    (twin,) = agent.train(
+        agent.Args(**flags, episodes=episodes, eval_episodes=4, runs_dir=tmp_path / "runs")
+    )
+    agent.train(agent.Args(resume=[twin.folder], episodes=16))
+    rows = read_metrics(stored)
+    assert (rows[: len(before)], rows[-1]["episode"]) == (before, 16)
+    assert rows == [pytest.approx(row, 1e-3) for row in read_metrics(twin.folder)]
+    assert len(read_events(stored).Scalars("charts/episodic_return")) == len(rows)
+
+
+def test_a_stored_sweep_is_found_done_and_gives_the_same_table(tmp_path, capsys):
+    out = Path(shutil.copytree(FORMAT_1 / "sweep", tmp_path / "sweep"))
+    (out / "cells.csv").unlink()
+    flags = ["--width", "8", "16", "--episodes", "3", "--eval-episodes", "4"]
+    assert Sweep.from_command_line(["--out", str(out), *flags]).run()
+    assert "2 cells, of which 2 are done" in capsys.readouterr().out
+    assert (out / "cells.csv").read_text() == (FORMAT_1 / "sweep/cells.csv").read_text()
