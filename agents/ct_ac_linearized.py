@@ -146,6 +146,9 @@ class Critic(TwoLayerNetwork):
         return value[..., 0], rate[..., 0]
 
 
+NETWORKS = {"actor": Actor, "critic": Critic}
+
+
 class Episode(NamedTuple):
     """One episode of each seed."""
 
@@ -153,17 +156,24 @@ class Episode(NamedTuple):
     reward_rates: Tensor  # (seeds, steps); the last one includes the terminal reward / dt
     times: Tensor  # (steps,)
     dt: float
+    played: Tensor | float = 1.0  # (seeds, steps): 0 after an episode that ended early
+
+
+@ct_core.compiled_while_unedited
+def interact(envs: ct_core.EnvBatch, actor: Actor) -> Tensor:
+    """Lines 3 to 8 of Algorithm 1. The env clips each action, and adds the exploration noise."""
+    states = []
+    state = envs.reset()  # (seeds, 1, d)
+    for time in envs.times:
+        states.append(state)
+        state = envs.advance(actor.output(actor.inputs(state, time)))
+    return torch.stack(states, 2)
 
 
 def rollout(envs: ct_core.EnvBatch, actor: Actor) -> Episode:
-    """Lines 3 to 8 of Algorithm 1. To act otherwise, write out the loop that `play` stands for:
-
-    state = envs.reset()
-    for time in envs.times:
-        state = envs.advance(actor.output(actor.inputs(state, time)))
-    """
-    states = envs.play(actor)  # (seeds, 1, steps, d)
-    return Episode(states[:, 0], envs.rewards()[:, 0] / envs.dt, envs.times, envs.dt)
+    states = interact(envs, actor)
+    reward_rates = envs.rewards()[:, 0] / envs.dt
+    return Episode(states[:, 0], reward_rates, envs.times, envs.dt, envs.played()[:, 0])
 
 
 def td_error(critic: Critic, episode: Episode, args: Args) -> Tensor:
@@ -171,8 +181,8 @@ def td_error(critic: Critic, episode: Episode, args: Args) -> Tensor:
     value, value_rate = critic.value_and_rate(episode.states, episode.times)
     if args.time_derivative == "path":
         after_the_end = torch.zeros_like(value[:, :1])  # v(., T) = 0, as in Lemma 4.2
-        value_rate = value.diff(dim=1, append=after_the_end) / episode.dt
-    return value_rate + episode.reward_rates - args.beta * value
+        value_rate = (value * episode.played).diff(dim=1, append=after_the_end) / episode.dt
+    return (value_rate + episode.reward_rates - args.beta * value) * episode.played
 
 
 @torch.no_grad()
@@ -192,8 +202,8 @@ def update(actor: Actor, critic: Critic, episode: Episode, args: Args) -> Tensor
 
 
 def train(args: Args) -> list[ct_core.Result]:
-    """Train `args.num_seeds` seeds as one batch. Returns each one's folder and summary."""
-    with ct_core.Run(args, AGENT, Actor, Critic) as run:
+    """Train `args.num_seeds` seeds as one batch. Returns each one's result."""
+    with ct_core.Run(args, AGENT, networks=NETWORKS) as run:
         while run.training:
             with run.next_update():
                 episode = rollout(run.envs, run.actor)

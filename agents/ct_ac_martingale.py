@@ -172,14 +172,18 @@ class Critic(TangentNetwork):
         self.largest_rewards.copy_(torch.where(stale, size, size.maximum(self.largest_rewards)))
 
 
+NETWORKS = {"actor": Actor, "critic": Critic}
+
+
 class Batch(NamedTuple):
-    """The episodes of one update. The last axis of `rewards` has length 1."""
+    """The episodes of one update. The last axis of `rewards` and of `played` has length 1."""
 
     states: Tensor  # (seeds, episodes, steps, d), each before its step
     actions: Tensor  # (seeds, episodes, steps, m), before the clip
     rewards: Tensor
     noise: Tensor  # b
     reward_slopes: Tensor  # dr/da
+    played: Tensor | None = None  # 0 after an episode that ended early
 
 
 def rollout(envs: ct_core.EnvBatch, actor: Actor) -> Batch:
@@ -190,8 +194,8 @@ def rollout(envs: ct_core.EnvBatch, actor: Actor) -> Batch:
         actions.append(actor.output(actor.inputs(state, time)))
         state = envs.advance(actions[-1])
     noise, slopes = envs.info("exploration_noise"), envs.info("reward_action_gradient")
-    rewards = envs.rewards()[..., None]
-    return Batch(torch.stack(states, dim=2), torch.stack(actions, dim=2), rewards, noise, slopes)
+    rewards, played = envs.rewards()[..., None], envs.played()[..., None]
+    return Batch(torch.stack(states, 2), torch.stack(actions, 2), rewards, noise, slopes, played)
 
 
 def set_units(network: TangentNetwork, batch: Batch, envs: ct_core.EnvBatch) -> None:
@@ -290,6 +294,8 @@ def update(
     _, episodes, steps, _ = batch.states.shape
     points = batch.states.flatten(1, 2), envs.times.repeat(episodes)
     actor_x, critic_x = actor.inputs(*points), critic.inputs(*points)
+    if batch.played is not None:  # both networks are 0 at x = 0, so such a point counts for nothing
+        actor_x, critic_x = (x * batch.played.flatten(1, 2) for x in (actor_x, critic_x))
 
     advantage = advantages(batch, critic.output(critic_x).view_as(batch.rewards), envs.dt, args)
     slopes = action_gradient(batch, advantage, envs, args.beta)
@@ -316,8 +322,8 @@ def update(
 
 
 def train(args: Args) -> list[ct_core.Result]:
-    """Train `args.num_seeds` seeds as one batch. Returns each one's folder and summary."""
-    with ct_core.Run(args, AGENT, Actor, Critic, check_env) as run:
+    """Train `args.num_seeds` seeds as one batch. Returns each one's result."""
+    with ct_core.Run(args, AGENT, networks=NETWORKS, check_env=check_env) as run:
         while run.training:
             with run.next_update():
                 batch = rollout(run.envs, run.actor)

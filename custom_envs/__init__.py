@@ -5,20 +5,26 @@ Importing this package registers the environments.
 
 import gymnasium as gym
 
-from custom_envs.coefficients import CoefficientError
+from custom_envs import old_paths
 from custom_envs.constant_drift_env import ConstantDriftEnv
-from custom_envs.control_affine import DivergenceError, ProblemWarning, episode_steps
 from custom_envs.control_affine_sde_env import ControlAffineSDEEnv, register_system
 from custom_envs.converse_hjb_env import ConverseHJBEnv
 from custom_envs.double_well_env import DoubleWellEnv
 from custom_envs.env_file import read_env_file
-from custom_envs.evaluation import Evaluation, Policy, evaluate_on_observations, evaluate_policy
+from custom_envs.interfaces import (
+    ControlAffineEnv,
+    ControlAffineVectorEnv,
+    Evaluation,
+    Policy,
+    evaluate_on_observations,
+    evaluate_policy,
+)
 from custom_envs.lqr_d_env import LQRdEnv
 from custom_envs.modulated_gain_env import ModulatedGainEnv
-from custom_envs.oracles import NoOracleError, Oracle, optimal_control
-from custom_envs.single_env import ControlAffineEnv
+from custom_envs.optimum import optimal_control
+from custom_envs.oracles.oracle import NoOracleError, Oracle
+from custom_envs.sde import CoefficientError, DivergenceError, ProblemWarning, episode_steps
 from custom_envs.stochastic_pendulum_env import StochasticPendulumEnv
-from custom_envs.vector_env import ControlAffineVectorEnv
 
 __all__ = [
     "BUILT_IN_SYSTEMS",
@@ -63,3 +69,6 @@ for _id, _class in (BUILT_IN_SYSTEMS | {"ControlAffineSDE-v0": ControlAffineSDEE
         vector_entry_point=f"{_class.__module__}:make_vector_env",
         nondeterministic=_class is LQRdEnv,  # as the paper registers it; a seed does fix its path
     )
+
+old_paths.serve(__name__)
+old_paths.serve(f"{__name__}.oracles")

@@ -7,8 +7,7 @@ import numpy as np
 
 from custom_envs import checks
 from custom_envs.checks import Array
-from custom_envs.single_env import ControlAffineEnv
-from custom_envs.vector_env import ControlAffineVectorEnv
+from custom_envs.interfaces import ControlAffineEnv, ControlAffineVectorEnv
 
 
 class ConstantDriftEnv(ControlAffineEnv):

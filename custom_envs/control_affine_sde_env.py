@@ -10,9 +10,8 @@ from numpy.typing import ArrayLike
 
 from custom_envs import checks
 from custom_envs.checks import Array
-from custom_envs.coefficients import check_shapes, evaluate
-from custom_envs.single_env import ControlAffineEnv
-from custom_envs.vector_env import ControlAffineVectorEnv
+from custom_envs.interfaces import ControlAffineEnv, ControlAffineVectorEnv
+from custom_envs.sde import check_shapes, constant, evaluate
 
 StateFunction = Callable[[Array], ArrayLike]
 
@@ -34,9 +33,12 @@ class ControlAffineSDEEnv(ControlAffineEnv):
 
         drift(s)            -> (N, d)
         control_matrix(s)   -> (N, d, m)
-        diffusion(s)        -> (N, d, d), a diffusion matrix and not a covariance
+        diffusion(s)        -> (N, d, d), or (N, d) for a diagonal; it is not a covariance
         reward_rate(s, a)   -> (N,), for actions (N, m)
         terminal_reward(s)  -> (N,); optional
+
+    `control_matrix` and `diffusion` may be constants instead: a matrix, a number for that multiple
+    of the identity, or a vector, which is the one column of h or the diagonal of sigma.
 
     d is `state_dim`, by default the length of `x0_mean`, and m is `action_dim`, by default d.
     `rewards_are_costs=True` says that no reward is positive, so that runs report a cost ratio. The
@@ -48,8 +50,8 @@ class ControlAffineSDEEnv(ControlAffineEnv):
     def __init__(
         self,
         drift: StateFunction,
-        control_matrix: StateFunction,
-        diffusion: StateFunction,
+        control_matrix: StateFunction | ArrayLike,
+        diffusion: StateFunction | ArrayLike,
         reward_rate: Callable[[Array, Array], ArrayLike],
         terminal_reward: StateFunction | None = None,
         *,
@@ -58,12 +60,17 @@ class ControlAffineSDEEnv(ControlAffineEnv):
         rewards_are_costs: bool = False,
         **settings: Any,
     ) -> None:
-        self._functions: dict[str, Callable[..., ArrayLike]] = {
+        self._functions: dict[str, Any] = {
             "drift": drift,
             "control_matrix": control_matrix,
             "diffusion": diffusion,
             "reward_rate": reward_rate,
             "terminal_reward": _no_reward if terminal_reward is None else terminal_reward,
+        }
+        self._constants = {
+            name: checks.real_array(name, self._functions.pop(name))
+            for name in ("control_matrix", "diffusion")
+            if not (callable(self._functions[name]) or isinstance(self._functions[name], str))
         }
         for name, function in self._functions.items():
             if not callable(function):
@@ -75,12 +82,20 @@ class ControlAffineSDEEnv(ControlAffineEnv):
         if settings.get("x0_mean") is None:
             settings["x0_mean"] = self.defaults["x0_mean"]
         start = checks.real_array("x0_mean", settings["x0_mean"])
+        arrays = {"x0_mean": start} | self._constants
         d = checks.common_size(
-            "state_dim", state_dim, {"x0_mean": len(start)} if start.ndim else {}
+            "state_dim", state_dim, {k: len(x) for k, x in arrays.items() if x.ndim}
         )
-        super().__init__(
-            state_dim=d, action_dim=d if action_dim is None else action_dim, **settings
-        )
+        columns = {}
+        if (gain := arrays.get("control_matrix")) is not None and gain.ndim:
+            arrays["control_matrix"] = gain = gain[:, None] if gain.ndim == 1 else gain
+            columns["control_matrix"] = gain.shape[1]
+        m = checks.common_size("action_dim", action_dim, columns, default=d)
+        for name in self._constants:
+            matrix = checks.matrix(name, arrays[name], d, d if name == "diffusion" else m)
+            is_diagonal = name == "diffusion" and arrays[name].ndim < 2
+            self._constants[name] = np.diag(matrix).copy() if is_diagonal else matrix
+        super().__init__(state_dim=d, action_dim=m, **settings)
         check_shapes(self)
 
     def drift(self, state: Array) -> Array:
@@ -99,6 +114,8 @@ class ControlAffineSDEEnv(ControlAffineEnv):
         return self._call("terminal_reward", state)
 
     def _call(self, name: str, *arguments: Array) -> Array:
+        if name in self._constants:
+            return constant(self._constants[name], arguments[0])
         return evaluate(self, name, self._functions[name], *arguments)
 
 

@@ -7,9 +7,8 @@ import numpy as np
 
 from custom_envs import checks
 from custom_envs.checks import Array
-from custom_envs.control_affine import constant
-from custom_envs.single_env import ControlAffineEnv
-from custom_envs.vector_env import ControlAffineVectorEnv
+from custom_envs.interfaces import ControlAffineEnv, ControlAffineVectorEnv
+from custom_envs.sde import constant
 
 _GAIN = np.array([[0.0], [3.0]])
 

@@ -7,10 +7,8 @@ from numpy.typing import ArrayLike
 
 from custom_envs import checks
 from custom_envs.checks import Array
-from custom_envs.control_affine import DYNAMICS, Exploration, Integrator, constant
-from custom_envs.exact_step import LinearDynamics
-from custom_envs.single_env import ControlAffineEnv
-from custom_envs.vector_env import ControlAffineVectorEnv
+from custom_envs.interfaces import ControlAffineEnv, ControlAffineVectorEnv
+from custom_envs.sde import DYNAMICS, Exploration, Integrator, LinearDynamics, constant
 
 
 class LQRdEnv(ControlAffineEnv):

@@ -1,8 +1,8 @@
-"""Speed, memory and results of the agents, beside baselines and peers. See docs/performance.md."""
+"""The same as `ticks benchmark`."""
 
-import ct_core
-from ct_experiments.benchmark import Benchmark
+import sys
+
+from ct_experiments.command import main
 
 if __name__ == "__main__":
-    with ct_core.exit_status_for_errors():
-        ct_core.parse_flags(Benchmark).run()
+    main(["benchmark", *sys.argv[1:]])

@@ -1,10 +1,8 @@
-"""Measure and draw the claims of docs/theory.md. Needs the `render` extra."""
+"""The same as `ticks check-theory`."""
 
 import sys
 
-import ct_core
-from ct_experiments.theory.check import CheckTheory
+from ct_experiments.command import main
 
 if __name__ == "__main__":
-    with ct_core.exit_status_for_errors():
-        sys.exit(0 if ct_core.parse_flags(CheckTheory).run() else 1)
+    main(["check-theory", *sys.argv[1:]])

@@ -1,10 +1,8 @@
-"""Stored policies' returns, beside the optimum. See docs/studies.md."""
+"""The same as `ticks evaluate`."""
 
 import sys
 
-import ct_core
-from ct_experiments.evaluate import Evaluate
+from ct_experiments.command import main
 
 if __name__ == "__main__":
-    with ct_core.exit_status_for_errors():
-        sys.exit(0 if ct_core.parse_flags(Evaluate).run() else 1)
+    main(["evaluate", *sys.argv[1:]])

@@ -1,8 +1,8 @@
-"""Draw the pictures of docs/family.md. Needs the `render` extra."""
+"""The same as `ticks gallery`."""
 
-import ct_core
-from ct_experiments.gallery import Gallery
+import sys
+
+from ct_experiments.command import main
 
 if __name__ == "__main__":
-    with ct_core.exit_status_for_errors():
-        ct_core.parse_flags(Gallery).run()
+    main(["gallery", *sys.argv[1:]])

@@ -1,8 +1,8 @@
-"""Figures from run folders. Needs the `render` extra. See docs/studies.md."""
+"""The same as `ticks plot`."""
 
-import ct_core
-from ct_experiments.plots.command import Plot
+import sys
+
+from ct_experiments.command import main
 
 if __name__ == "__main__":
-    with ct_core.exit_status_for_errors():
-        ct_core.parse_flags(Plot).run()
+    main(["plot", *sys.argv[1:]])

@@ -1,10 +1,8 @@
-"""The figures of docs/figures.md. Needs the `render` extra."""
+"""The same as `ticks reproduce`."""
 
 import sys
 
-import ct_core
-from ct_experiments.reproduce import Reproduce
+from ct_experiments.command import main
 
 if __name__ == "__main__":
-    with ct_core.exit_status_for_errors():
-        sys.exit(0 if ct_core.parse_flags(Reproduce).run() else 1)
+    main(["reproduce", *sys.argv[1:]])

@@ -2,6 +2,7 @@ import csv
 import gc
 import os
 import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -59,7 +60,7 @@ def shared_oracle():
 
 @pytest.fixture(autouse=True)
 def runs_share_oracles(shared_oracle, monkeypatch):
-    monkeypatch.setattr("ct_core.scoring.optimal_control", shared_oracle)
+    monkeypatch.setattr("ct_core.record.scoring.optimal_control", shared_oracle)
 
 
 @pytest.fixture(scope="session")
@@ -158,7 +159,7 @@ def start_process(tmp_path, agent_file):
 @pytest.fixture
 def edited_agent(tmp_path, agent_file):
     """Copies the agent file with some text replaced, and imports the copy."""
-    from ct_core.loading import import_agent
+    from ct_core.storage import import_agent
 
     def edit(old, new, name="my_agent"):
         source = agent_file.read_text()
@@ -199,3 +200,28 @@ def read_weights():
         }
 
     return read
+
+
+@pytest.fixture(scope="session")
+def documented():
+    """The code blocks of one language on a page of the docs."""
+    return lambda page, language: re.findall(
+        rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S
+    )
+
+
+@pytest.fixture
+def ticks(tmp_path, monkeypatch, capsys):
+    """Runs the `ticks` command in this process, from `tmp_path`: (status, stdout, stderr)."""
+    from ct_experiments.command import main
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(*words):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(word) for word in words])
+        return stop.value.code, *capsys.readouterr()
+
+    return run

@@ -12,13 +12,13 @@ import pytest
 import ct_ac_infinite_width
 import ct_ac_linearized
 import ct_ac_martingale
-from ct_core.loading import import_agent
-from ct_experiments.benchmark import Benchmark
+from ct_core.storage import import_agent
+from ct_experiments.benchmark.command import Benchmark
 from ct_experiments.evaluate import Evaluate
 from ct_experiments.plots.command import Plot
 from ct_experiments.reproduce import Reproduce
 from ct_experiments.sweep.command import Sweep
-from ct_experiments.theory.check import CheckTheory
+from ct_experiments.theory_checks.check import CheckTheory
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

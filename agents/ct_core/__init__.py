@@ -1,15 +1,19 @@
-"""The plumbing that agents share: flags, envs, backends, run folders and reports."""
+"""What agents share, in three layers that each work alone.
 
-from ct_core.args import CommonArgs
-from ct_core.cli import exit_status_for_errors, main, parse_flags
-from ct_core.coupling import CoupledArgs
-from ct_core.env_batch import EnvBatch
-from ct_core.errors import BadInputError, StorageError
-from ct_core.loading import load_critic, load_policy
-from ct_core.network import Network, Sizes
-from ct_core.run import Run
-from ct_core.scoring import Result, Summary
-from ct_core.seeding import initial_weights
+`Recorder` gives any loop a run folder. `Run` trains a batch of seeds with named networks. `Network`
+is the linearized layer's interface, behind which the fused kernels sit.
+"""
+
+from ct_core.cli import exit_status_for_errors, main
+from ct_core.envs import EnvBatch, compiled_while_unedited
+from ct_core.flags import CommonArgs, Sizes, parse_flags
+from ct_core.nets import Network, PerSeed
+from ct_core.record import Recorder
+from ct_core.result import Result, load_run, load_runs
+from ct_core.run import Run, observing
+from ct_core.storage import Summary, load_critic, load_policy
+from ct_core.support import BadInputError, StorageError, initial_weights
+from custom_envs import old_paths
 
 __all__ = [
     "BadInputError",
@@ -17,15 +21,23 @@ __all__ = [
     "CoupledArgs",
     "EnvBatch",
     "Network",
+    "PerSeed",
+    "Recorder",
     "Result",
     "Run",
     "Sizes",
     "StorageError",
     "Summary",
+    "compiled_while_unedited",
     "exit_status_for_errors",
     "initial_weights",
     "load_critic",
     "load_policy",
+    "load_run",
+    "load_runs",
     "main",
+    "observing",
     "parse_flags",
 ]
+
+old_paths.serve(__name__)  # `CoupledArgs` is among these: it lives in ct_coupling

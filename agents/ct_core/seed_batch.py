@@ -1,27 +1,41 @@
-"""The networks and envs of the seeds that train together, and the backend that they use."""
+"""The networks, optimizers and envs of the seeds that train together."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, cast
 
 import torch
+from torch import nn
 
-from ct_core import checkpoint, fused, memory
-from ct_core.args import CommonArgs
-from ct_core.env_batch import EnvBatch
-from ct_core.errors import BadInputError
-from ct_core.loading import StateFunction, as_function
-from ct_core.network import Network, Sizes
-from ct_core.problem import Problem
-from ct_core.report import say
-from ct_core.seed_log import SeedLog
+from ct_core.envs import EnvBatch, Problem, check_limits, check_room
+from ct_core.flags import CommonArgs
+from ct_core.nets import Builder, Network, PerSeed, as_function, build, reader, share_seed
+from ct_core.nets.fused import choose_backend, compile_for
+from ct_core.record import SeedLog, refuse_to_drop
+from ct_core.storage import (
+    Checkpoint,
+    Networks,
+    has_finite_weights,
+    restore,
+    snapshot,
+    state_of,
+    states_in,
+)
+from ct_core.support import BadInputError, as_bad_input, stream_seed, torch_seeded, waiting
+from custom_envs import Policy
 
-NetworkClass = Callable[[Any, Sizes, Sequence[int]], Network]
-Initialiser = Callable[[Any, int, checkpoint.Networks], None]  # args, a seed, and its new networks
+Initialiser = Callable[[Any, int, Networks], None]  # args, a seed, and its new networks
 
 
 class SeedBatch:
-    """The `members` are the seeds in `networks` and `envs`. Any other is in its checkpoint."""
+    """The `Learner` of a `Run`. The `members` are in `networks` and `envs`, and any other seed is
+    in its checkpoint.
+
+    A `Network` holds all the members in its own tensors. Of any other module, and of all that is
+    kept, each member has its own, and the agent sees them through a `PerSeed`.
+    """
 
     envs: EnvBatch
 
@@ -30,103 +44,196 @@ class SeedBatch:
         agent: str,
         args: CommonArgs,
         problem: Problem,
-        classes: Mapping[str, NetworkClass],
+        builders: Mapping[str, Builder],
         initialise: Initialiser | None = None,
+        whole_episodes: bool = False,
     ) -> None:
-        memory.check_limits(args, problem)
-        memory.check_room(args, problem)
-        self._agent, self._args, self._problem, self._classes = agent, args, problem, classes
-        self._initialise = initialise
-        self._device = torch.device("cuda" if args.cuda else "cpu")
+        if args.episodes is None:
+            raise BadInputError("--episodes is required, as this agent has no default for it")
+        check_limits(args, problem)
+        check_room(args, problem)
+        self._agent, self._args, self._problem, self._builders = agent, args, problem, builders
+        self._initialise, self._whole_episodes = initialise, whole_episodes
+        self.device = torch.device("cuda" if args.cuda else "cpu")
+        self.updates: int | None = args.updates
         self.members: list[SeedLog] = []
-        # One seed on the CPU and the torch backend: checkpoints go in and out through these.
-        self._single = self._initial_networks(args.seed)
-        self.networks = copy.deepcopy(self._single)
-        self.backend = self._choose_backend()
+        for name, builder in builders.items():
+            self._refuse_sharing(name, isinstance(builder, nn.Module), "(args, sizes)")
 
-    def compile_kernels(self) -> None:
-        for network in self._single.values() if self.backend == "fused" else ():
-            fused.compile_for(network)
+        built = self._initial_networks(args.seed)
+        self._batched = {name: n for name, n in built.items() if isinstance(n, Network)}
+        # One seed on the CPU and the torch backend: checkpoints go in and out through these.
+        self._single = built | copy.deepcopy(self._batched)
+        self._makers: dict[str, Callable[[Mapping[str, Any]], Any]] = {}
+        self._own: dict[SeedLog, dict[str, Any]] = {}
+        self._lists: dict[str, list[Any]] = {
+            name: [] for name in built if name not in self._batched
+        }
+        self._unclaimed: dict[Path, set[str]] = {}
+        self.networks: dict[str, Any] = {
+            name: self._batched[name] if name in self._batched else PerSeed(self._lists[name])
+            for name in built
+        }
+        if "actor" in built:
+            with as_bad_input("the actor"):
+                reader(built["actor"], *problem.sizes)
+        self.backend = choose_backend(args, self._batched, problem.sizes.state_dim)
+        if self.backend == "fused" and not self._lists:
+            torch.set_num_threads(1)  # its idle threads would spin on the kernels' cores
+
+    def keep(self, name: str, thing: Any) -> Any:
+        """See `Run.keep`."""
+        if name in self._builders or name in self._makers:
+            raise BadInputError(f"something is already kept as {name!r}")
+        is_maker = callable(thing) and not hasattr(thing, "state_dict")
+        self._refuse_sharing(name, not is_maker, "the seed's networks")
+        self._makers[name], self._lists[name] = thing if is_maker else lambda _: thing, []
+        for member in self.members:
+            self._make_kept(member)
+        self._list_members()
+        return PerSeed(self._lists[name], self._linked) if is_maker else thing
 
     def regroup(self, members: Sequence[SeedLog]) -> None:
         """Make these seeds the batch."""
         states = [self._states_of(member) for member in members]
-        for role, network in self.networks.items():
-            network.set_seeds([state[role] for state in states], self._device)
+        for name, network in self._batched.items():
+            network.set_seeds([state[name] for state in states], self.device)
+            network.zero_grad()
         self.close()
-        seeds = [member.seed for member in members]
-        self.envs = EnvBatch(self._problem, seeds, self._args.episodes_per_update, self._device)
-        self.members = list(members)
+        seeds, copies = [member.seed for member in members], self._args.episodes_per_update
+        self.envs = EnvBatch(self._problem, seeds, copies, self.device, self._whole_episodes)
+        self.members, self._own = (
+            list(members),
+            {m: self._own[m] for m in members if m in self._own},
+        )
+        for member in (member for member in members if member not in self._own):
+            own = self._initial_networks(member.seed, self._lists.keys() & self._builders.keys())
+            if own:
+                restore(member.folder.read_checkpoint(), own, member.folder.path)
+            self._own[member] = {name: module.to(self.device) for name, module in own.items()}
+            self._make_kept(member)
+        self._list_members()
 
-    def save_initial(self, log: SeedLog) -> None:
-        networks = self._initial_networks(log.seed)
+    def refuse_to_drop_state(self) -> None:
+        for folder, names in self._unclaimed.items():
+            refuse_to_drop(names - self._makers.keys(), folder)
+        self._unclaimed.clear()
+
+    def policy_on_cpu(self, member: SeedLog) -> Policy | None:
+        """A member's present actor, without a change to the batch. Valid until the next call."""
+        if "actor" not in self._builders:
+            return None
+        actor = self._one_seed(member)["actor"]
+        return as_function(actor, *self._actor_sizes(torch.device("cpu")))
+
+    def check(self, stored: Checkpoint, folder: Path) -> None:
+        restore(stored, self._single, folder)
+        self._unclaimed[folder] = states_in(stored).keys() - self._builders.keys()
+
+    def initial_checkpoint(self, seed: int) -> Checkpoint:
+        networks = self._initial_networks(seed)
         if self._initialise is not None:
-            self._initialise(self._args, log.seed, networks)
-        self._write(log, networks)
+            self._initialise(self._args, seed, networks)
+        return snapshot(self._agent, self._problem.sizes, 0, networks)
 
-    def save(self, member: SeedLog) -> bool:
-        """Write a member's checkpoint. Weights that are not finite never replace a good one."""
-        states = self._states_of(member)
-        if not all(t.isfinite().all() for state in states.values() for t in state.values()):
-            return False
-        for role, network in self._single.items():
-            network.load_seed(states[role])
-        self._write(member, self._single)
-        return True
+    def begin(self, logs: Sequence[SeedLog]) -> None:
+        self._logs = logs
+        with waiting("Loading the kernels (the first run compiles them)"):
+            for name in self._batched if self.backend == "fused" else ():
+                compile_for(cast(Network, self._single[name]))
+            self.regroup(self.due() or logs[:1])
 
-    def stored_update(self, log: SeedLog) -> int:
-        """The update count of a checkpoint, once it is shown to fit this agent's networks."""
-        stored = log.folder.read_checkpoint()
-        checkpoint.restore(stored, self._single, log.folder.path)
-        return int(stored["update"])
+    def due(self) -> list[SeedLog]:
+        """The unfinished seeds that are furthest behind."""
+        total = self._args.updates
+        unfinished = [log for log in self._logs if log.summary is None and log.update < total]
+        least = min((log.update for log in unfinished), default=0)
+        return [log for log in unfinished if log.update == least]
 
-    def stored_policy(self, log: SeedLog) -> StateFunction:
+    def checkpoint(self, member: SeedLog) -> Checkpoint | None:
+        self.refuse_to_drop_state()
+        networks = self._one_seed(member)
+        if not all(map(has_finite_weights, networks.values())):
+            return None
+        kept = {name: self._own[member][name] for name in self._makers}
+        return snapshot(self._agent, self._problem.sizes, member.update, networks, kept)
+
+    def final_policy(self, log: SeedLog) -> Policy | None:
         """A seed's checkpointed actor, on this batch's backend. It becomes the only member."""
+        if "actor" not in self._builders:
+            return None
         self.regroup([log])
-        return as_function(self.networks["actor"], self._problem.sizes.state_dim, self._device)
-
-    def policy_on_cpu(self, log: SeedLog) -> StateFunction:
-        """A seed's present actor, without a change to the batch. Valid until the next call."""
-        actor = self._single["actor"]
-        actor.load_seed(self._states_of(log)["actor"])
-        return as_function(actor, self._problem.sizes.state_dim, torch.device("cpu"))
+        actor = self._batched["actor"] if "actor" in self._batched else self._own[log]["actor"]
+        return as_function(actor, *self._actor_sizes(self.device))
 
     def close(self) -> None:
         if self.members:
             self.envs.close()
 
+    def _actor_sizes(self, device: torch.device) -> tuple[int, torch.device, int]:
+        return self._problem.sizes.state_dim, device, self._problem.sizes.action_dim
+
+    def _refuse_sharing(self, name: str, is_one_object: bool, arguments: str) -> None:
+        if is_one_object and self._args.num_seeds > 1:
+            raise BadInputError(
+                f"{self._args.num_seeds} seeds cannot share one {name}: pass a function that makes "
+                f"one from {arguments}"
+            )
+
+    def _initial_networks(self, seed: int, names: Collection[str] | None = None) -> dict[str, Any]:
+        return {
+            name: build(name, builder, self._args, self._problem.sizes, seed)
+            for name, builder in self._builders.items()
+            if names is None or name in names
+        }
+
     def _states_of(self, log: SeedLog) -> dict[str, Any]:
+        """One seed's part of each `Network`."""
         if log not in self.members:
-            return log.folder.read_checkpoint()
+            return states_in(log.folder.read_checkpoint()) if self._batched else {}
         index = self.members.index(log)
-        return {role: network.seed_state(index) for role, network in self.networks.items()}
+        return {name: network.seed_state(index) for name, network in self._batched.items()}
 
-    def _write(self, log: SeedLog, networks: checkpoint.Networks) -> None:
-        log.flush(sync=True)  # first, so that metrics.csv is never behind the checkpoint
-        content = checkpoint.snapshot(self._agent, self._problem.sizes, log.update, networks)
-        log.folder.write_checkpoint(content)
+    def _one_seed(self, member: SeedLog) -> dict[str, Any]:
+        states, own = self._states_of(member), self._own[member]
+        for name in self._batched:
+            self._single[name].load_seed(states[name])
+        return {
+            name: (self._single if name in self._batched else own)[name] for name in self._builders
+        }
 
-    def _initial_networks(self, seed: int) -> dict[str, Network]:
-        sizes = self._problem.sizes
-        networks = {role: cls(self._args, sizes, [seed]) for role, cls in self._classes.items()}
-        for role, network in networks.items():
-            for name, tensor in network.state_dict().items():
-                if tensor.shape[:1] != (1,):
-                    raise BadInputError(f"the {role}'s {name} must have the seed as its first axis")
-        return networks
+    def _make_kept(self, member: SeedLog) -> None:
+        """Make what `member` still lacks of the kept things, and restore them all."""
+        own = self._own[member]
+        if not (missing := [name for name in self._makers if name not in own]):
+            return
+        for name in self._batched.keys() - own.keys():
+            own[name] = copy.deepcopy(self._single[name])
+            share_seed(self._batched[name], self.members.index(member), own[name])
+        for name in missing:
+            with torch_seeded(stream_seed(member.seed, name)):
+                own[name] = self._makers[name](own)
+            state_of(name, own[name])  # so that it is refused now, and not at the first checkpoint
+        stored = member.folder.read_checkpoint()
+        if stored["update"] == member.update > 0:
+            # All of them: a scheduler's constructor changes the optimizer before it.
+            restore(stored, {name: own[name] for name in self._makers}, member.folder.path)
 
-    def _choose_backend(self) -> str:
-        if self._args.cuda or self._args.backend == "torch":
-            return "torch"
+    def _list_members(self) -> None:
+        for name, objects in self._lists.items():
+            objects[:] = [self._own[member][name] for member in self.members]
 
-        state = torch.zeros(1, 1, self._problem.sizes.state_dim, device="cpu")
-        for network in self._single.values():
-            input_dim = network.inputs(state, state[..., 0]).shape[-1]
-            if difference := fused.difference_from_kernels(network, input_dim):
-                if self._args.backend == "fused":
-                    raise BadInputError(f"--backend fused: {difference}; use --backend torch")
-                say(f"Using the torch backend: {difference}.")
-                return "torch"
-        for network in self.networks.values():
-            network.fused = fused.layer_for(network).watch()
-        return "fused"
+    @contextlib.contextmanager
+    def _linked(self) -> Iterator[None]:
+        """Let each seed's optimizer see its rows of a `Network`, and of that one's gradients."""
+        views = {name: [self._own[m][name] for m in self.members] for name in self._batched}
+        for name, network in self._batched.items():
+            for index, view in enumerate(views[name]):
+                share_seed(network, index, view)
+        yield
+        for name, network in self._batched.items():
+            for weight, *rows in zip(
+                *(n.parameters() for n in (network, *views[name])), strict=True
+            ):
+                if all(row.grad is None for row in rows):  # as after zero_grad()
+                    weight.grad = None

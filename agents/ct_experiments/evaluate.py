@@ -6,15 +6,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from ct_core import CommonArgs, load_policy
-from ct_core.args import JsonObject
-from ct_core.errors import as_bad_input
-from ct_core.problem import ENV_FLAGS, make_problem
-from ct_core.report import say, waiting
-from ct_core.run_folder import plain
-from ct_core.scoring import Scorer
+from ct_core import CommonArgs, Result, load_policy, load_runs
+from ct_core.envs import make_problem
+from ct_core.flags import ENV_FLAGS, JsonObject
+from ct_core.record import Scorer
+from ct_core.storage import RunFolder, plain
+from ct_core.support import as_bad_input, say, waiting
 from ct_experiments import output
-from ct_experiments.stored_runs import Folders, StoredRun, find_runs
+from ct_experiments.output import Folders
 from custom_envs import DivergenceError, checks
 
 _COLUMNS = {
@@ -64,15 +63,15 @@ class Evaluate:
         """Whether no policy's episodes overflowed."""
         with as_bad_input():
             checks.integer("--episodes", self.episodes, 2, 10**6)
-        runs, scored, failures = find_runs(self.folders), [], []
+        runs, scored, failures = load_runs(*self.folders), [], []
         if self.csv is not None:
             output.make_folder("--csv", self.csv.parent)
         scorers: dict[str, Scorer] = {}  # an oracle serves all the runs of its problem
         for run in runs:
-            path, args = run.folder.path, self._changed(run)
+            path, args = run.folder, self._changed(run)
             policy = load_policy(path, self.agent_file)
             with as_bad_input(str(path)), waiting(f"Scoring {path}") as show:
-                problem, stored = make_problem(args), run.folder.read_checkpoint()
+                problem, stored = make_problem(args), RunFolder(path).read_checkpoint()
                 if problem.sizes != (sizes := (stored["state_dim"], stored["action_dim"])):
                     raise ValueError(f"its (d, m) is {sizes}, and the env's {tuple(problem.sizes)}")
                 key = json.dumps([args.env_id, problem.given_keywords, args.beta], default=plain)
@@ -99,7 +98,7 @@ class Evaluate:
             say(note)
         return not failures
 
-    def _changed(self, run: StoredRun) -> CommonArgs:
+    def _changed(self, run: Result) -> CommonArgs:
         names = "seed", "beta", "dt", "horizon", "process_noise", "exploration_noise", "u_max"
         # A stored flag would beat a keyword that is given now.
         flags: dict[str, Any] = {

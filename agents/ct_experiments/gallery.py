@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm
 from matplotlib.figure import Figure
 
-from ct_core.report import say
+from ct_core.support import say
 from custom_envs import BUILT_IN_SYSTEMS, ControlAffineEnv, Oracle, optimal_control
 from custom_envs.checks import Array
 from custom_envs.rendering.pictures import broken_at_wraps

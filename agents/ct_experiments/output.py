@@ -1,24 +1,26 @@
-"""What the scripts print and save: Markdown tables, CSV files and figures."""
+"""What the commands print and save: Markdown tables, CSV files and figures."""
 
 import contextlib
 import csv
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
+import tyro
 from gymnasium.error import DependencyNotInstalled
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from ct_core import BadInputError, StorageError
-from ct_core.text import printable
+from ct_core.support import printable
 from custom_envs.rendering import require
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+Folders = Annotated[tyro.conf.Positional[list[Path]], tyro.conf.arg(metavar="FOLDER...")]
 Rows = Iterable[Sequence[object]]  # the first is the header
 
 

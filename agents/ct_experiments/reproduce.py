@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ct_core import process, report
-from ct_core.errors import as_bad_input
+from ct_core.support import as_bad_input, progress_bar, say, stop_requests, thread_limit
 from ct_experiments import output
 from ct_experiments.plots.groups import Group
 from ct_experiments.sweep.cell import Cell, load_agent, make_cells
@@ -34,7 +33,7 @@ class Reproduce:
         """Whether every figure was drawn."""
         with as_bad_input():
             checks.integer("--workers", 1 if self.workers is None else self.workers, 1, 2**16)
-        output.require_extra("reproduce.py", "matplotlib", extra="render")
+        output.require_extra("ticks reproduce", "matplotlib", extra="render")
         output.make_folder("--out", self.out / "runs")
         from ct_experiments.plots import exploration, learning_curves
 
@@ -51,8 +50,8 @@ class Reproduce:
                 figure, table = learning_curves.draw(arranged)
                 output.save(self.out, {name: table}, {name: figure})
         for failure in failures:
-            report.say(f"Failed: {failure}")
-        report.say(f"Saved in {self.out}")
+            say(f"Failed: {failure}")
+        say(f"Saved in {self.out}")
         return not failures
 
     def _figure5(self) -> Layout:
@@ -88,7 +87,7 @@ class Reproduce:
         jobs[1:1] = [
             functools.partial(draw, self.out, self.quick) for draw in (_errors, _theory_curve)
         ]
-        with process.stop_requests() as stop, report.progress_bar(auto_refresh=True) as progress:
+        with stop_requests() as stop, progress_bar(auto_refresh=True) as progress:
             bar = progress.add_task("parts", total=len(jobs), note="")
             for job, ending in run_on_pool(jobs, self.workers or available_cores(), stop):
                 if isinstance(job, Cell) and job.state() != "done":
@@ -106,19 +105,19 @@ def _cells(layout: Layout) -> list[Cell]:
 
 
 def _errors(out: Path, quick: bool) -> None:
-    from ct_experiments.theory.findings import Plan
-    from ct_experiments.theory.one_step import error_against_width
+    from ct_experiments.theory_checks.findings import Plan
+    from ct_experiments.theory_checks.one_step import error_against_width
 
     plan = Plan(max_width=4096, num_seeds=4) if quick else Plan(num_seeds=16)
-    with process.thread_limit(1):
+    with thread_limit(1):
         finding, _ = error_against_width(plan, ["untrained" if quick else "trained"])
     output.save(out, finding.series, finding.figures)
 
 
 def _theory_curve(out: Path, quick: bool) -> None:
-    from ct_experiments.theory.curves import mean_curves
-    from ct_experiments.theory.findings import Plan
+    from ct_experiments.theory_checks.curves import mean_curves
+    from ct_experiments.theory_checks.findings import Plan
 
-    with process.thread_limit(1):
+    with thread_limit(1):
         finding = mean_curves(Plan(max_width=256, curve_seeds=20) if quick else Plan())
     output.save(out, finding.series, finding.figures)

@@ -27,7 +27,7 @@ def state_nodes(system: ControlAffineEnv, policy: Callable[[Array], Array]) -> A
             policy(s).clip(-system.u_max, system.u_max),
         )
         landing = states + (system.drift(s)[:, 0] + gain * action) * dt
-        noise = system.diffusion(s)[:, 0, 0] ** 2 * dt
+        noise = system.diffusion_matrix(s)[:, 0, 0] ** 2 * dt
         if system.exploration == "wiener":
             # Given s, W(t) has the mean `expected` and the variance `unexplained`.
             expected = covariance / np.sqrt(variance) * _NODES if variance else 0 * _NODES

@@ -7,8 +7,8 @@ import numpy as np
 
 from custom_envs import ControlAffineEnv, checks
 from custom_envs.checks import Array
-from custom_envs.paths import ALL, Paths
-from custom_envs.unwrapping import AnyEnv, plain_system
+from custom_envs.interfaces import AnyEnv, plain_system
+from custom_envs.sde import ALL, Paths
 
 
 class Episode(NamedTuple):

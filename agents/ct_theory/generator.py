@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 from ct_theory.episodes import euler_system
 from custom_envs import Policy, checks
 from custom_envs.checks import Array
-from custom_envs.integrators import merged_diffusion
-from custom_envs.unwrapping import AnyEnv
+from custom_envs.interfaces import AnyEnv
+from custom_envs.sde import merged_diffusion
 
 
 def value_residual(
@@ -36,7 +36,7 @@ def value_residual(
     action = np.clip(policy(s, t), -system.u_max, system.u_max)
     gain, here = system.control_matrix(s), value(s, t)
     velocity = system.drift(s) + np.matvec(gain, action)
-    noise = merged_diffusion(gain, system.diffusion(s), system.exp_noise)
+    noise = merged_diffusion(gain, system.diffusion_matrix(s), system.exp_noise)
 
     residual = (value(s, t + system.dt) - here) / system.dt
     for i, axis in enumerate(spacing * np.eye(system.state_dim)):

@@ -23,8 +23,8 @@ from ct_theory.networks import LinearizedNetwork
 from ct_theory.quadrature import gaussian_rule
 from custom_envs import checks
 from custom_envs.checks import Array
-from custom_envs.integrators import merged_diffusion
-from custom_envs.unwrapping import AnyEnv
+from custom_envs.interfaces import AnyEnv
+from custom_envs.sde import merged_diffusion
 
 MAX_STEPS = 4096  # the kernels are (steps, steps)
 
@@ -193,8 +193,10 @@ class OneStepLaw:
     def _diffusion(self, s: Array) -> Array:
         system = self._system
         if system.exploration != "merged":
-            return system.diffusion(s)[:, 0, 0]
-        merged = merged_diffusion(system.control_matrix(s), system.diffusion(s), system.exp_noise)
+            return system.diffusion_matrix(s)[:, 0, 0]
+        merged = merged_diffusion(
+            system.control_matrix(s), system.diffusion_matrix(s), system.exp_noise
+        )
         return merged[:, 0, 0]
 
     @property

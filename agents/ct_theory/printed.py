@@ -65,7 +65,7 @@ class PrintedOneStepLaw(OneStepLaw):
     def _kick_slopes(self) -> Array:
         if "noise" not in self._misprints:
             return super()._kick_slopes()
-        slope = central_slope(lambda s: self._system.diffusion(s)[:, 0, 0], self._s)
+        slope = central_slope(lambda s: self._system.diffusion_matrix(s)[:, 0, 0], self._s)
         return np.asarray(slope * self._episode.normals * self._system.dt**0.5)
 
     def _four_kernels(self) -> list[Array]:

@@ -5,26 +5,29 @@ import math
 import numpy as np
 
 from custom_envs.checks import Array
-from custom_envs.constant_drift_env import ConstantDriftEnv
 from custom_envs.oracles.linear_problem import LinearProblem
 from custom_envs.oracles.oracle import NoOracleError, Oracle
 from custom_envs.oracles.riccati import RiccatiSolution
+from custom_envs.sde import ControlAffineSystem
 
 
 class ConstantDriftOracle(Oracle):
     """The Riccati recursion. Where the clip binds it is an upper bound, and `exact` is False."""
 
-    def __init__(self, env: ConstantDriftEnv, beta: float) -> None:
+    def __init__(self, env: ControlAffineSystem, beta: float) -> None:
         super().__init__(env, beta)
+        zero, one = np.zeros((1, 1)), np.ones((1, 1))
+        g, h, Sigma = (f(zero).item() for f in (env.drift, env.control_matrix, env.diffusion))
+        Q, R = -env.reward_rate(one, zero).item(), -env.reward_rate(zero, one).item()
         try:
             with np.errstate(over="raise", invalid="raise"):
-                noise = np.square([env.exp_noise * env.h, env.Sigma]).sum()
+                noise = np.square([env.exp_noise * h, Sigma]).sum()
                 problem = LinearProblem(
-                    F=np.array([[1, env.g * env.dt], [0, 1]]),
-                    G=np.array([[env.h * env.dt], [0]]),
+                    F=np.array([[1, g * env.dt], [0, 1]]),
+                    G=np.array([[h * env.dt], [0]]),
                     W=np.diag([noise * env.dt, 0]),
-                    Q=np.diag([env.Q * env.dt, 0]),
-                    R=np.array([[env.R * env.dt]]),
+                    Q=np.diag([Q * env.dt, 0]),
+                    R=np.array([[R * env.dt]]),
                     Qf=np.zeros((2, 2)),
                     x0_mean=np.append(env.x0_mean, 1),
                     x0_std=np.append(env.x0_std, 0),

@@ -7,9 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from custom_envs.checks import Array
-from custom_envs.control_affine import ControlAffineSystem
-from custom_envs.integrators import clipped, exploration_noise, next_states
-from custom_envs.paths import LARGEST_OBSERVATION
+from custom_envs.sde import (
+    LARGEST_OBSERVATION,
+    ControlAffineSystem,
+    clipped,
+    exploration_noise,
+    next_states,
+)
 
 StepPolicy = Callable[[Array, int], Array]
 """policy(states, step)."""

@@ -3,11 +3,11 @@
 import numpy as np
 
 from custom_envs.checks import Array
-from custom_envs.lqr_d_env import LQRdEnv
-from custom_envs.oracles.linear_problem import Indices, LinearProblem
+from custom_envs.oracles.linear_problem import Costs, Indices, LinearProblem
 from custom_envs.oracles.oracle import NoOracleError, Oracle
 from custom_envs.oracles.riccati import RiccatiSolution
 from custom_envs.oracles.scalar_grid import GridSolution, solve_on_grid
+from custom_envs.sde import ControlAffineSystem
 
 Solution = RiccatiSolution | GridSolution
 
@@ -18,13 +18,13 @@ class LinearOracle(Oracle):
     Where it binds on a larger part, Riccati's answer is an upper bound and `exact` is False.
     """
 
-    def __init__(self, env: LQRdEnv, beta: float) -> None:
+    def __init__(self, env: ControlAffineSystem, beta: float, costs: Costs) -> None:
         super().__init__(env, beta)
         self._parts: list[tuple[Indices, Indices, Solution]] = []
         solved: dict[tuple[bytes, ...], Solution] = {}
         try:
             with np.errstate(over="raise", invalid="raise"):
-                for states, actions, part in LinearProblem.of(env, beta).independent_parts():
+                for states, actions, part in LinearProblem.of(env, beta, costs).independent_parts():
                     if (key := part.fingerprint()) not in solved:
                         solved[key] = _solve(part)
                     self._parts.append((states, actions, solved[key]))

@@ -3,17 +3,24 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse.csgraph import connected_components
 
 from custom_envs.checks import Array
-from custom_envs.control_affine import ControlAffineSystem
-from custom_envs.lqr_d_env import LQRdEnv
+from custom_envs.sde import ControlAffineSystem
 
 Indices = NDArray[np.intp]
+
+
+class Costs(NamedTuple):
+    """The cost rate s'Qs + a'Ra, and the terminal cost s'Qf s."""
+
+    Q: Array
+    R: Array
+    Qf: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,16 +40,16 @@ class LinearProblem:
     gamma: float
 
     @classmethod
-    def of(cls, env: LQRdEnv, beta: float) -> Self:
+    def of(cls, env: ControlAffineSystem, beta: float, costs: Costs) -> Self:
         F, G, W = linear_step(env)
         exploration = env.exp_noise / math.sqrt(env.dt) * G
         return cls(
             F=F,
             G=G,
             W=W + exploration @ exploration.T,
-            Q=env.Q * env.dt,
-            R=env.R * env.dt,
-            Qf=env.Qf,
+            Q=costs.Q * env.dt,
+            R=costs.R * env.dt,
+            Qf=costs.Qf,
             x0_mean=env.x0_mean,
             x0_std=env.x0_std,
             u_max=env.u_max,

@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 
 from custom_envs import checks
 from custom_envs.checks import Array
-from custom_envs.control_affine import ControlAffineSystem
 from custom_envs.oracles.verification import play_and_judge
+from custom_envs.sde import ControlAffineSystem
 
 MAX_TABLE_ENTRIES = 2**26  # 512 MiB for what a solver keeps of all its steps
 

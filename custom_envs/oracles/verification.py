@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from custom_envs.checks import Array
-from custom_envs.control_affine import ControlAffineSystem
 from custom_envs.oracles.episodes import PATHS, StepPolicy, simulate
+from custom_envs.sde import ControlAffineSystem
 
 STANDARD_ERRORS = 4
 RARE_ESCAPES = "rare escapes dominate the optimum"

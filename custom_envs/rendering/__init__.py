@@ -1,5 +1,6 @@
 """Frames and a window for any control-affine env. The libraries are an extra, imported on use."""
 
+from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -8,12 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from custom_envs.checks import Array
-from custom_envs.paths import Paths
+from custom_envs.sde import ControlAffineSystem, Paths
 
 if TYPE_CHECKING:
     from custom_envs.rendering.canvas import Canvas
     from custom_envs.rendering.window import Window
-    from custom_envs.single_env import ControlAffineEnv
 
 Frame = NDArray[np.uint8]
 
@@ -32,11 +32,13 @@ def require(purpose: str, *modules: str, extra: str = "render") -> None:
 class Viewer:
     """Keeps the running episode of each of `paths`, and draws it."""
 
-    def __init__(self, system: "ControlAffineEnv", paths: Paths, mode: str) -> None:
-        if not isinstance(mode, str) or mode not in system.metadata["render_modes"]:
+    def __init__(
+        self, system: ControlAffineSystem, paths: Paths, mode: str, metadata: Mapping[str, Any]
+    ) -> None:
+        if not isinstance(mode, str) or mode not in metadata["render_modes"]:
             raise ValueError(f"render_mode must be None, 'rgb_array' or 'human', got {mode!r}")
         require(f"render_mode={mode!r}", "matplotlib", *["pygame"] * (mode == "human"))
-        self._system, self._paths, self.mode = system, paths, mode
+        self._system, self._paths, self.mode, self._metadata = system, paths, mode, metadata
         rows = (len(paths.state), system.steps + 1)
         if (values := np.prod(rows) * (system.state_dim + system.action_dim)) > MAX_RECORDED_VALUES:
             raise ValueError(
@@ -58,7 +60,7 @@ class Viewer:
         if self.mode == "human":
             from custom_envs.rendering.window import Window
 
-            self._window = self._window or Window(self._system.metadata["render_fps"])
+            self._window = self._window or Window(self._metadata["render_fps"])
             self._window.show(self._frame(0))
 
     def frames(self) -> tuple[Frame, ...]:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from custom_envs.checks import Array
 from custom_envs.rendering.pictures import INK, broken_at_wraps, picture_for
-from custom_envs.single_env import ControlAffineEnv
+from custom_envs.sde import ControlAffineSystem
 
 WIDTH, HEIGHT = 768, 384  # multiples of 16, as video codecs like
 MAX_CURVES = 8
@@ -18,7 +18,7 @@ MAX_CURVES = 8
 class Canvas:
     """A frame depends on the episode alone. The axes are drawn anew only when it outgrows them."""
 
-    def __init__(self, system: ControlAffineEnv) -> None:
+    def __init__(self, system: ControlAffineSystem) -> None:
         self._system = system
         self._figure = Figure((WIDTH / 96, HEIGHT / 96), dpi=96, facecolor="white")
         self._agg: Any = FigureCanvasAgg(self._figure)

@@ -11,7 +11,7 @@ from matplotlib.patches import FancyArrowPatch
 from scipy.integrate import cumulative_trapezoid
 
 from custom_envs.checks import Array
-from custom_envs.single_env import ControlAffineEnv
+from custom_envs.sde import ControlAffineSystem
 
 INK, SCENERY, BODY, CONTROL = "0.15", "0.65", "tab:blue", "tab:red"
 
@@ -19,7 +19,7 @@ INK, SCENERY, BODY, CONTROL = "0.15", "0.65", "tab:blue", "tab:red"
 class Picture(ABC):
     """Scenery that is drawn once for each reach, and a body with its trail and its control."""
 
-    def __init__(self, system: ControlAffineEnv, axes: Axes) -> None:
+    def __init__(self, system: ControlAffineSystem, axes: Axes) -> None:
         self._system, self._axes = system, axes
 
     def set_reach(self, reach: Array) -> None:
@@ -129,7 +129,7 @@ class Pendulum(Picture):
 PICTURES: dict[str, type[Picture]] = {"pendulum": Pendulum}
 
 
-def picture_for(system: ControlAffineEnv) -> type[Picture]:
+def picture_for(system: ControlAffineSystem) -> type[Picture]:
     if system.picture is not None:
         return PICTURES[system.picture]
     by_dimension: dict[int, type[Picture]] = {1: Landscape, 2: PhasePlane}

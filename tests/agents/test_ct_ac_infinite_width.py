@@ -12,10 +12,10 @@ import ct_ac_martingale
 import ct_core
 import ct_theory
 from ct_core import Sizes
-from ct_core.fused import layer_for
-from ct_core.loading import import_agent
-from ct_experiments.theory.curves import coupled_curves, gaps
-from ct_experiments.theory.findings import Rate
+from ct_core.nets.fused.layer import layer_for
+from ct_core.storage import import_agent
+from ct_experiments.theory_checks.curves import coupled_curves, gaps
+from ct_experiments.theory_checks.findings import Rate
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import torch
 
 import ct_core
 from ct_ac_linearized import Actor, Args, Critic, Episode, update
-from ct_core.fused import FusedLayer
+from ct_core.nets.fused import FusedLayer
 
 BACKENDS = ["torch", "fused"]
 

@@ -10,9 +10,9 @@ import ct_core
 import custom_envs
 from ct_ac_martingale import Actor, Args, Critic
 from ct_core import EnvBatch, Sizes
-from ct_core.fused import FusedLayer
-from ct_core.problem import make_problem
-from ct_core.process import thread_limit
+from ct_core.envs import make_problem
+from ct_core.nets.fused import FusedLayer
+from ct_core.support import thread_limit
 
 # ds = (A s + B (clip(a) + b)) dt + Sigma dw, with costs Q s^2 + R clip(a)^2 and Qf s^2.
 PLANT = {"A": -0.5, "B": 1.5, "Q": 1.0, "R": 0.5, "Qf": 0.5, "Sigma": 0.2, "exp_noise": 0.5}
@@ -302,7 +302,8 @@ def foreign_env():
 
 def test_any_env_with_the_info_keys_trains_as_a_native_one(train, read_metrics, foreign_env):
     foreign = train(env_id=foreign_env, eval_episodes=2)[0].folder
-    assert read_metrics(foreign) == read_metrics(train()[0].folder)
+    native = [row | {"episodic_length": 50} for row in read_metrics(train()[0].folder)]
+    assert read_metrics(foreign) == native
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from custom_envs import LQRdEnv
-from custom_envs.control_affine import euler_maruyama_step
+from custom_envs.sde.integrators import transition
 
 
 def final_states(paths, **keywords):
@@ -23,7 +23,7 @@ def exact_final_covariance(env):
     state = np.zeros((len(impulses), env.state_dim))
     action = wiener = np.zeros((len(impulses), env.action_dim))
     for step in range(env.steps):
-        state, _, wiener, _ = euler_maruyama_step(env, state, action, impulses[:, step], wiener)
+        state, _, wiener, _ = transition(env, state, action, impulses[:, step], wiener)
     return state.T @ state
 
 
@@ -60,7 +60,7 @@ def test_merged_noise_follows_coefficients_that_depend_on_the_state():
 
     env = Multiplicative(A=0, exp_noise=3, dt=1, exploration="merged")
     state, zero = np.array([[0.0], [4.0]]), np.zeros((2, 1))
-    after = euler_maruyama_step(env, state, zero, np.ones((2, 2)), zero).state
+    after = transition(env, state, zero, np.ones((2, 2)), zero).state
     assert (after - state)[:, 0] == pytest.approx([3, 5])  # sqrt(3^2 + s^2)
 
 

@@ -1,5 +1,7 @@
 """A user's own functions as an env, and what their faults look like."""
 
+import tracemalloc
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -56,7 +58,7 @@ def test_a_function_may_change_its_argument():
         ("drift", lambda s: 1j * s, "real numbers"),
         ("drift", lambda t, s: s, "TypeError"),
         ("control_matrix", lambda s: np.ones((2, 1)), r"\(N, d, m\)"),
-        ("diffusion", lambda s: 0.1 * s, r"\(N, d, d\)"),
+        ("diffusion", lambda s: 0.1 * s[:, 0], r"\(N, d, d\)"),
         ("reward_rate", lambda s, a: -(a**2), r"\(N,\) = \(3,\), got \(3, 1\)"),
         ("terminal_reward", lambda s: (s**2).sum(), r"got \(\)"),
     ],
@@ -97,3 +99,39 @@ def test_a_registered_system_has_a_native_vector_env(monkeypatch):
     register_system("Mine-v0", **LINEAR)
     assert data_equivalence(play(gym.make("Mine-v0", dt=0.1)), play(make(dt=0.1)), exact=True)
     assert isinstance(gym.make_vec("Mine-v0", 2), ControlAffineVectorEnv)
+
+
+@pytest.mark.parametrize("exploration", ["white", "merged"])
+@pytest.mark.parametrize(
+    "diffusion", [[0.1, 0.3], np.diag([0.1, 0.3]), lambda s: 0 * s + [0.1, 0.3]]
+)
+def test_a_constant_or_diagonal_diffusion_is_the_full_matrix(diffusion, exploration):
+    common = {"drift": np.sin, "reward_rate": lambda s, a: s[:, 0], "exploration": exploration}
+    envs = [
+        gym.make("ControlAffineSDE-v0", **common, control_matrix=[1, 2], diffusion=diffusion),
+        gym.make(
+            "ControlAffineSDE-v0",
+            **common,
+            control_matrix=lambda s: np.tile([[1], [2]], (len(s), 1, 1)),
+            diffusion=lambda s: np.tile(np.diag([0.1, 0.3]), (len(s), 1, 1)),
+            state_dim=2,
+            action_dim=1,
+        ),
+    ]
+    paths = [[env.reset(seed=0)[0], *(env.step([1.0])[0] for _ in range(3))] for env in envs]
+    np.testing.assert_array_equal(*paths)
+
+
+@pytest.mark.parametrize("diffusion", [0.1, lambda s: 0.1 * s])
+def test_such_a_diffusion_is_never_expanded(diffusion):
+    copies, d = 64, 256
+    keywords = {"drift": np.sin, "reward_rate": lambda s, a: s[:, 0], "state_dim": d, "T": 0.02}
+    envs = gym.make_vec(
+        "ControlAffineSDE-v0", copies, **keywords, control_matrix=np.ones(d), diffusion=diffusion
+    )
+    envs.reset(seed=0)
+    tracemalloc.start()
+    envs.step(np.zeros((copies, 1)))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 8 * copies * d * d / 10

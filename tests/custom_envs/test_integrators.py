@@ -17,7 +17,7 @@ from custom_envs import (
     evaluate_policy,
     optimal_control,
 )
-from custom_envs.lockstep import Lockstep
+from custom_envs.sde import Lockstep
 
 FREE = {"Q": 1, "R": 0.1, "u_max": np.inf}
 FAST_ACTUATOR = FREE | {"A": [[-1, 1], [0, -150]], "B": [0, 150]}

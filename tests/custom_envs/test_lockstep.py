@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from custom_envs import BUILT_IN_SYSTEMS, ControlAffineVectorEnv, DivergenceError
-from custom_envs.lockstep import Lockstep
+from custom_envs.sde import Lockstep
 
 
 @pytest.mark.parametrize("exploration", ["white", "merged", "wiener"])

@@ -4,13 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from ct_core import BadInputError
-from ct_core.errors import as_bad_input
-from ct_core.report import say
-from ct_core.text import check_path
+from ct_core import BadInputError, load_runs
+from ct_core.support import as_bad_input, check_path, say
 from ct_experiments import output
+from ct_experiments.output import Folders
 from ct_experiments.plots.groups import arrange
-from ct_experiments.stored_runs import Folders, find_runs
 
 
 @dataclass
@@ -43,7 +41,7 @@ class Plot:
     """the copy of an agent that trained the runs; only the policy needs it"""
 
     def run(self) -> None:
-        output.require_extra("plot.py", "matplotlib", extra="render")
+        output.require_extra("ticks plot", "matplotlib", extra="render")
         from ct_experiments.plots import learning_curves, policies
 
         stem = Path("runs", self.figure) if self.out is None else self.out
@@ -52,7 +50,7 @@ class Plot:
             raise BadInputError(f"--out {stem}: add a name for the files")
         with as_bad_input():
             check_path("--out", stem.with_name(f"{stem.name}.png"))
-        runs = find_runs(self.folders, with_metrics=self.figure == "curves")
+        runs = load_runs(*self.folders, with_curves=self.figure == "curves")
         arranged = arrange(runs, self.group_by, self.panels)
         if self.figure == "curves":
             x_column = self.x.replace("-", "_")

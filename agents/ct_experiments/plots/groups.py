@@ -5,13 +5,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ct_core import BadInputError
-from ct_core.args import flag
-from ct_core.config import ADJUSTABLE
-from ct_core.problem import ENV_FLAGS
-from ct_core.report import say
-from ct_core.text import printable
-from ct_experiments.stored_runs import StoredRun
+from ct_core import BadInputError, Result
+from ct_core.flags import ENV_FLAGS
+from ct_core.storage import ADJUSTABLE
+from ct_core.support import flag, printable, say
 
 # Runs that differ in these alone are seeds of one experiment.
 _INCIDENTAL = {*ADJUSTABLE, "seed", "num_seeds", "runs_dir", "resume", "run_id", "versions"}
@@ -23,11 +20,11 @@ _LEADING = ("agent", "env_id", "data_dim", "width", "env_kwargs", "exp_name")
 @dataclass(frozen=True)
 class Group:
     label: str
-    runs: list[StoredRun]
+    runs: list[Result]
 
     def caption(self) -> str:
         """The label, and how many seeds there are and what became of them."""
-        counts = Counter(run.status for run in self.runs)
+        counts = Counter[str](run.status for run in self.runs)
         parts = [f"{len(self.runs)} seed{'s' * (len(self.runs) > 1)}"]
         for status, word in (("diverged", "diverged"), ("interrupted", "unfinished")):
             parts += [f"{counts[status]} {word}"] * (counts[status] > 0)
@@ -36,7 +33,7 @@ class Group:
 
 
 def arrange(
-    runs: Sequence[StoredRun], group_by: Sequence[str], panels: Sequence[str]
+    runs: Sequence[Result], group_by: Sequence[str], panels: Sequence[str]
 ) -> dict[str, list[Group]]:
     """The groups in each panel, by its title. Runs with other settings are never pooled."""
     by_panel, names = (
@@ -55,25 +52,27 @@ def arrange(
     }
 
 
-def _known(name: str, runs: Sequence[StoredRun], source: str) -> str:
+def _known(name: str, runs: Sequence[Result], source: str) -> str:
     key = name.replace("-", "_")
     if all(_value(run, key) is None and key not in run.config for run in runs):
         raise BadInputError(f"{source} {name}: no run has such a flag or env keyword")
     return key
 
 
-def _value(run: StoredRun, name: str) -> object:
+def _value(run: Result, name: str) -> object:
     """A flag, or else an env keyword. An env flag that was left at None is its keyword's value."""
     value = run.config.get(name)
+    if name == "env_source" and isinstance(value, dict):  # its content counts, and not its place
+        return str(value.get("sha256"))[:8]
     return run.config["env_keywords"].get(ENV_FLAGS.get(name, name)) if value is None else value
 
 
-def _split(runs: Sequence[StoredRun], names: Sequence[str]) -> dict[str, list[StoredRun]]:
-    def order(run: StoredRun) -> list[tuple[float, str]]:
+def _split(runs: Sequence[Result], names: Sequence[str]) -> dict[str, list[Result]]:
+    def order(run: Result) -> list[tuple[float, str]]:
         values = (_value(run, name) for name in names)
         return [(x, "") if isinstance(x, int | float) else (0, _text(x)) for x in values]
 
-    groups: dict[str, list[StoredRun]] = {}
+    groups: dict[str, list[Result]] = {}
     for run in sorted(runs, key=order):
         label = ", ".join(f"{flag(name)[2:]} = {_text(_value(run, name))}" for name in names)
         groups.setdefault(label, []).append(run)
@@ -86,10 +85,10 @@ def _text(value: object) -> str:
     return printable(value) if isinstance(value, str) else json.dumps(value, sort_keys=True)
 
 
-def _distinct(runs: Sequence[StoredRun]) -> list[StoredRun]:
+def _distinct(runs: Sequence[Result]) -> list[Result]:
     """A seed that was trained twice would narrow the band without adding evidence."""
-    kept: dict[int, StoredRun] = {}
+    kept: dict[int, Result] = {}
     for run in sorted(runs, key=lambda run: (run.args.seed, run.status == "interrupted")):
         if (first := kept.setdefault(run.args.seed, run)) is not run:
-            say(f"Left out {run.folder.path}: it repeats {first.folder.path}.")
+            say(f"Left out {run.folder}: it repeats {first.folder}.")
     return list(kept.values())

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ct_core import BadInputError
+from ct_core import BadInputError, Result
 from ct_experiments.intervals import Interval, interquartile_mean
 from ct_experiments.plots import style
 from ct_experiments.plots.groups import Group
@@ -24,29 +24,42 @@ class Curve(NamedTuple):
 
 
 def curve(group: Group, x_column: str, metric: str) -> Curve:
-    """It goes as far as all the seeds that have not diverged, which are the worst from then on."""
-    for run in group.runs:
-        if metric not in run.metrics and len(run.metrics["update"]):
-            raise BadInputError(
-                f"--metric {metric}: {run.folder.metrics} has {', '.join(run.metrics)}"
-            )
-    alive = [len(run.metrics["update"]) for run in group.runs if run.status != "diverged"]
-    longest = max(group.runs, key=lambda run: len(run.metrics["update"])).metrics[x_column]
-    length = min(alive, default=len(longest))
-    if not length:
+    """It goes as far as all the seeds that have not diverged, which are the worst from then on.
+
+    Seeds that logged at other x than the one that got furthest are interpolated to its x.
+    """
+    series = [_series(run, x_column, metric) for run in group.runs]
+    reach = np.array([x[-1] if len(x) else -np.inf for x, _ in series])
+    alive = reach[[run.status != "diverged" for run in group.runs]]
+    grid = series[reach.argmax()][0]
+    first = max((x[0] for x, _ in series if len(x)), default=0)
+    is_shared = all(np.array_equal(x, grid[: len(x)]) for x, _ in series)
+    grid = grid[(grid >= first) & (grid <= alive.min(initial=np.inf))]
+    if not (length := len(grid)):
         return Curve(np.empty(0), Interval(*np.empty((3, 0))), np.empty(0))
     sign = 1 if metric.endswith("return") else -1  # the agents' own metrics are errors
     values = np.full((len(group.runs), length), -np.inf)
-    for row, run in zip(values, group.runs, strict=True):
-        known = run.metrics.get(metric, np.empty(0))[:length]
+    for row, (x, y) in zip(values, series, strict=True):
+        known = y[:length] if is_shared or not len(x) else np.interp(grid[grid <= x[-1]], x, y)
         row[: len(known)] = sign * known
     starts = np.arange(length)
     if length > POINTS:  # the runs lengthen, as learning is quickest at first
         starts = np.unique((length * (np.arange(POINTS) / POINTS) ** 2).astype(int))
     sizes = np.diff(starts, append=length)
-    x, values = (np.add.reduceat(a, starts, axis=-1) / sizes for a in (longest[:length], values))
+    x, values = (np.add.reduceat(a, starts, axis=-1) / sizes for a in (grid, values))
     centre, *ends = (sign * a for a in interquartile_mean(values))
     return Curve(x, Interval(centre, *ends[::sign]), np.isneginf(values).sum(axis=0))
+
+
+def _series(run: Result, x_column: str, metric: str) -> tuple[Array, Array]:
+    """The x and the metric of the updates that logged it."""
+    x, y = run.curves[x_column], run.curves.get(metric, np.empty(0))
+    if len(x) and (metric not in run.curves or np.isnan(y).all()):
+        logged = [name for name, values in run.curves.items() if not np.isnan(values).all()]
+        raise BadInputError(f"--metric {metric}: {run.folder} has {', '.join(logged)}")
+    if np.isnan(x).any():
+        raise BadInputError(f"--x gradient-time: {run.folder} has no --learning-rate")
+    return x[~np.isnan(y)], y[~np.isnan(y)]
 
 
 def draw(
@@ -85,8 +98,8 @@ def _draw_optima(axes: Axes, groups: Sequence[Group], colours: Mapping[str, Any]
     """In black if the groups share it."""
     optima = {}
     for group in groups:
-        summary = next((run.summary for run in group.runs if run.summary), None)
-        if summary is not None and summary["optimal_return"] is not None:
+        summary = min(group.runs, key=lambda run: run.status == "interrupted").summary
+        if summary["optimal_return"] is not None:
             name = "optimum" if summary["oracle_exact"] else "upper bound on the optimum"
             optima[summary["optimal_return"], name] = colours[group.label]
     for (optimum, _), colour in optima.items():
@@ -106,7 +119,7 @@ def _choose_scale(axes: Axes, scale: Scale) -> None:
 
 def _draw_divergence(axes: Axes, group: Group, drawn: Curve, x_column: str, colour: Any) -> None:
     """A cross on the x axis where each seed diverged, and the band where it has no end."""
-    ends = [run.metrics[x_column][-1:].sum() for run in group.runs if run.status == "diverged"]
+    ends = [run.curves[x_column][-1:].sum() for run in group.runs if run.status == "diverged"]
     if not ends:
         return
     edge = axes.get_xaxis_transform()

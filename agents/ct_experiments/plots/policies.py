@@ -11,9 +11,8 @@ from matplotlib.figure import Figure
 
 import custom_envs
 from ct_core import load_critic, load_policy
-from ct_core.errors import as_bad_input
-from ct_core.problem import Problem, make_problem
-from ct_core.report import say
+from ct_core.envs import Problem, make_problem
+from ct_core.support import as_bad_input, say
 from ct_experiments.intervals import interquartile_mean
 from ct_experiments.plots import style
 from ct_experiments.plots.groups import Group
@@ -73,7 +72,7 @@ def draw(
         drawn = set()
         for group in groups:
             colour, key = colours[group.label], _problem_key(group)
-            folders = [run.folder.path for run in group.runs if run.status != "diverged"]
+            folders = [run.folder for run in group.runs if run.status != "diverged"]
             if not folders:
                 pair[0].plot([], [], color=colour, label=group.caption())
                 continue

@@ -8,7 +8,7 @@ import re
 import shutil
 import sys
 import traceback
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,17 +16,12 @@ from typing import Any
 from filelock import FileLock
 
 import custom_envs
-from ct_core import BadInputError, CommonArgs, StorageError
-from ct_core.args import ENV_FLAGS, flag
-from ct_core.config import ADJUSTABLE
-from ct_core.errors import as_bad_input
-from ct_core.loading import import_agent
-from ct_core.memory import check_limits
-from ct_core.problem import Problem, make_problem
-from ct_core.run_folder import RunFolder, plain
-from ct_core.text import printable
+from ct_core import BadInputError, CommonArgs, Result, StorageError, load_run
+from ct_core.envs import Problem, check_limits, env_source, make_problem
+from ct_core.flags import ENV_FLAGS
+from ct_core.storage import ADJUSTABLE, RunFolder, import_agent, plain
+from ct_core.support import as_bad_input, flag, printable
 from ct_experiments.output import writing
-from ct_experiments.stored_runs import StoredRun
 
 # These say where and how a cell runs, and so may change when a sweep is run again.
 CIRCUMSTANCES = {*ADJUSTABLE} - {"episodes", "eval_episodes"}
@@ -42,9 +37,9 @@ class Cell:
     def num_seeds(self) -> int:
         return int(self.flags.get("num_seeds", 1))
 
-    def runs(self) -> list[StoredRun]:
+    def runs(self) -> list[Result]:
         """The seeds that have begun, in order."""
-        runs = [StoredRun.read(file.parent) for file in self.folder.glob("*/config.json")]
+        runs = [load_run(file.parent) for file in self.folder.glob("*/config.json")]
         return sorted(runs, key=lambda run: run.args.seed)
 
     def state(self) -> str:
@@ -88,12 +83,20 @@ class Cell:
     def _train(self) -> None:
         agent = load_agent(self.agent_file)
         args, runs = agent.Args(**self.flags, runs_dir=self.folder), self.runs()
+        circumstances = {name: getattr(args, name) for name in CIRCUMSTANCES}
+        resumed = agent.Args(resume=[run.folder for run in runs], **circumstances)
         if len(runs) == self.num_seeds:
-            circumstances = {name: getattr(args, name) for name in CIRCUMSTANCES}
-            agent.train(agent.Args(resume=[run.folder.path for run in runs], **circumstances))
+            agent.train(resumed)
+            return
+        folders = [RunFolder(path) for path in self.folder.glob("*__*__*") if path.is_dir()]
+        seeds = [run.args.seed - args.seed for run in runs]
+        if seeds == list(range(len(folders))) and any(run.args.num_seeds == 1 for run in runs):
+            agent.train(resumed)  # its loop takes one seed at a time, and has not begun the others
+            agent.train(
+                replace(args, seed=args.seed + len(runs), num_seeds=self.num_seeds - len(runs))
+            )
             return
         # A kill while the folders were being made leaves some of them, with nothing learned yet.
-        folders = [RunFolder(path) for path in self.folder.glob("*__*__*") if path.is_dir()]
         if any(folder.metrics.exists() and folder.metrics.stat().st_size for folder in folders):
             raise BadInputError(
                 f"{self.folder} has a config.json for {len(runs)} of its {self.num_seeds} seeds: "
@@ -132,6 +135,9 @@ def make_cells(
         if (env_file := flags.get("env_file")) is not None:  # another plant is another cell
             with as_bad_input(f"--env-file {env_file}"):
                 identity["env_file"] = [env_file, read_once(env_file)]
+        with as_bad_input(f"--env-id {(env_id := flags.get('env_id', defaults.env_id))}"):
+            if (source := env_source(replace(defaults, env_id=env_id))) is not None:
+                identity["env_source"] = source["sha256"]
         text = json.dumps([file.stem, identity], default=plain, sort_keys=True)
         digest = hashlib.sha256(text.encode()).hexdigest()[:10]
         words = "_".join(f"{name}-{flags[name]}" for name in axes) or "cell"

@@ -8,10 +8,8 @@ from typing import Self
 import tyro
 from filelock import FileLock, Timeout
 
-from ct_core import BadInputError, parse_flags, process, report
-from ct_core.args import flag
-from ct_core.errors import as_bad_input
-from ct_core.text import printable
+from ct_core import BadInputError, parse_flags
+from ct_core.support import as_bad_input, flag, printable, progress_bar, say, stop_requests
 from ct_experiments import output
 from ct_experiments.sweep import grid, results
 from ct_experiments.sweep.cell import Cell, foreseen_refusals, load_agent, make_cells
@@ -97,10 +95,10 @@ class Sweep:
         output.print_table("interquartile means over the seeds", table, digits=5)
         output.save(self.out, {"cells": table, "seeds": results.by_seed(cells, axes)}, {})
         for note in results.notes(cells, axes):
-            report.say(note)
+            say(note)
         for folder, reason in failures.items():
-            report.say(f"Failed: {folder}: {reason}")
-        report.say(f"Saved in {self.out}")
+            say(f"Failed: {folder}: {reason}")
+        say(f"Saved in {self.out}")
         return not failures and all(run.status == "finished" for c in cells for run in c.runs())
 
     def _show_plan(self, cells: list[Cell], axes: list[str]) -> None:
@@ -111,7 +109,7 @@ class Sweep:
             rows.append((*results.labels(cell, axes), cell.num_seeds, status, cell.folder))
         output.print_table("dry run", rows)
         for reason in dict.fromkeys(refusals.values()):
-            report.say(f"Impossible: {reason}")
+            say(f"Impossible: {reason}")
 
     @property
     def _cluster(self) -> Slurm:
@@ -123,8 +121,8 @@ class Sweep:
         due, failures = [cell for cell in cells if cell.state() != "done"], {}
         for cell in due:
             cell.prepare()
-        report.say(f"{len(cells)} cells, of which {len(cells) - len(due)} are done.")
-        with process.stop_requests() as stop, report.progress_bar(auto_refresh=True) as progress:
+        say(f"{len(cells)} cells, of which {len(cells) - len(due)} are done.")
+        with stop_requests() as stop, progress_bar(auto_refresh=True) as progress:
             bar = progress.add_task(
                 "cells", total=len(cells), completed=len(cells) - len(due), note=""
             )
@@ -141,6 +139,6 @@ class Sweep:
                 progress.console.out(line, highlight=False)
                 progress.advance(bar)
         if stop.is_set():
-            report.say("Interrupted. The same command continues the sweep.")
+            say("Interrupted. The same command continues the sweep.")
             raise KeyboardInterrupt
         return failures

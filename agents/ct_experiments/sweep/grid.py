@@ -8,8 +8,7 @@ from dataclasses import fields
 from typing import Any, get_args, get_origin, get_type_hints
 
 from ct_core import BadInputError, CommonArgs, parse_flags
-from ct_core.args import flag
-from ct_core.errors import as_bad_input
+from ct_core.support import as_bad_input, flag
 
 MAX_CELLS = 10_000
 Words = Mapping[str, list[str]]  # by field name: the values as typed

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ct_core import Summary
-from ct_core.args import flag
+from ct_core.support import flag
 from ct_experiments.intervals import interquartile_mean
 from ct_experiments.sweep.cell import Cell
 
@@ -42,11 +42,8 @@ def by_seed(cells: Sequence[Cell], axes: Sequence[str]) -> Table:
     rows: Table = [(*_names(axes), *keys, "folder", "notes")]
     for cell in (cell for cell in cells if cell.state() != "damaged"):
         for run in cell.runs():
-            summary: Mapping[str, Any] = run.summary or {
-                "seed": run.args.seed,
-                "status": run.status,
-            }
-            where, remarks = str(run.folder.path), " ".join(summary.get("notes", ()))
+            summary: Mapping[str, Any] = run.summary
+            where, remarks = str(run.folder), " ".join(summary["notes"])
             rows.append((*labels(cell, axes), *map(summary.get, keys), where, remarks))
     return rows
 
@@ -73,7 +70,7 @@ def _names(axes: Sequence[str]) -> list[str]:
 
 
 def _summaries(cell: Cell) -> list[Summary]:
-    return [] if cell.state() == "damaged" else [run.summary for run in cell.runs() if run.summary]
+    return [] if cell.state() == "damaged" else [run.summary for run in cell.runs()]
 
 
 def _over_seeds(

@@ -19,7 +19,7 @@ from pathlib import Path
 from unittest import mock
 
 from ct_core import BadInputError
-from ct_core.report import say
+from ct_core.support import say
 from ct_experiments.output import require_extra
 from ct_experiments.sweep.cell import Cell
 from custom_envs import checks

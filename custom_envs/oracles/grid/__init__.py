@@ -13,14 +13,13 @@ from dataclasses import replace
 import numpy as np
 
 from custom_envs.checks import Array
-from custom_envs.coefficients import CoefficientError, guarded
-from custom_envs.control_affine import ControlAffineSystem
 from custom_envs.oracles.episodes import PATHS, Episodes, simulate
 from custom_envs.oracles.grid.bellman import Bellman
 from custom_envs.oracles.grid.landscape import Goal, goals
 from custom_envs.oracles.grid.region import REFINEMENT, Region
 from custom_envs.oracles.oracle import MAX_TABLE_ENTRIES, NoOracleError, Oracle
 from custom_envs.oracles.quadrature import normal_quadrature
+from custom_envs.sde import CoefficientError, ControlAffineSystem, guarded
 
 MAX_STATES, MAX_ACTIONS, MAX_STEPS = 2, 4, 10_000
 MAX_MOVES = 12  # of the region

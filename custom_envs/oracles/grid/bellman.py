@@ -14,12 +14,12 @@ import numpy as np
 from scipy.special import roots_hermitenorm
 
 from custom_envs.checks import Array
-from custom_envs.control_affine import ControlAffineSystem
 from custom_envs.oracles.grid.action_search import Scan, maximise
 from custom_envs.oracles.grid.landscape import Goal, idle_rate, softening
 from custom_envs.oracles.grid.spline import Grid
 from custom_envs.oracles.grid.step_law import Rows, StepLaw
 from custom_envs.oracles.quadrature import normal_quadrature
+from custom_envs.sde import ControlAffineSystem
 
 CHUNK = 2**15  # states times quadrature nodes in one search, which bounds its memory
 

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from custom_envs.checks import Array
-from custom_envs.control_affine import ControlAffineSystem
 from custom_envs.oracles.grid.action_search import Scan
 from custom_envs.oracles.grid.landscape import Goal, idle_rate
 from custom_envs.oracles.grid.spline import Axis, Grid, PeriodicAxis
 from custom_envs.oracles.grid.step_law import StepLaw
 from custom_envs.oracles.oracle import NoOracleError
+from custom_envs.sde import ControlAffineSystem
 
 REFINEMENT = 1.5  # how much each level shrinks the cells
 CELL, CELLS_AROUND = 0.2, 32  # at level 0: in units of `scale`, and around a circle
@@ -160,6 +160,6 @@ class Region:
         mesh = np.meshgrid(*np.linspace(box[0], box[1], 17).T)
         state = system.wrap(np.column_stack([coordinate.ravel() for coordinate in mesh]))
         rewards = np.array([system.T * idle_rate(system, state), system.terminal_reward(state)])
-        others = system.drift(state), system.control_matrix(state), system.diffusion(state)
+        others = system.drift(state), system.control_matrix(state), system.diffusion_matrix(state)
         defined = all(np.isfinite(values).all() for values in (rewards, *others))
         return rewards if defined else np.full_like(rewards, np.nan)

@@ -6,9 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from custom_envs.checks import Array
-from custom_envs.control_affine import ControlAffineSystem
-from custom_envs.integrators import merged_diffusion
 from custom_envs.oracles.linear_problem import linear_step
+from custom_envs.sde import ControlAffineSystem, merged_diffusion
 
 Rows = NDArray[np.intp]
 
@@ -49,7 +48,7 @@ class StepLaw:
         system, state = self._system, self._state
         if not system.takes_one_euler_step:
             return self._noise
-        gain, diffusion = system.control_matrix(state), system.diffusion(state)
+        gain, diffusion = system.control_matrix(state), system.diffusion_matrix(state)
         return merged_diffusion(gain, diffusion, system.exp_noise) * math.sqrt(system.dt)
 
     def landings(self, rows: Rows, actions: Array, normals: Array) -> Array:
@@ -96,7 +95,7 @@ def _carry_moments(
         above, below, (centre,) = np.split(points, [m + d, 2 * (m + d)])
         mean = centre + (above + below - 2 * centre)[random].sum(axis=0) / (2 * _REACH**2)
         columns = (above - below) / (2 * _REACH)
-        fresh = math.sqrt(length) * system.diffusion(flat[-count:]).transpose(2, 0, 1)
+        fresh = math.sqrt(length) * system.diffusion_matrix(flat[-count:]).transpose(2, 0, 1)
         columns[m:] = _root_of_sum(np.concat([columns[m:], fresh])).transpose(2, 0, 1)
     return mean, _root_of_sum(columns[random]), columns[:m].transpose(1, 2, 0) / probe
 

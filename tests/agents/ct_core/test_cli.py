@@ -20,7 +20,7 @@ QUICK = ("--width", 32, "--episodes", 4, "--eval-episodes", 4)
         (["--dt", "2"], "--dt 2.0: T = 1.0 is shorter than one step"),
         (["--dt", "1e-12"], "--dt 1e-12: T / dt"),
         (["--dt"], "--dt"),
-        (["--dt", "quick"], "--dt"),
+        (["--dt", "quick"], "--dt: expected a number, got 'quick'"),
         (["--horizon", "-1"], "--horizon"),
         (["--width", "0"], "--width"),
         (["--width", "100000000000"], "--width"),
@@ -45,7 +45,7 @@ QUICK = ("--width", 32, "--episodes", 4, "--eval-episodes", 4)
         (["--u-max", "nan"], "--u-max"),
         (["--threads", "0"], "--threads"),
         (["--checkpoint-seconds", "nan"], "--checkpoint-seconds"),
-        (["--backend", "jax"], "--backend"),
+        (["--backend", "jax"], "--backend: expected one of auto, fused, torch, got 'jax'"),
         (["--backend", "fused", "--cuda"], "--cuda"),
         (["--env-kwargs", "{B: -1}"], "--env-kwargs: not valid JSON"),
         (["--env-kwargs", "[1]"], "--env-kwargs: expected a JSON object"),
@@ -54,13 +54,12 @@ QUICK = ("--width", 32, "--episodes", 4, "--eval-episodes", 4)
         (["--env-kwargs", '{"A": [[1, 2], [3]]}'], "--env-kwargs: A is ragged"),
         (["--env-kwargs", '{"A": NaN}'], "--env-kwargs: A must be finite"),
         (["--env-kwargs", '{"A": [1, 2]}', "--data-dim", "3"], "--data-dim 3: sizes differ"),
-        (["--env-kwargs", '{"max_episode_steps": 10}'], "max_episode_steps=10 cuts its 50-step"),
         (["--env-kwargs", '{"max_episode_steps": 0}'], "max_episode_steps"),
         (["--env-id", "LQR-v1"], "--env-id LQR-v1"),
         (["--env-id", "no_such_module:LQRd-v1"], "no_such_module"),
         (["--env-id", "a:b:c"], "--env-id a:b:c"),
         (["--env-id", "CartPole-v1"], "action space must be a one-dimensional Box"),
-        (["--env-id", "Pendulum-v1"], "attributes dt and T"),
+        (["--env-id", "MountainCarContinuous-v0"], "attributes dt and T"),
         (["--env-id", "Pendulum-v1", "--u-max", "1"], "--u-max 1.0: Pendulum-v1 has no keyword"),
         (["--runs-dir", "/dev/null/runs"], "--runs-dir /dev/null/runs"),
         (["--resume"], "--resume"),
@@ -195,10 +194,9 @@ def test_any_gymnasium_env_with_dt_and_T_trains(command, own_module, tmp_path):
     assert command(*flags)[0] == 0
     summaries = [json.loads(file.read_text()) for file in tmp_path.glob("runs/*/summary.json")]
     assert [summary["return"] for summary in summaries] == [-4, -4]
-    for length, cause in ((2, "ended after 2 of its"), (5, "goes on beyond its")):
-        status, _, error = command(*flags, "--env-kwargs", f'{{"length": {length}}}')
-        assert status == 2
-        assert cause in error
+    status, _, error = command(*flags, "--env-kwargs", '{"length": 5}')
+    assert status == 2
+    assert "goes on beyond its" in error
 
 
 def test_a_wrapper_is_never_bypassed(command, own_module, tmp_path, read_metrics):

@@ -6,8 +6,9 @@ import torch
 import ct_ac_infinite_width
 import ct_ac_linearized
 from ct_core import EnvBatch
-from ct_core.fused import layer_for
-from ct_core.problem import make_problem
+from ct_core.envs import make_problem
+from ct_core.nets.fused.layer import layer_for
+from custom_envs.sde import Lockstep
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
@@ -54,8 +55,9 @@ def test_the_compiled_episode_is_that_of_the_loop(agent, keywords, monkeypatch):
     actor.displacement.data.normal_(generator=torch.Generator().manual_seed(0))
     by_the_loop = envs.play(actor), envs.rewards(), envs.info("reward_action_gradient")
     actor.fused = layer_for(actor)
-    monkeypatch.delattr(EnvBatch, "advance")
-    compiled = envs.play(actor), envs.rewards(), envs.info("reward_action_gradient")
+    monkeypatch.delattr(Lockstep, "advance")
+    envs.update = 0
+    compiled = agent.interact(envs, actor), envs.rewards(), envs.info("reward_action_gradient")
     torch.testing.assert_close(compiled, by_the_loop, rtol=1e-4, atol=1e-5)
 
 
@@ -75,4 +77,46 @@ def test_an_edit_to_the_actors_inputs_or_output_takes_effect(edited_agent, small
         EnvBatch(problem, [1], 1, torch.device("cpu")),
     )
     expected, actor.fused = envs.play(actor), layer_for(actor)
-    torch.testing.assert_close(envs.play(actor), expected)
+    envs.update = 0
+    torch.testing.assert_close(agent.interact(envs, actor), expected)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("envs.advance(actor.output(", "envs.advance(-actor.output("),
+        ("in envs.times:\n", "in envs.times:\n        state = state.round()\n"),
+        ("torch.stack(states, 2)", "torch.stack(states[::-1], 2)"),
+    ],
+)
+def test_an_edit_to_the_interaction_loop_takes_effect(
+    edited_agent, small_args, read_metrics, old, new
+):
+    agent = edited_agent(old, new)
+    runs = [(agent, "fused"), (agent, "torch"), (ct_ac_linearized, "fused")]
+    fused, by_torch, unedited = (
+        read_metrics(module.train(small_args(backend=backend, dt=0.1))[0].folder)[-1]
+        for module, backend in runs
+    )
+    assert fused == pytest.approx(by_torch, rel=1e-4)
+    assert fused != pytest.approx(unedited, rel=1e-4)
+
+
+def test_a_comment_in_the_loop_leaves_it_compiled(edited_agent, small_args, monkeypatch):
+    agent = edited_agent("    states = []\n", "    # A note.\n\n    states = []\n")
+    monkeypatch.delattr(Lockstep, "advance")
+    assert agent.train(small_args())[0].status == "finished"
+
+
+def test_each_rollout_of_an_update_has_its_own_noise_unless_it_asks_for_the_same(small_args):
+    envs = EnvBatch(make_problem(small_args(dt=0.25)), [1, 2], 2, torch.device("cpu"))
+
+    def last_states(**options):
+        envs.reset(**options)
+        return [envs.advance(torch.zeros(2, 2, 1)) for _ in envs.times][-1]
+
+    first, second, repeated = last_states(), last_states(), last_states(same_noise=True)
+    assert len(torch.stack([first, second]).unique()) == 8
+    assert torch.equal(repeated, second)
+    envs.update = 0
+    assert torch.equal(last_states(), first)

@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 import ct_ac_linearized
 import ct_ac_martingale
 from ct_ac_linearized import Actor, Args
-from ct_core import Sizes, kernels, lanes, threads
-from ct_core.fused import FusedLayer, difference_from_kernels
-from ct_core.process import thread_limit
+from ct_core import Sizes
+from ct_core.nets.fused import FusedLayer, lanes, threads
+from ct_core.nets.fused import tanh_layer as kernels
+from ct_core.nets.fused.layer_check import difference_from_kernels
+from ct_core.support import thread_limit
 
 
 def test_the_rational_tanh_is_within_its_stated_error():

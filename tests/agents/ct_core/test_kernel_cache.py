@@ -8,8 +8,8 @@ import sys
 import pytest
 
 PROGRAM = """
-from ct_core import lanes
-from ct_core.kernel_cache import cached_kernel
+from ct_core.nets.fused import lanes
+from ct_core.nets.fused.kernel_cache import cached_kernel
 
 @cached_kernel
 def width(x):
@@ -21,10 +21,11 @@ print(width(0), sum(width.stats.cache_misses.values()))
 
 @pytest.fixture
 def start(root, tmp_path):
-    (tmp_path / "ct_core").mkdir()
-    (tmp_path / "ct_core/__init__.py").touch()
+    (fused := tmp_path / "ct_core/nets/fused").mkdir(parents=True)
+    for package in (fused, *fused.parents[:2]):
+        (package / "__init__.py").touch()
     for name in ("lanes.py", "kernel_cache.py"):
-        shutil.copy(root / "agents/ct_core" / name, tmp_path / "ct_core")
+        shutil.copy(root / "agents/ct_core/nets/fused" / name, fused)
     (tmp_path / "program.py").write_text(PROGRAM)
 
     def start(**variables):
@@ -43,7 +44,7 @@ def width_and_compilations(process):
 def test_of_many_processes_one_compiles_and_an_edit_to_the_lanes_recompiles(start, tmp_path):
     results = [width_and_compilations(process) for process in [start() for _ in range(4)]]
     assert sorted(count for _, count in results) == [0, 0, 0, 1]
-    with (tmp_path / "ct_core/lanes.py").open("a") as stream:
+    with (tmp_path / "ct_core/nets/fused/lanes.py").open("a") as stream:
         stream.write("LANES = 7\n")
     assert width_and_compilations(start()) == (7, 1)
 

@@ -11,7 +11,7 @@ import torch
 
 import ct_ac_linearized
 import ct_core
-from ct_core.loading import import_agent
+from ct_core.storage import import_agent
 from custom_envs import LQRdEnv, optimal_control
 
 MADE = "        self.linearized = args"

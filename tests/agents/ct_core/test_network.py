@@ -1,7 +1,8 @@
 import torch
 
 from ct_ac_linearized import Actor, Args
-from ct_core import Sizes, network
+from ct_core import Sizes
+from ct_core.nets import network
 
 
 def test_chunks_of_points_change_no_result(monkeypatch):

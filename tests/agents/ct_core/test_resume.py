@@ -19,7 +19,7 @@ import torch
 import ct_ac_linearized
 import ct_core
 from ct_ac_linearized import Actor, Critic
-from ct_core import run_folder
+from ct_core.storage import run_folder
 
 
 @pytest.fixture
@@ -174,7 +174,7 @@ def rewrite(name, old, new):
     [
         (None, ["--width", 8], "--width 8 cannot change a resumed run, which has 64"),
         (None, ["--episodes", 2], "--episodes 2"),
-        (rewrite("config.json", b'version": 1', b'version": 2'), [], "format_version 2"),
+        (rewrite("config.json", b'version": 2', b'version": 3'), [], "format_version 3"),
         (rewrite("config.json", b"{", b"["), [], "config.json"),
         (rewrite("config.json", b'"width": 64', b'"width": "64"'), [], "config.json: --width"),
         (rewrite("config.json", b'"width": 64', b'"width": 32'), [], "differs from the stored"),

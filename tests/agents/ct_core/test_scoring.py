@@ -10,16 +10,10 @@ from hypothesis import strategies as st
 
 import ct_ac_martingale
 import ct_core
-from ct_core import scoring, terminal
-from ct_core.problem import make_problem
-from ct_core.scoring import Scorer
-from custom_envs import (
-    DivergenceError,
-    LQRdEnv,
-    evaluate_policy,
-    optimal_control,
-    register_system,
-)
+from ct_core.envs import make_problem
+from ct_core.record import Scorer, scoring
+from ct_core.support import terminal
+from custom_envs import DivergenceError, LQRdEnv, evaluate_policy, optimal_control, register_system
 
 DOUBLE_INTEGRATOR = {"A": [[0, 1], [0, 0]], "B": [0, 1], "u_max": np.inf}
 # Two lightly damped floors, and an actuator too weak to matter.

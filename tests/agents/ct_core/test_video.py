@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from moviepy import ImageSequenceClip, VideoFileClip
 
-from ct_core import load_policy, video
-from ct_core.seeding import evaluation_seed
+from ct_core import load_policy
+from ct_core.record import video
+from ct_core.support import evaluation_seed
 
 
 def frames(file):

@@ -5,9 +5,10 @@ import pytest
 import torch
 
 from ct_ac_linearized import Args
-from ct_core.seeding import episode_seed
-from ct_experiments import benchmark, floor, linearized_suites, measurement
-from ct_experiments.baseline import Baseline
+from ct_core.support import episode_seed
+from ct_experiments.benchmark import command as benchmark
+from ct_experiments.benchmark import env_suites, floor, linearized_suites, measurement
+from ct_experiments.benchmark.baseline import Baseline
 
 
 @pytest.mark.parametrize("d", [1, 2])
@@ -32,7 +33,7 @@ def test_the_baseline_does_the_agents_work(train, read_metrics, read_weights, tm
 def test_the_jax_peer_does_the_agents_work(train, small_args, read_metrics, read_weights, d):
     import jax
 
-    from ct_experiments.jax_peer import JaxPeer
+    from ct_experiments.benchmark.jax_peer import JaxPeer
 
     folder, peer = train(data_dim=d, episodes=6)[0].folder, JaxPeer(small_args(data_dim=d))
     frozen, displacements = jax.tree.map(lambda x: x[0], (peer.frozen, peer.displacements))
@@ -50,7 +51,7 @@ def test_the_jax_peer_does_the_agents_work(train, small_args, read_metrics, read
 def test_the_jax_peers_timed_loop_learns_the_agents_curve(
     train, small_args, read_metrics, tmp_path
 ):
-    from ct_experiments.jax_peer import JaxPeer
+    from ct_experiments.benchmark.jax_peer import JaxPeer
 
     flags = {"num_seeds": 2, "episodes": 60, "dt": 0.05}
     JaxPeer(small_args(**flags)).time_training(tmp_path)
@@ -76,7 +77,7 @@ def table_rows(text):
 
 @pytest.mark.slow
 def test_the_env_suites_print_what_they_measured(monkeypatch, capsys):
-    monkeypatch.setattr(benchmark, "BUILT_IN_SYSTEMS", ["DoubleWell-v0"])
+    monkeypatch.setattr(env_suites, "BUILT_IN_SYSTEMS", ["DoubleWell-v0"])
     benchmark.Benchmark(("envs", "oracles"), num_envs=4, repeats=2).run()
     speeds, oracle = (row for row in table_rows(capsys.readouterr().out) if "Well" in row[0])
     native, sync, ratio = (float(cell.replace(",", "")) for cell in speeds[1:])

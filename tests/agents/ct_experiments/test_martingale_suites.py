@@ -6,13 +6,15 @@ from dataclasses import replace
 import gymnasium as gym
 import numpy as np
 import pytest
+from stable_baselines3 import SAC
 
 import custom_envs
 from ct_ac_martingale import Args
 from ct_core import BadInputError
-from ct_experiments import benchmark, martingale_suites, measurement, peers, race
-from ct_experiments.race import Finish
-from ct_experiments.targets import TARGETS, Target, Verdict
+from ct_experiments.benchmark import command as benchmark
+from ct_experiments.benchmark import martingale_suites, measurement, peers, race
+from ct_experiments.benchmark.race import Finish
+from ct_experiments.benchmark.targets import TARGETS, Target, Verdict
 
 
 @pytest.mark.parametrize(
@@ -44,14 +46,14 @@ def test_the_race_times_training_alone_and_ends_at_the_goal_or_the_cap(
     monkeypatch.setattr(race, "time", clock)
     optimal = custom_envs.optimal_control(gym.make("LQRd-v1")).policy
 
-    def learner(args):
+    def learner(args, report):
         def policy(s, t):
             clock.now += 1000
             return optimal(s, t) * (piece >= 3)
 
         clock.now += 1000
         for piece in itertools.count():
-            yield 10 * piece, policy
+            report(10 * piece, lambda: policy)
             clock.now += 1
 
     finish = race.race(learner, Args(), cap)
@@ -69,11 +71,18 @@ def test_a_seed_that_gave_up_never_ranks_as_quick():
     assert race.median([gave_up, quick]) == gave_up
 
 
-def test_a_peers_policy_acts_as_its_model_does_in_training():
-    progress = peers.sac(Args(u_max=7))
-    next(progress)
-    episodes, policy = next(progress)
-    model = progress.gi_frame.f_locals["model"]
+def test_a_peers_policy_acts_as_its_model_does_in_training(monkeypatch):
+    models, reports = [], []
+
+    def report(episodes, get_policy):
+        reports.append((episodes, get_policy()))
+        if episodes:
+            raise InterruptedError
+
+    monkeypatch.setattr(peers, "SAC", lambda *a, **k: models.append(SAC(*a, **k)) or models[0])
+    with pytest.raises(InterruptedError):
+        peers.sac(Args(u_max=7), report)
+    (model,), (episodes, policy) = models, reports[-1]
     assert (episodes, model.gamma) == (1, math.exp(-0.1 * 0.02))
 
     observation, *_ = model.env.step(np.zeros((1, 1), np.float32))

@@ -1,8 +1,8 @@
 import csv
 
 from ct_experiments import reproduce
-from ct_experiments.theory import curves, one_step
-from ct_experiments.theory.findings import Plan
+from ct_experiments.theory_checks import curves, one_step
+from ct_experiments.theory_checks.findings import Plan
 
 
 def test_it_draws_every_figure_with_its_table(tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from ct_experiments.theory.orders import largest_residual
+from ct_experiments.theory_checks.orders import largest_residual
 from ct_theory import value_residual
 from custom_envs import optimal_control
 

@@ -5,8 +5,8 @@ import pytest
 import sympy
 from sympy.abc import sigma, t, theta, x
 
-from ct_experiments.theory.findings import Rate
-from ct_experiments.theory.orders import ORDERS, STEP_COUNTS, strong_errors
+from ct_experiments.theory_checks.findings import Rate
+from ct_experiments.theory_checks.orders import ORDERS, STEP_COUNTS, strong_errors
 from ct_theory import ito_taylor
 from ct_theory.ito_taylor import I, ScalarSDE, indices_up_to, iterated_integral
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ct_theory
-from ct_experiments.theory.kernel_accuracy import KERNELS, errors_on_random_pairs, rule_error
+from ct_experiments.theory_checks.kernel_accuracy import KERNELS, errors_on_random_pairs, rule_error
 from ct_theory import LinearizedNetwork, gaussian_rule, nngp_kernel, tangent_kernel
 
 # x, y, weight variance, coordinate; then N, dN, K and dK by adaptive quadrature, good to 1e-10.

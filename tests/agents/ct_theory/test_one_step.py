@@ -9,15 +9,15 @@ import torch
 
 import ct_theory
 from ct_ac_linearized import Args
-from ct_experiments.theory.findings import Rate, relative_error
-from ct_experiments.theory.one_step import (
+from ct_experiments.theory_checks.findings import Rate, relative_error
+from ct_experiments.theory_checks.one_step import (
     ENV_IDS,
     FRESH_NOISE_MISPRINTS,
     absolute_errors,
     fresh_noise_errors,
     same_noise_errors,
 )
-from ct_experiments.theory.real_step import RealStep
+from ct_experiments.theory_checks.real_step import RealStep
 from ct_theory import MISPRINTS, LinearizedNetwork, OneStepLaw, PrintedOneStepLaw
 from ct_theory.printed import printed_slope_variances, slope_variances
 
@@ -136,7 +136,7 @@ def test_the_printed_law_is_the_theorems_formula():
 
 
 def test_the_slopes_variances_at_initialisation():
-    from ct_experiments.theory.gaussian import sampled_slope_variances
+    from ct_experiments.theory_checks.gaussian import sampled_slope_variances
 
     x, measured = np.array([[1.0, 0.5]]), sampled_slope_variances(20_000)
     assert slope_variances(x)[:, 0] == pytest.approx(measured, rel=0.04)

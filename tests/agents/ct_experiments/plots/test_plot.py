@@ -6,10 +6,10 @@ import pytest
 from matplotlib.image import imread
 
 import ct_core
+from ct_core import load_runs
 from ct_experiments.plots import exploration, learning_curves
 from ct_experiments.plots.command import Plot
 from ct_experiments.plots.groups import Group, arrange
-from ct_experiments.stored_runs import find_runs
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def plot(tmp_path):
 
 
 def captions(folder, group_by=(), panels=()):
-    arranged = arrange(find_runs([folder]), group_by, panels)
+    arranged = arrange(load_runs(*[folder]), group_by, panels)
     return {title: [group.caption() for group in groups] for title, groups in arranged.items()}
 
 
@@ -78,7 +78,7 @@ def test_diverged_and_unfinished_seeds_are_counted_on_the_figure(train, tmp_path
     )
     (unfinished / "summary.json").unlink()
 
-    figure, (_, *rows) = learning_curves.draw(arrange(find_runs([tmp_path]), [], []))
+    figure, (_, *rows) = learning_curves.draw(arrange(load_runs(*[tmp_path]), [], []))
     legend = [text.get_text() for text in figure.axes[0].get_legend().get_texts()]
     assert legend == ["4 seeds, 1 diverged, 1 unfinished", "optimum"]
     assert [row[-1] for row in rows] == [0, 0, 1, 1]
@@ -91,7 +91,7 @@ def test_diverged_and_unfinished_seeds_are_counted_on_the_figure(train, tmp_path
 def test_a_long_curve_is_averaged_and_keeps_its_start(train, tmp_path, monkeypatch, read_metrics):
     monkeypatch.setattr(learning_curves, "POINTS", 4)
     errors = [row["td_error"] for row in read_metrics(train(episodes=16)[0].folder)]
-    ((group,),) = arrange(find_runs([tmp_path]), [], []).values()
+    ((group,),) = arrange(load_runs(*[tmp_path]), [], []).values()
     curve = learning_curves.curve(group, "episode", "td_error")
     assert curve.x.tolist() == [1, 3, 7, 13]
     assert curve.interval.centre == pytest.approx(list(map(np.mean, np.split(errors, [1, 4, 9]))))
@@ -143,7 +143,7 @@ def test_an_out_that_names_no_file_is_refused(train, tmp_path, out):
 
 
 def test_a_long_legend_covers_no_curve_and_stays_in_the_figure(train, tmp_path):
-    (run,) = find_runs([train()[0].folder])
+    (run,) = load_runs(*[train()[0].folder])
     groups = [Group(f"exp-name = {'a long name ' * 8}, width = {n}", [run]) for n in range(12)]
     figure, _ = learning_curves.draw({"": groups})
     figure.draw_without_rendering()

@@ -7,7 +7,7 @@ from multiprocessing.process import BaseProcess
 
 import pytest
 
-from ct_core.process import stop_requests
+from ct_core.support import stop_requests
 from ct_experiments.sweep.pool import run_on_pool
 
 

@@ -146,18 +146,18 @@ def test_half_made_folders_are_made_again_but_no_learning_is_deleted(in_process,
     sweep(*SMALL).run()
     table = read(tmp_path / "runs/sweep/cells.csv")
     first, second = (run.folder for run in in_process[0].runs())
-    second.config.unlink()
+    (second / "config.json").unlink()
     assert not sweep(*SMALL).run()
     assert "has a config.json for 1 of its 2 seeds" in capsys.readouterr().out
-    assert second.checkpoint.exists()
+    assert (second / "checkpoint.pt").exists()
 
     for folder in (first, second):  # as after a kill while they were being made
-        for file in (folder.metrics, folder.checkpoint, folder.summary):
-            file.unlink()
+        for name in ("metrics.csv", "checkpoint.pt", "summary.json"):
+            (folder / name).unlink()
     assert sweep(*SMALL).run()
     assert read(tmp_path / "runs/sweep/cells.csv") == table
 
-    damaged = in_process[0].runs()[0].folder.summary
+    damaged = in_process[0].runs()[0].folder / "summary.json"
     damaged.write_text('{"format_ver')
     assert not sweep(*SMALL).run()
     assert f"cannot read {damaged}" in capsys.readouterr().out

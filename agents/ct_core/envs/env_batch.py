@@ -1,0 +1,260 @@
+"""The envs of all the seeds in a run, stepped as one, in tensors with the seed first."""
+
+import inspect
+from collections.abc import Sequence
+from types import MethodType
+from typing import Any, NamedTuple, cast
+
+import gymnasium as gym
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ct_core.envs.gym_lockstep import GymLockstep
+from ct_core.envs.problem import Problem
+from ct_core.nets import Network
+from ct_core.nets.fused import FusedLayer
+from ct_core.support import episode_seed
+from custom_envs.checks import Array
+from custom_envs.interfaces import NotPlainError, plain_system
+from custom_envs.sde import Lockstep
+
+
+class Played(NamedTuple):
+    """The episodes of one update: their number for each seed, and each seed's means by name."""
+
+    episodes: int
+    means: dict[str, Array]
+
+
+class EnvBatch:
+    """`copies` envs for each seed. An episode is `reset()`, then an `advance` for each of `times`.
+
+    Afterwards `rewards` and `info` hold all its steps. `step` is `advance` with that step's reward
+    and info at once, and is slower.
+
+    An episode may end before the others. Its copy then stays in its last state, with rewards and
+    info of 0, and `played` tells its real steps from those.
+
+    Attributes:
+        dt: The time step.
+        horizon: The length in time of an episode that does not end early.
+        times: The time at which each step begins, of shape (steps,).
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        seeds: Sequence[int],
+        copies: int,
+        device: torch.device,
+        whole_episodes: bool = False,
+    ) -> None:
+        self._problem, self._seeds, self._copies, self._device = problem, seeds, copies, device
+        self._on_cpu = device.type == "cpu"
+        self.dt, self.update = problem.dt, 0
+        self.horizon = problem.steps * problem.dt
+        space = cast(gym.spaces.Box, problem.env.action_space)
+        self._bounds = self._tensor(space.low), self._tensor(space.high)
+        self._times = np.arange(problem.steps) * problem.dt
+        self.times = torch.tensor(self._times, dtype=torch.float32, device=device)
+        self._count, self._step = len(seeds) * copies, 0
+        self._known: tuple[NDArray[np.float64], dict[str, Any]] | None = None
+        self._envs: Lockstep | GymLockstep
+        try:
+            self._envs = Lockstep(plain_system(problem.env), self._count)
+        except NotPlainError:
+            self._envs = GymLockstep(problem, self._count, whole_episodes)
+        self._may_end_early = isinstance(self._envs, GymLockstep) and not whole_episodes
+
+    @property
+    def update(self) -> int:
+        """The number of updates already made. With the seed, it fixes the noise of each episode."""
+        return self._update
+
+    @update.setter
+    def update(self, update: int) -> None:
+        self._update, self._rollout, self._is_begun = update, 0, False
+        self._earlier: list[tuple[Array, NDArray[np.intp]]] = []  # rewards and lengths
+
+    @property
+    def exp_noise(self) -> float:
+        """The strength of the env's exploration noise."""
+        return float(self._problem.env.get_wrapper_attr("exp_noise"))
+
+    def clip(self, actions: Tensor) -> Tensor:
+        """(..., m) actions, brought into the action space."""
+        return actions.clamp(*self._bounds)
+
+    def reset(self, *, same_noise: bool = False) -> Tensor:
+        """The first states, of shape (seeds, copies, d).
+
+        Each rollout has fresh noise. `same_noise` repeats that of the last one in this update.
+        """
+        if self._is_begun and self._step:
+            self._earlier.append((self._outcomes()[0], self._envs.lengths))
+            self._rollout += not same_noise
+        seeds = [
+            episode_seed(seed, self._update, copy, self._rollout)
+            for seed in self._seeds
+            for copy in range(self._copies)
+        ]
+        self._step, self._known, self._is_begun = 0, None, True
+        return self._states(self._envs.reset(seeds))
+
+    def advance(self, actions: Tensor) -> Tensor:
+        """Apply (seeds, copies, m) actions, and return the next states."""
+        if self._step == self._problem.steps:
+            raise gym.error.ResetNeeded("the episode has ended: call reset()")
+        plain = self._on_cpu and not actions.requires_grad  # force=True costs microseconds
+        flat = (actions.numpy() if plain else actions.numpy(force=True)).reshape(self._count, -1)
+        if flat.shape[1] != self._problem.sizes.action_dim:
+            raise ValueError(f"actions must be (seeds, copies, m), got {tuple(actions.shape)}")
+        self._step, self._known = self._step + 1, None
+        return self._states(self._envs.advance(flat))
+
+    def play(self, actor: Network) -> Tensor:
+        """Reset, and `advance` by the actor's output to the end. Returns the states it met.
+
+        They are (seeds, copies, steps, d). With the fused backend, one copy, a linear env and an
+        actor whose `inputs` is `return states`, the whole loop is one kernel: a step in Python
+        costs more than the layer does.
+        """
+        envs, fused = self._envs, getattr(actor, "fused", None)
+        linear = isinstance(envs, Lockstep) and envs.is_linear and self._copies == 1
+        if not (linear and isinstance(fused, FusedLayer) and self._is_as_defined(actor)):
+            return interaction_loop(self, actor)
+        assert isinstance(envs, Lockstep)
+        path, actions = fused.closed_loop(self.reset(), envs.affine_steps())
+        envs.adopt(path, actions)
+        self._step = self._problem.steps
+        return self._tensor(path[:, None, :-1])
+
+    def step(self, actions: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
+        """The next states, (seeds, copies) rewards, and info: arrays with seeds x copies rows."""
+        states = self.advance(actions)
+        (rewards,), info = self._envs.outcomes(self._step - 1)
+        by_seed = self._tensor(rewards.reshape(-1, self._copies))
+        return states, by_seed, {key: values[0] for key, values in info.items()}
+
+    def rewards(self) -> Tensor:
+        """The rewards of the episodes so far, of shape (seeds, copies, steps)."""
+        return self._by_episode(self._outcomes()[0])[..., 0]
+
+    def info(self, key: str) -> Tensor:
+        """One entry of each of their steps' info, of shape (seeds, copies, steps, size)."""
+        return self._by_episode(np.asarray(self._outcomes()[1][key]))
+
+    def stack(self, infos: Sequence[dict[str, Any]], key: str) -> Tensor:
+        """`info`, from what `step` returned."""
+        return self._by_episode(np.array([info[key] for info in infos]))
+
+    def played(self) -> Tensor:
+        """1 for each step that an episode took, and 0 after its end: (seeds, copies, steps)."""
+        if not self._may_end_early:
+            return torch.ones(len(self._seeds), self._copies, self._step, device=self._device)
+        return self._by_episode(np.arange(self._step)[:, None] < self._envs.lengths)[..., 0]
+
+    @property
+    def terminated(self) -> Tensor:
+        """Which episodes have reached an end of the problem, as (seeds, copies) booleans."""
+        return self._by_copy(self._envs.terminated)
+
+    @property
+    def truncated(self) -> Tensor:
+        """Which episodes were cut short, as by a time limit, as (seeds, copies) booleans."""
+        return self._by_copy(self._envs.truncated)
+
+    @property
+    def ended(self) -> bool:
+        """Whether every episode has ended, so that a loop over `times` may stop."""
+        return bool((self._envs.terminated | self._envs.truncated).all())
+
+    def returns(self, beta: float) -> NDArray[np.float64]:
+        """Each seed's mean of sum_k exp(-beta t_k) reward_k over the episodes just played."""
+        return self._returns(self._outcomes()[0], beta)
+
+    def this_update(self, beta: float) -> Played | None:
+        """All the rollouts since `update` was set, or None if there were none."""
+        rollouts = self._earlier
+        if self._is_begun and self._step:
+            rollouts = [*rollouts, (self._outcomes()[0], self._envs.lengths)]
+        if not (count := len(rollouts)):
+            return None
+        means = {}
+        with np.errstate(all="ignore"):
+            for name, rate in (("discounted_return", beta), ("episodic_return", 0.0)):
+                first, *others = (self._returns(rewards, rate) for rewards, _ in rollouts)
+                means[name] = sum(others, first) / count
+        if self._may_end_early:
+            by_seed = np.reshape([steps for _, steps in rollouts], (count, -1, self._copies))
+            means["episodic_length"] = by_seed.mean(axis=(0, 2))
+        return Played(count * self._copies, means)
+
+    @np.errstate(all="ignore")
+    def mean_by_seed(self, values: Array) -> Array:
+        """The mean of (seeds, ...) `values`. If they are by step, only played steps count."""
+        seeds, steps = len(self._seeds), (len(self._seeds), self._copies, self._step)
+        by_step = values.shape[:3] == steps or (
+            self._copies == 1 and values.shape[:2] == steps[::2]
+        )
+        if not (self._may_end_early and by_step) or (played := self.played()).all():
+            return np.asarray(values.reshape(seeds, -1).mean(axis=1))
+        where = played.bool().numpy(force=True)[..., None]
+        return np.asarray(values.reshape(*steps, -1).mean(axis=(1, 2, 3), where=where))
+
+    def close(self) -> None:
+        if isinstance(self._envs, GymLockstep):
+            self._envs.close()
+
+    def _returns(self, rewards: Array, beta: float) -> Array:
+        by_episode = np.ascontiguousarray(rewards.T)  # so a row sums alike in any batch
+        totals = (by_episode * np.exp(-beta * self._times[: len(rewards)])).sum(axis=1)
+        return np.asarray(totals.reshape(-1, self._copies).mean(axis=1))
+
+    def _by_copy(self, flags: NDArray[np.bool_]) -> Tensor:
+        return torch.tensor(flags.reshape(-1, self._copies), device=self._device)
+
+    def _is_as_defined(self, actor: Network) -> bool:
+        """Whether `inputs` is just `return states`, and `output` and `advance` are our own."""
+        code = getattr(actor.inputs, "__code__", None)
+        return (
+            inspect.ismethod(actor.inputs)
+            and getattr(code, "co_code", None) == _the_states.__code__.co_code
+            and actor.output == MethodType(_OUTPUT, actor)
+            and self.advance == MethodType(_ADVANCE, self)
+        )
+
+    def _outcomes(self) -> tuple[NDArray[np.float64], dict[str, Any]]:
+        if self._known is None:
+            self._known = self._envs.outcomes(0)
+        return self._known
+
+    def _states(self, states: NDArray[Any]) -> Tensor:
+        return self._tensor(states.reshape(len(self._seeds), self._copies, -1))
+
+    def _by_episode(self, by_step: NDArray[Any]) -> Tensor:
+        shape = len(self._seeds), self._copies, len(by_step), -1
+        return self._tensor(by_step.swapaxes(0, 1).reshape(shape))
+
+    def _tensor(self, array: NDArray[Any]) -> Tensor:
+        tensor = torch.from_numpy(array.astype(np.float32, order="C"))
+        return tensor if self._on_cpu else tensor.to(self._device)  # even an idle .to() is slow
+
+
+def interaction_loop(envs: EnvBatch, actor: Network) -> Tensor:
+    """What the kernel of `EnvBatch.play` computes."""
+    states = []
+    state = envs.reset()
+    for time in envs.times:
+        states.append(state)
+        state = envs.advance(actor.output(actor.inputs(state, time)))
+    return torch.stack(states, 2)
+
+
+def _the_states(network: Network, states: Tensor, times: Tensor) -> Tensor:
+    return states
+
+
+_OUTPUT, _ADVANCE = Network.output, EnvBatch.advance  # as defined, whatever patches them later

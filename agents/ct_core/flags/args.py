@@ -1,0 +1,263 @@
+"""The flags that every agent has."""
+
+import functools
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    NamedTuple,
+    Self,
+    TypeVar,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
+
+import tyro
+
+from ct_core.support import as_bad_input, check_paths, flag
+from custom_envs import checks
+
+MAX_WIDTH = 2**24
+MAX_SEEDS = 4096
+MAX_EPISODES = 10**9
+MAX_WEIGHTS = 2**30  # 4 GiB
+MAX_SEED = 2**32 - 1  # one word of a SeedSequence; a longer seed would run into the update's word
+
+ENV_FLAGS = {  # and the env's keyword that each one sets
+    "data_dim": "state_dim",
+    "action_dim": "action_dim",
+    "reward_scale": "Q",
+    "process_noise": "Sigma",
+    "exploration_noise": "exp_noise",
+    "u_max": "u_max",
+    "dt": "dt",
+    "horizon": "T",
+    "integrator": "integrator",
+    "substeps": "substeps",
+}
+
+
+class Sizes(NamedTuple):
+    """The number of coordinates of a state, d, and of an action, m."""
+
+    state_dim: int
+    action_dim: int
+
+
+def json_object(words: list[str]) -> dict[str, Any]:
+    try:
+        value = json.loads(words[0])
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"not valid JSON ({error})") from None
+    if not isinstance(value, dict):
+        raise ValueError('expected a JSON object, such as {"B": -1}')
+    return value
+
+
+JsonObject = Annotated[
+    dict[str, Any],
+    tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="JSON",
+        instance_from_str=json_object,
+        is_instance=lambda value: isinstance(value, dict),
+        str_from_instance=lambda value: [json.dumps(value)],
+    ),
+]
+
+
+# A sweep validates thousands of cells.
+_type_hints: Callable[[type], dict[str, Any]] = functools.cache(get_type_hints)
+
+
+class _KnowsItsGivenFlags:
+    """A flag that is given at its default looks like one that is left out, but is a request."""
+
+    __slots__ = ("given_flags",)  # so it is no field, and not in vars()
+    given_flags: frozenset[str]
+
+    def __new__(cls, *values: Any, **flags: Any) -> Self:
+        self = super().__new__(cls)
+        names = [item.name for item in fields(cls) if not item.kw_only]  # type: ignore[arg-type]
+        flags |= dict(zip(names, values, strict=False))
+        is_a_copy = flags.keys() >= set(names)  # `replace` passes every flag, asked for or not
+        self.given_flags = frozenset(
+            () if is_a_copy else (n for n in flags if flags[n] is not None)
+        )
+        return self
+
+
+@dataclass
+class CommonArgs(_KnowsItsGivenFlags):
+    """An agent's `Args` subclasses this, adds its own flags and fills in the defaults."""
+
+    exp_name: str = "experiment"
+    """the name of this experiment, used in the names of its run folders"""
+    seed: int = 1
+    """the first seed"""
+    num_seeds: int = 1
+    """train the seeds seed, seed + 1, ... as one batch"""
+    episodes: int | None = None
+    """episodes per seed, rounded up to whole updates; None follows the agent's rule"""
+    width: int = 1024
+    """the number of hidden units n of each network"""
+    learning_rate: float | None = None
+    """the step eta; None follows the agent's rule"""
+    beta: float = 0.1
+    """the discount rate: the reward at time t counts exp(-beta t)"""
+
+    env_id: str = "LQRd-v1"
+    """a Gymnasium id; path/to/file.py:Name-v0 or module:Name-v0 imports its source first"""
+    env_source: tyro.conf.Suppress[dict[str, str] | None] = field(default=None, kw_only=True)
+    """where the file in env_id was when the run began, and a digest of what it held"""
+    env_kwargs: JsonObject = field(default_factory=dict)
+    """the env's keywords; a flag below takes precedence unless it is None"""
+    env_file: Path | None = None
+    """the env's keywords in a .json, .toml, .npz or .mat file; --env-kwargs takes precedence"""
+    env_file_keywords: tyro.conf.Suppress[dict[str, Any] | None] = None
+    """what env_file held when the run began, so that a resumed run does not depend on the file"""
+    data_dim: int | None = None
+    """the state dimension d (keyword state_dim)"""
+    action_dim: int | None = None
+    """the action dimension m (keyword action_dim)"""
+    reward_scale: float | None = None
+    """the state cost, as a multiple of the identity (keyword Q)"""
+    process_noise: float | None = None
+    """the diffusion, as a multiple of the identity (keyword Sigma)"""
+    exploration_noise: float | None = None
+    """the strength of the exploration noise (keyword exp_noise)"""
+    u_max: float | None = None
+    """the clip on each component of the action; may be inf"""
+    dt: float | None = None
+    """the time step"""
+    horizon: float | None = None
+    """the length of an episode in time (keyword T)"""
+    integrator: Literal["euler", "exact"] | None = field(default=None, kw_only=True)
+    """exact steps a linear plant without error, however stiff it is; the env's default is euler"""
+    substeps: int | None = field(default=None, kw_only=True)
+    """Euler steps for each time step"""
+
+    runs_dir: Path = Path("runs")
+    """where each seed gets its run folder"""
+    resume: Annotated[list[Path] | None, tyro.conf.arg(metavar="FOLDER...")] = None
+    """continue these seed folders, with the flags in their config.json"""
+    checkpoint_seconds: float = 30.0
+    """the time between checkpoints"""
+    eval_episodes: int = 1000
+    """fresh episodes on which the final policy is scored"""
+    capture_video: bool = False
+    """save a video of each seed's policy after 0, 10, 100, ... updates, and at the end"""
+    track: bool = False
+    """also log each seed to Weights & Biases"""
+    wandb_project_name: str = "ticks-to-flows"
+    """the Weights & Biases project"""
+    wandb_entity: str | None = None
+    """the Weights & Biases team or user"""
+
+    backend: Literal["auto", "fused", "torch"] = "auto"
+    """fused: Numba kernels; torch: the agent file's forward; auto: fused if the two agree"""
+    cuda: bool = False
+    """run the torch backend on a GPU"""
+    threads: int | None = None
+    """the most threads that torch and Numba use; None means one per core"""
+
+    @property
+    def episodes_per_update(self) -> int:
+        """An agent that plays several episodes per seed for each update overrides this."""
+        return 1
+
+    @property
+    def updates(self) -> int:
+        assert self.episodes is not None, "with_defaults() sets the episodes"
+        return math.ceil(self.episodes / self.episodes_per_update)
+
+    def with_defaults(self, sizes: Sizes) -> Self:
+        """These flags, with those filled in whose defaults depend on the env or on other flags."""
+        return self
+
+    def each_seed(self) -> list[Self]:
+        """The flags of each seed, or of each folder to resume, for a loop that takes one seed."""
+        if not self.resume:
+            with as_bad_input():
+                self.validate()
+            seeds = range(self.seed, self.seed + self.num_seeds)
+            return [replace(self, seed=seed, num_seeds=1) for seed in seeds]
+        singles = [replace(self, resume=[folder], num_seeds=1) for folder in self.resume]
+        for single in singles:
+            single.given_flags = self.given_flags
+        return singles
+
+    def weights_per_seed(self, sizes: Sizes) -> tuple[str, int]:
+        """The flag that sets the networks' size, and the numbers that they hold: W, D and C."""
+        return f"--width {self.width}", self.width * (4 * sizes.state_dim + sizes.action_dim + 3)
+
+    def requested(self) -> set[str]:
+        """The fields that were given, or that differ from their defaults."""
+        defaults = type(self)()
+        names = (item.name for item in fields(self))
+        return {
+            name for name in names if getattr(self, name) != getattr(defaults, name)
+        } | self.given_flags
+
+    def validate(self) -> None:
+        """Raise a ValueError that names the first flag out of its range."""
+        self.check_integer("seed", 0, MAX_SEED)
+        self.check_integer("num_seeds", 1, min(MAX_SEEDS, MAX_SEED + 1 - self.seed))
+        self.check_integer("episodes", 1, MAX_EPISODES)
+        self.check_integer("width", 1, MAX_WIDTH)
+        self.check_integer("data_dim", 1, checks.MAX_DIMENSION)
+        self.check_integer("action_dim", 1, checks.MAX_DIMENSION)
+        self.check_integer("eval_episodes", 2, 10**6)
+        self.check_integer("substeps", 1, checks.MAX_SUBSTEPS)
+        self.check_integer("threads", 1, 2**16)
+        for name in ("learning_rate", "beta", "reward_scale", "process_noise", "exploration_noise"):
+            self.check_number(name)
+        self.check_number("dt", positive=True)
+        self.check_number("horizon", positive=True)
+        self.check_number("u_max", positive=True, finite=False)
+        self.check_number("checkpoint_seconds", finite=False)
+
+        hints = _type_hints(type(self))
+        for name in (item.name for item in fields(self)):
+            value, hint = getattr(self, name), hints[name]
+            kind = get_origin(hint) or hint
+            if kind is Literal and value not in get_args(hint):
+                raise ValueError(f"{flag(name)} must be one of {get_args(hint)}, got {value!r}")
+            if kind in (str, bool, dict) and not isinstance(value, kind):
+                raise ValueError(f"{flag(name)} must be a {kind.__name__}, got {value!r}")
+            if kind in (int, float) and value is None:
+                raise ValueError(f"{flag(name)} must be a number, got None")
+        check_paths(self)
+        if self.cuda and self.backend == "fused":
+            raise ValueError("--backend fused runs on the CPU: drop it, or drop --cuda")
+
+    def check_integer(self, name: str, low: int, high: int) -> None:
+        """The flag must be None or an integer in [low, high]."""
+        if (value := getattr(self, name)) is not None:
+            checks.integer(flag(name), value, low, high)
+
+    def check_number(
+        self, name: str, *, positive: bool = False, finite: bool = True, at_most: float = math.inf
+    ) -> None:
+        """The flag must be None or a number >= 0 (> 0 if `positive`), and not NaN."""
+        if (value := getattr(self, name)) is not None:
+            checks.number(flag(name), value, positive=positive, finite=finite)
+            if value > at_most:
+                raise ValueError(f"{flag(name)} must be at most {at_most:g}, got {value}")
+
+
+ArgsT = TypeVar("ArgsT", bound=CommonArgs)
+
+
+def check_weight_count(args: CommonArgs, cause: str, per_seed: int) -> None:
+    if (weights := args.num_seeds * per_seed) > MAX_WEIGHTS:
+        raise ValueError(
+            f"{cause} with --num-seeds {args.num_seeds} needs {weights:.2g} weights in this env, "
+            f"above the limit of {MAX_WEIGHTS:.2g}"
+        )

@@ -1,0 +1,32 @@
+"""--backend: attach the kernels to a run's networks, if they are all the kernels' layer."""
+
+from collections.abc import Mapping
+
+import torch
+
+from ct_core.flags import CommonArgs
+from ct_core.nets.fused.layer import layer_for
+from ct_core.nets.fused.layer_check import difference_from_kernels
+from ct_core.nets.network import Network
+from ct_core.support import BadInputError, say
+
+
+def choose_backend(args: CommonArgs, networks: Mapping[str, Network], state_dim: int) -> str:
+    """The backend of one-seed CPU `networks`, "fused" or "torch"."""
+    if args.cuda or args.backend == "torch" or (args.backend == "auto" and not networks):
+        return "torch"
+    state = torch.zeros(1, 1, state_dim, device="cpu")
+    difference = None if networks else "no network is a ct_core.Network"
+    for name, network in networks.items():
+        # Only the actor and the critic need be functions of the state and the time.
+        is_role = name in ("actor", "critic")
+        inputs = network.inputs(state, state[..., 0]).shape[-1] if is_role else None
+        difference = difference or difference_from_kernels(network, inputs)
+    if difference and args.backend == "fused":
+        raise BadInputError(f"--backend fused: {difference}; use --backend torch")
+    if difference:
+        say(f"Using the torch backend: {difference}.")
+        return "torch"
+    for network in networks.values():
+        network.fused = layer_for(network).watch()
+    return "fused"

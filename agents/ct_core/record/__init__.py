@@ -1,0 +1,21 @@
+"""What a run leaves behind: metrics, dashboards, videos, scores and the closing report."""
+
+from ct_core.record.dashboards import EventFile
+from ct_core.record.learner import refuse_to_drop
+from ct_core.record.recorder import Recorder
+from ct_core.record.recording import Recording
+from ct_core.record.scoring import Scorer
+from ct_core.record.seed_log import FULL_LOG_EVERY, SeedLog, as_numbers
+from ct_core.record.video import is_filmed
+
+__all__ = [
+    "FULL_LOG_EVERY",
+    "EventFile",
+    "Recorder",
+    "Recording",
+    "Scorer",
+    "SeedLog",
+    "as_numbers",
+    "is_filmed",
+    "refuse_to_drop",
+]

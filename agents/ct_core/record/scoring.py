@@ -1,0 +1,267 @@
+"""How good a policy is beside the optimum and the zero policy. For reports, never for learning."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtr, stdtrit
+
+from ct_core.envs import Problem
+from ct_core.storage import Status, Summary, blank_summary
+from ct_core.support import evaluation_seed
+from custom_envs import (
+    DivergenceError,
+    Evaluation,
+    NoOracleError,
+    Oracle,
+    Policy,
+    evaluate_policy,
+    optimal_control,
+)
+from custom_envs.oracles.verification import RARE_ESCAPES, STANDARD_ERRORS, rests_on_rare_episodes
+
+FIRST_LOOK = 32, 1000  # the least and the most episodes that are played before training
+SECOND_LOOK = 1000  # the least episodes that confirm a suspicion of the oracle
+LEAST_HEADROOM = 0.01  # of the oracle's `reward_swing`; below it, a score magnifies trifles
+
+Watcher = Callable[[float], None]
+"""Gets the share of an evaluation that is done, before each step. It may raise to stop it."""
+
+
+class _Sample(NamedTuple):
+    """Episodes of up to three policies, on the same noise."""
+
+    learned: Evaluation | None
+    optimal: Evaluation | None  # None without an exact oracle
+    zero: Evaluation | None  # None if its episodes overflow
+
+
+class Scorer:
+    """Scores the policies of one batch of seeds. The oracle is computed once.
+
+    Attributes:
+        oracle: None if there is none, or from the moment that it is shown to be unfit.
+    """
+
+    def __init__(self, problem: Problem, beta: float, episodes: int) -> None:
+        self._problem, self._beta, self._episodes = problem, beta, episodes
+        self._costs = getattr(problem.env.unwrapped, "rewards_are_costs", False)
+        self.oracle: Oracle | None = None
+        self._why_no_score: str | None = None
+        self._zero_return: float | None = None
+        self._oracle_is_unfit = False
+        try:
+            self.oracle = optimal_control(problem.env, beta)
+        except NoOracleError as error:
+            self._why_no_score = f"Returns come without a score, for want of an oracle: {error}."
+            return
+        if self.oracle.doubt is not None:
+            self._reject_oracle(self.oracle.doubt)
+        else:
+            self._judge_headroom(self.oracle, int(np.clip(episodes, *FIRST_LOOK)))
+
+    @property
+    def warnings(self) -> list[str]:
+        """The notes for which a user may want to stop a run before it trains."""
+        caveats = [f"{caveat}." for caveat in self._problem.caveats]
+        return caveats if self._why_no_score is None else [*caveats, self._why_no_score]
+
+    @property
+    def notes(self) -> list[str]:
+        """What holds for every seed."""
+        notes = self.warnings
+        if (oracle := self.oracle) is not None and not oracle.exact:
+            notes.append(
+                "The optimum is only an upper bound, as the clip binds on coupled states: the true "
+                "score is higher and the true cost ratio lower."
+            )
+        if oracle is not None and oracle.grid_error > 2e-4 * oracle.reward_swing:
+            notes.append(
+                f"The optimum comes from a grid, and may be off by {oracle.grid_error:.2g}."
+            )
+        return notes
+
+    def running_score(self, discounted_return: float) -> float | None:
+        """The score of one training episode, for the learning curve."""
+        return self._score(discounted_return, self._zero_return)
+
+    def unscored(self, seed: int, status: Status, episodes: int, seconds: float) -> Summary:
+        summary = blank_summary(seed, status, episodes, seconds)
+        summary["optimal_return"] = self.oracle.expected_return if self.oracle else None
+        summary["oracle_exact"], summary["notes"] = self._oracle_exact, self.notes
+        return summary
+
+    def scored(
+        self, seed: int, episodes: int, seconds: float, policy: Policy, watch: Watcher | None = None
+    ) -> Summary:
+        """Evaluate `policy` on this seed's fresh episodes. Raises `DivergenceError` if it does."""
+        played, optimal, zero = self._sample(policy, self._episodes, evaluation_seed(seed), watch)
+        assert played is not None
+        learned, remark = self._sharpened(played, optimal)
+
+        summary = self.unscored(seed, "finished", episodes, seconds)
+        summary["return"], summary["return_standard_error"] = learned
+        if remark is not None:
+            summary["notes"].append(f"Seed {seed}: {remark}.")
+        if zero is not None:
+            summary["zero_policy_return"] = self._sharpened(zero, optimal)[0][0]
+        summary["score"] = self._score(learned[0], summary["zero_policy_return"])
+        oracle = self.oracle
+        if (
+            oracle
+            and self._costs
+            and max(learned[0], oracle.expected_return + oracle.resolution) < 0
+        ):
+            summary["cost_ratio"] = learned[0] / oracle.expected_return
+        return summary
+
+    def revised(self, summary: Summary) -> Summary:
+        """`summary` without what rests on the oracle, if a later policy showed that to be unfit."""
+        if not self._oracle_is_unfit:
+            return summary
+        result = summary.copy()
+        result["optimal_return"] = result["score"] = result["cost_ratio"] = None
+        result["oracle_exact"] = False
+        result["notes"] = self.notes
+        return result
+
+    @property
+    def _oracle_exact(self) -> bool | None:
+        if self.oracle is None:
+            return False if self._oracle_is_unfit else None
+        return self.oracle.exact
+
+    def _reject_oracle(self, reason: str) -> None:
+        self.oracle, self._oracle_is_unfit = None, True
+        self._why_no_score = f"There is no score, as {reason}."
+
+    def _sample(
+        self, policy: Policy | None, episodes: int, seed: int, watch: Watcher | None = None
+    ) -> _Sample:
+        """Play the policies, and reject the oracle if these episodes and further ones refute it."""
+
+        def play(episodes: int, seed: int) -> _Sample:
+            player = _Player(self._problem, self._beta, episodes, seed, watch)
+            m, oracle = self._problem.sizes.action_dim, self.oracle
+            return _Sample(
+                None if policy is None else player.play(policy),
+                player.try_to_play(oracle.policy) if oracle and oracle.exact else None,
+                player.try_to_play(lambda s, t: np.zeros((len(s), m))),
+            )
+
+        sample = play(episodes, seed)
+        if self.oracle is not None and _objection(self.oracle, sample):
+            # Among hundreds of seeds, one sample will object by chance.
+            further = play(max(episodes, SECOND_LOOK), seed + episodes)
+            if objection := _objection(self.oracle, further):
+                self._reject_oracle(objection)
+        return sample
+
+    def _judge_headroom(self, oracle: Oracle, episodes: int) -> None:
+        """Decide once, for all the seeds, whether control gains enough to measure a policy by."""
+        _, optimal, zero = self._sample(None, episodes, seed=0)
+        if self.oracle is None:
+            return
+        if zero is None:
+            self._why_no_score = "There is no score, as the zero policy's episodes overflow."
+            return
+        best = oracle.expected_return if optimal is None else optimal.returns
+        gain = Evaluation(best - zero.returns)
+        least = max(LEAST_HEADROOM * oracle.reward_swing, oracle.resolution)
+        if gain.mean > max(least, 2 * gain.standard_error):
+            self._zero_return = self._sharpened(zero, optimal)[0][0]
+        elif gain.mean > least and rests_on_rare_episodes(zero.returns, least):
+            self._why_no_score = (
+                "There is no score, as rare escapes dominate the zero policy's return."
+            )
+        else:
+            self._why_no_score = (
+                "There is no score, as control barely helps: the optimum is only "
+                f"{gain.mean:.2g} +- {gain.standard_error:.2g} above the zero policy's return, and "
+                "a score would divide by that."
+            ) + " Go by the cost ratio." * self._costs
+
+    def _sharpened(
+        self, plain: Evaluation, optimal: Evaluation | None
+    ) -> tuple[tuple[float, float], str | None]:
+        """A mean and its standard error, and the reason if a correction was refused.
+
+        What each episode's noise adds to the optimal policy's return has mean zero, and a good
+        policy shares nearly all of it: subtracted, it is a control variate.
+        """
+        estimate = plain.mean, plain.standard_error
+        if self.oracle is None or optimal is None:
+            return estimate, None
+        corrected = Evaluation(plain.returns - (optimal.returns - self.oracle.expected_return))
+        error = math.hypot(corrected.standard_error, self.oracle.grid_error)
+        if error >= plain.standard_error:
+            return estimate, None
+        if abs(corrected.mean - plain.mean) > _noise(plain) or (self._costs and corrected.mean > 0):
+            return estimate, (
+                "the return is the plain mean of its episodes, as the estimate that draws on the "
+                f"oracle, {corrected.mean:.5g}, disagrees with it"
+            )
+        return (corrected.mean, error), None
+
+    def _score(self, discounted_return: float, zero_return: float | None) -> float | None:
+        """(J - J_zero) / (J_optimal - J_zero)."""
+        if self.oracle is None or zero_return is None or self._why_no_score is not None:
+            return None
+        headroom = self.oracle.expected_return - zero_return
+        return (discounted_return - zero_return) / headroom if headroom > 0 else None
+
+
+class _Player:
+    """Plays up to three policies on the same episodes' noise."""
+
+    def __init__(
+        self, problem: Problem, beta: float, episodes: int, seed: int, watch: Watcher | None = None
+    ) -> None:
+        self._env, self._arguments, self._watch = problem.env, (beta, episodes, seed), watch
+        self._done, self._total = 0, 3 * episodes * problem.steps
+
+    def play(self, policy: Policy) -> Evaluation:
+        def checked(state: np.ndarray, time: float) -> np.ndarray:
+            if self._watch is not None:
+                self._watch(self._done / self._total)
+            self._done += len(state)
+            if np.isfinite(state).all() and np.isfinite(action := policy(state, time)).all():
+                return np.asarray(action)
+            raise DivergenceError("the state or the action is not finite")
+
+        result = evaluate_policy(self._env, checked, *self._arguments)
+        with np.errstate(over="ignore", invalid="ignore"):
+            if not math.isfinite(result.standard_error):
+                raise DivergenceError("the return is not finite")
+        return result
+
+    def try_to_play(self, policy: Policy) -> Evaluation | None:
+        try:
+            return self.play(policy)
+        except DivergenceError:
+            return None
+
+
+def _objection(oracle: Oracle, sample: _Sample) -> str | None:
+    """How `sample` contradicts `oracle`: a rival beats it, or its own episodes miss its optimum."""
+    optimum, slack, optimal = oracle.expected_return, oracle.resolution, sample.optimal
+    wrong = f"the oracle was wrong: its optimum is {optimum:.5g}, and"
+    for name, rival in (("the learned policy", sample.learned), ("the zero policy", sample.zero)):
+        if rival is not None:
+            # On the same noise a small lead shows, which the rival's own spread would hide.
+            lead = Evaluation(rival.returns - (optimum if optimal is None else optimal.returns))
+            if max(lead.mean - _noise(lead), rival.mean - optimum - _noise(rival)) > slack:
+                return f"{wrong} {name} earns {rival.mean:.5g} +- {rival.standard_error:.2g}"
+    if optimal is None:
+        return None
+    if len(optimal.returns) >= FIRST_LOOK[0] and rests_on_rare_episodes(optimal.returns, slack):
+        return f"{RARE_ESCAPES}: two of its own episodes outweigh all the others"
+    if abs(optimal.mean - optimum) > _noise(optimal) + slack:
+        return f"{wrong} its own policy earns {optimal.mean:.5g} +- {optimal.standard_error:.2g}"
+    return None
+
+
+def _noise(sample: Evaluation) -> float:
+    """How far a mean may stray by chance: four standard errors, and more for a small sample."""
+    return float(stdtrit(len(sample.returns) - 1, ndtr(STANDARD_ERRORS))) * sample.standard_error

@@ -1,0 +1,172 @@
+"""One seed's progress, and its way into metrics.csv, TensorBoard and wandb."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from ct_core.record.dashboards import EventFile
+from ct_core.record.tracking import Tracker
+from ct_core.storage import FIRST_COLUMNS, Config, RunFolder, Summary, append, read_summary
+from ct_core.support import BadInputError
+from custom_envs import checks
+from custom_envs.checks import Array
+
+FULL_LOG_EVERY = 10  # updates; the others give the dashboards their return alone
+
+
+class SeedLog:
+    """Holds a seed's folder, locked against other runs until `close`.
+
+    Attributes:
+        update, episodes, env_steps: The updates made, and the episodes and steps that they played.
+        summary: Set once the seed has finished or diverged.
+        earlier_seconds: The training time of the commands before this one.
+    """
+
+    def __init__(self, folder: RunFolder, config: Config, episode_steps: int) -> None:
+        self.folder, self.config, self._episode_steps = folder, config, episode_steps
+        self.seed: int = config["seed"]
+        self.update, self.episodes, self.env_steps, self.earlier_seconds = 0, 0, 0, 0.0
+        self.summary: Summary | None = None
+        self._columns: dict[str, None] = {}  # an ordered set
+        self._lines: list[str] = []
+        self._events: EventFile | None = None
+        self._tracker: Tracker | None = None
+        self._lock = FileLock(folder.path / ".lock", timeout=0)
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise BadInputError(f"--resume {folder.path}: another run is using it") from None
+        except OSError as error:
+            raise BadInputError(f"cannot write in {folder.path}: {error.strerror}") from error
+
+    def recover(self, update: int, may_be_done: bool) -> None:
+        """Take up a stored run whose checkpoint is at `update`. Writes nothing.
+
+        Unless it `may_be_done`, a finished seed is opened again, to train on or be scored afresh.
+        """
+        self._lines = self.folder.read_metrics(update)
+        self._columns = dict.fromkeys(self._lines[0].split(",") if self._lines else ())
+        stored = read_summary(self.folder)
+        for _ in self._replay():
+            pass
+        if stored is not None:
+            self.earlier_seconds = stored["train_seconds"]
+            done = may_be_done and (stored["status"], stored["episodes"]) == (
+                "finished",
+                self.episodes,
+            )
+            if done or stored["status"] == "diverged":
+                self.summary = stored
+
+    def start(self, tracker: Tracker | None) -> None:
+        """Write the config, and cut the logs back to the checkpoint."""
+        self._tracker = tracker
+        if tracker is not None:
+            history = [
+                (self.env_steps, charts_of(row, self.update % FULL_LOG_EVERY == 0))
+                for row in self._replay()
+            ]
+            tracker.start(self.folder.path, self.config, self.env_steps, history)
+        self.folder.write_json(self.folder.config, self.config)
+        self.folder.replace_metrics(self._lines)
+        self._lines = []
+        self._events = EventFile(
+            self.folder.path, self.env_steps and self.env_steps + 1, self.config
+        )
+
+    def record(
+        self, episodes: int, numbers: Mapping[str, float], scalars: Mapping[str, float]
+    ) -> None:
+        """Note an update: its `episodes`, its row of `numbers`, and the dashboards' `scalars`."""
+        assert self._events is not None
+        row = {"update": self.update + 1, "episode": self.episodes + episodes, **numbers}
+        if not row.keys() <= self._columns.keys():
+            self._add_columns(row)
+        self._lines.append(",".join([str(row.get(name, "")) for name in self._columns]))
+        self._count(row)
+        self._events.log(self.env_steps, scalars)
+        if self._tracker is not None:
+            self._tracker.log(self.folder.path, self.env_steps, scalars)
+
+    def record_video(self, mp4: bytes) -> None:
+        file = self.folder.write_video(self.episodes, mp4)
+        if self._tracker is not None:
+            self._tracker.log_video(self.folder.path, file, self.env_steps)
+
+    def flush(self, *, sync: bool = False) -> None:
+        """Write what was recorded. With `sync`, metrics.csv will outlast a power cut."""
+        if self._events is not None:
+            data = "".join(line + "\n" for line in self._lines).encode()
+            append(self.folder.metrics, data, sync=sync)
+            self._lines.clear()
+            self._events.flush()
+
+    def conclude(self, summary: Summary) -> None:
+        self.flush()
+        self.folder.write_json(self.folder.summary, summary)
+        self.summary = summary
+        if self._tracker is not None:
+            self._tracker.conclude(self.folder.path, summary)
+
+    def close(self) -> None:
+        if self._tracker is not None:
+            finished = self.summary is not None and self.summary["status"] == "finished"
+            self._tracker.finish(self.folder.path, finished)
+        self._lock.release()
+
+    def _count(self, row: Mapping[str, float]) -> None:
+        steps = (row["episode"] - self.episodes) * row.get("episodic_length", self._episode_steps)
+        self.update, self.episodes = int(row["update"]), int(row["episode"])
+        self.env_steps += max(1, round(steps))  # wandb keeps one row for each step
+
+    def _replay(self) -> Iterator[dict[str, float]]:
+        """Count the recovered rows again from the first, and give each one as it is counted."""
+        self.update = self.episodes = self.env_steps = 0
+        for line in self._lines[1:]:
+            cells = zip(self._columns, line.split(","), strict=True)
+            self._count(row := {name: float(cell) for name, cell in cells if cell})
+            yield row
+
+    def _add_columns(self, names: Iterable[str]) -> None:
+        """A number may first appear in any update. The earlier rows get an empty cell for it."""
+        columns = self._columns | dict.fromkeys((*FIRST_COLUMNS, *names))
+        for name in columns.keys() - self._columns.keys():
+            if not name.isprintable() or not re.fullmatch(r'[^-=+@\s,"]([^,"]*[^\s,"])?', name):
+                raise BadInputError(f"cannot log {name!r}: it would not stay a name in a CSV file")
+        if self.update:
+            self.flush()
+            padding = "," * (len(columns) - len(self._columns))
+            rows = [line + padding for line in self.folder.read_metrics(self.update)[1:]]
+            self.folder.replace_metrics([",".join(columns), *rows])
+        else:
+            self._lines = [",".join(columns)]
+        self._columns = columns
+
+
+def charts_of(row: Mapping[str, float], in_full: bool) -> dict[str, float]:
+    """The dashboards' scalars that a row of metrics.csv holds. A name with a / is its own tag."""
+    names = row.keys() - FIRST_COLUMNS[:2] if in_full else row.keys() & {"episodic_return"}
+    return {_tag(name): row[name] for name in names}
+
+
+def _tag(name: str) -> str:
+    if name in (*FIRST_COLUMNS, "episodic_length"):
+        return f"charts/{name}"
+    return name if "/" in name else f"losses/{name}"
+
+
+def as_numbers(name: str, value: Any) -> Array:
+    """A number, an array or a tensor that is to be logged, in float64."""
+    if isinstance(value, Tensor):
+        value = value.float() if value.dtype == torch.bfloat16 else value  # NumPy has no such type
+        value = value.numpy(force=True)
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf" or not array.size:
+        raise BadInputError(f"cannot log {name}: expected numbers, got {checks.brief(value)}")
+    return array.astype(np.float64, order="C")

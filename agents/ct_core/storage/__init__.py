@@ -1,0 +1,57 @@
+"""Run folders: their files, their formats, and the networks that they hold."""
+
+from ct_core.storage.checkpoint import ROLES, Checkpoint, Networks, restore, snapshot, states_in
+from ct_core.storage.config import (
+    ADJUSTABLE,
+    Config,
+    env_keywords,
+    new_configs,
+    resumed_args,
+    stored_args,
+)
+from ct_core.storage.loading import (
+    AgentSource,
+    Blueprint,
+    import_agent,
+    load_critic,
+    load_function,
+    load_network,
+    load_policy,
+)
+from ct_core.storage.run_folder import FIRST_COLUMNS, RUN_FILES, RunFolder, append, plain
+from ct_core.storage.states import as_it_was, has_finite_weights, state_of
+from ct_core.storage.summary import Status, Summary, blank_summary, read_summary
+
+__all__ = [
+    "ADJUSTABLE",
+    "FIRST_COLUMNS",
+    "ROLES",
+    "RUN_FILES",
+    "AgentSource",
+    "Blueprint",
+    "Checkpoint",
+    "Config",
+    "Networks",
+    "RunFolder",
+    "Status",
+    "Summary",
+    "append",
+    "as_it_was",
+    "blank_summary",
+    "env_keywords",
+    "has_finite_weights",
+    "import_agent",
+    "load_critic",
+    "load_function",
+    "load_network",
+    "load_policy",
+    "new_configs",
+    "plain",
+    "read_summary",
+    "restore",
+    "resumed_args",
+    "snapshot",
+    "state_of",
+    "states_in",
+    "stored_args",
+]

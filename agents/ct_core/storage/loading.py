@@ -1,0 +1,106 @@
+"""A stored network, built again by the agent that trained it."""
+
+import copy
+import importlib.util
+import sys
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from ct_core.flags import CommonArgs, Sizes
+from ct_core.nets import Builder, StateFunction, as_function, build
+from ct_core.storage.checkpoint import ROLES, output_count, restore, states_in
+from ct_core.storage.config import stored_args
+from ct_core.storage.run_folder import RunFolder
+from ct_core.support import BadInputError, as_bad_input
+
+BUILT_IN_AGENTS = ("ct_ac_linearized", "ct_ac_martingale", "ct_ac_infinite_width")
+
+
+class Blueprint(NamedTuple):
+    """What it takes to build a run's networks again."""
+
+    args_class: type[CommonArgs]
+    builders: Mapping[str, Builder]
+
+
+AgentSource = str | PathLike[str] | Blueprint | None  # an agent file, or None for a built-in one
+
+
+def load_policy(
+    run_folder: str | PathLike[str], agent_file: str | PathLike[str] | None = None
+) -> StateFunction:
+    """The checkpoint's actor as policy(s, t): (N, d) -> (N, m), before the env's clip.
+
+    `t` is one time or (N,), and `policy.beta` is the run's discount rate. Pass `agent_file` if a
+    copy of an agent trained the run: that file is imported. Nothing that the run folder names is,
+    except a built-in agent.
+    """
+    return load_function("actor", Path(run_folder), agent_file)
+
+
+def load_critic(
+    run_folder: str | PathLike[str], agent_file: str | PathLike[str] | None = None
+) -> StateFunction:
+    """The checkpoint's critic as critic(s, t): (N, d) -> (N,). See `load_policy`."""
+    return load_function("critic", Path(run_folder), agent_file)
+
+
+def load_function(role: str, path: Path, agent: AgentSource) -> StateFunction:
+    """The actor or the critic in the folder `path`, as a NumPy function."""
+    network, args, sizes = load_network(role, path, agent)
+    with as_bad_input(f"{path}: the {role}"):
+        outputs = output_count(role, sizes.action_dim)
+        function = as_function(network, sizes.state_dim, torch.device("cpu"), outputs)
+    if role == "critic":
+        return lambda s, t: function(s, t)[:, 0]
+    vars(function)["beta"] = args.beta
+    return function
+
+
+def load_network(name: str, path: Path, agent: AgentSource) -> tuple[nn.Module, CommonArgs, Sizes]:
+    """One seed's module on the CPU, with the run's flags and sizes."""
+    folder = RunFolder(path)
+    checkpoint = folder.read_checkpoint()
+    if name not in (stored := states_in(checkpoint)):
+        raise BadInputError(f"{path} holds no {name}; it holds {', '.join(stored) or 'no state'}")
+    if agent is None and checkpoint["agent"] not in BUILT_IN_AGENTS:
+        raise BadInputError(
+            f"{path} was trained by {checkpoint['agent']!r}, which is not a built-in agent: "
+            "pass that file as agent_file (--agent-file)"
+        )
+    if not isinstance(agent, Blueprint):
+        module = import_agent(checkpoint["agent"] if agent is None else Path(agent))
+        classes = {r: getattr(module, r.title()) for r in ROLES if hasattr(module, r.title())}
+        agent = Blueprint(module.Args, getattr(module, "NETWORKS", classes))
+    if name not in agent.builders:
+        raise BadInputError(
+            f"the agent does not define how its {name} is built: add it to NETWORKS"
+        )
+    args, builder = stored_args(agent.args_class, folder), agent.builders[name]
+    sizes = Sizes(checkpoint["state_dim"], checkpoint["action_dim"])
+    builder = copy.deepcopy(builder) if isinstance(builder, nn.Module) else builder
+    network = build(name, builder, args.with_defaults(sizes), sizes, args.seed).cpu()
+    restore(checkpoint, {name: network}, path)
+    return network, args, sizes
+
+
+def import_agent(name_or_file: str | Path) -> ModuleType:
+    """A built-in agent by its name, or the agent in a file."""
+    file = Path(name_or_file)
+    if name_or_file in BUILT_IN_AGENTS:
+        # By path: an import by name could find another file in the working directory.
+        file = Path(__file__).parents[2] / f"{name_or_file}.py"
+    spec = importlib.util.spec_from_file_location(f"_loaded_agent_{file.stem}", file)
+    if not file.is_file() or spec is None or spec.loader is None:
+        raise BadInputError(f"agent_file {file} is not a Python file")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)  # dataclasses look here
+    spec.loader.exec_module(module)
+    if not hasattr(module, "Args"):
+        raise BadInputError(f"agent_file {file} does not define Args")
+    return module

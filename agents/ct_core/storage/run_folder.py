@@ -1,0 +1,176 @@
+"""The files in one seed's folder. A write either completes or leaves the file as it was."""
+
+import contextlib
+import csv
+import io
+import itertools
+import json
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from ct_core.storage.checkpoint import Checkpoint, checked
+from ct_core.support import BadInputError, StorageError, as_bad_input
+
+# Of the whole folder. config.json carries it for metrics.csv too.
+FORMAT_VERSION = 2
+
+RUN_FILES = ("config.json", "metrics.csv", "checkpoint.pt", "summary.json")
+FIRST_COLUMNS = ("update", "episode", "gradient_time", "discounted_return", "episodic_return")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.json"
+        self.metrics = path / "metrics.csv"
+        self.checkpoint = path / "checkpoint.pt"
+        self.summary = path / "summary.json"
+
+    @classmethod
+    def create(cls, runs_dir: Path, env_id: str, exp_name: str, seed: int) -> Self:
+        """A new folder, named as CleanRL names its runs. mkdir settles any race for the name."""
+        env, name = (re.sub(r"[^\w-]+", "-", text).strip("-")[:40] for text in (env_id, exp_name))
+        env, name = (text.encode()[:100].decode(errors="ignore") for text in (env, name))
+        stem = f"{env}__{name}__{seed}__{time.strftime('%Y%m%d-%H%M%S')}"
+        try:
+            runs_dir.mkdir(parents=True, exist_ok=True)
+            for attempt in itertools.count(1):
+                path = runs_dir / (stem if attempt == 1 else f"{stem}_{attempt}")
+                with contextlib.suppress(FileExistsError):
+                    path.mkdir()
+                    break
+        except OSError as error:
+            raise BadInputError(f"--runs-dir {runs_dir}: {error.strerror}") from error
+        return cls(path)
+
+    def write_json(self, file: Path, content: Mapping[str, Any]) -> None:
+        text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2, default=plain)
+        # JSON has no Infinity, but every reader takes 1e999 for it. Strings are passed over.
+        text = re.sub(r'("(?:\\.|[^"\\])*")|Infinity', lambda match: match[1] or "1e999", text)
+        _replace(file, (text + "\n").encode())
+
+    def read_json(self, file: Path) -> dict[str, Any]:
+        with _reading(file):
+            return _of_known_format(json.loads(file.read_bytes()))[0]
+
+    def write_checkpoint(self, checkpoint: Checkpoint) -> None:
+        buffer = io.BytesIO()  # on a file, torch.save would hide the cause of a failed write
+        torch.save({"format_version": FORMAT_VERSION, **checkpoint}, buffer)
+        _replace(self.checkpoint, buffer.getbuffer())
+
+    def read_checkpoint(self) -> Checkpoint:
+        with _reading(self.checkpoint):
+            stream = io.BytesIO(self.checkpoint.read_bytes())
+            try:
+                content = torch.load(stream, map_location="cpu", weights_only=True)
+            except Exception:  # torch raises many kinds on a damaged file
+                raise ValueError("it is damaged, or not a checkpoint") from None
+            return checked(*_of_known_format(content))
+
+    def read_metrics(self, updates: int | None, last_may_be_torn: bool = False) -> list[str]:
+        """The header of metrics.csv and the lines of its first `updates`, or of all if None."""
+        if updates == 0:
+            return []
+        with _reading(self.metrics), self.metrics.open(encoding="utf-8-sig", newline="") as stream:
+            rows = ([cell.strip() for cell in row] for row in csv.reader(stream))
+            lines = list(itertools.islice(filter(any, rows), updates and updates + 1))
+            lines = lines[:-1] if last_may_be_torn else lines
+            if not lines and updates is None:
+                return []
+            header, *kept = lines or [[]]
+            if header[: len(FIRST_COLUMNS)] != list(FIRST_COLUMNS):
+                raise ValueError(f"its header does not begin with {','.join(FIRST_COLUMNS)}")
+            if updates and len(kept) < updates:
+                raise ValueError(f"it has {len(kept)} rows, but the checkpoint has {updates}")
+            for update, row in enumerate(kept, start=1):
+                if row[0] != str(update) or len(row) != len(header) or not _are_numbers(row):
+                    raise ValueError(
+                        f"row {update} must begin with {update} and hold {len(header)} numbers"
+                    )
+        return [",".join(row) for row in (header, *kept)]
+
+    def write_video(self, episodes: int, mp4: bytes) -> Path:
+        file = self.path / "videos" / f"episode-{episodes}.mp4"
+        with _writing(file):
+            file.parent.mkdir(exist_ok=True)
+        _replace(file, mp4)
+        return file
+
+    def replace_metrics(self, lines: Sequence[str]) -> None:
+        _replace(self.metrics, "".join(line + "\n" for line in lines).encode())
+
+
+def plain(value: Any) -> Any:
+    """The JSON form of a path or a NumPy value; anything else is only described."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def append(file: Path, data: bytes, *, sync: bool = False) -> None:
+    """Add all of `data` to `file`, or none of it."""
+    with _writing(file), file.open("ab", buffering=0) as stream:
+        size, remaining = stream.tell(), memoryview(data)
+        try:
+            while remaining:
+                remaining = remaining[stream.write(remaining) :]
+            if sync:
+                os.fsync(stream.fileno())
+        except OSError:
+            stream.truncate(size)
+            raise
+
+
+def _replace(file: Path, data: bytes | memoryview) -> None:
+    partial = file.with_name(file.name + ".partial")
+    with _writing(file):
+        try:
+            with partial.open("wb") as stream:
+                stream.write(data)
+                stream.flush()
+                os.fsync(stream.fileno())
+            partial.replace(file)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _writing(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"cannot write {file}: {error.strerror}") from error
+
+
+@contextlib.contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    try:
+        with as_bad_input(f"cannot read {file}"):
+            yield
+    except OSError as error:
+        raise BadInputError(f"cannot read {file}: {error.strerror}") from error
+
+
+def _of_known_format(content: object) -> tuple[dict[str, Any], int]:
+    """The content and its version. Only the checkpoint of format 1 needs a migration."""
+    if not isinstance(content, dict) or "format_version" not in content:
+        raise ValueError("it has no format_version")
+    if (version := content.pop("format_version")) not in range(1, FORMAT_VERSION + 1):
+        raise ValueError(
+            f"it has format_version {version!r}, and this release reads up to {FORMAT_VERSION}: "
+            "upgrade ticks-to-flows"
+        )
+    return content, version
+
+
+def _are_numbers(cells: Sequence[str]) -> bool:
+    """A cell is empty where an update logged no such number. The counters never are."""
+    try:
+        list(map(float, [*cells[:2], *filter(None, cells[2:])]))
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,38 @@
+"""What every other part uses: errors, the terminal, the process, and random streams."""
+
+from ct_core.support.errors import BadInputError, StorageError, as_bad_input
+from ct_core.support.process import allow_open_files, stop_requests, thread_limit
+from ct_core.support.seeding import (
+    episode_seed,
+    evaluation_seed,
+    initial_weights,
+    stream_seed,
+    torch_seeded,
+    update_seed,
+)
+from ct_core.support.terminal import Heartbeat, progress_bar, say, waiting, warn
+from ct_core.support.text import check_path, check_paths, flag, printable
+
+__all__ = [
+    "BadInputError",
+    "Heartbeat",
+    "StorageError",
+    "allow_open_files",
+    "as_bad_input",
+    "check_path",
+    "check_paths",
+    "episode_seed",
+    "evaluation_seed",
+    "flag",
+    "initial_weights",
+    "printable",
+    "progress_bar",
+    "say",
+    "stop_requests",
+    "stream_seed",
+    "thread_limit",
+    "torch_seeded",
+    "update_seed",
+    "waiting",
+    "warn",
+]

@@ -1,0 +1,93 @@
+"""The time and peak memory of one training run, in a process of its own."""
+
+import contextlib
+import io
+import multiprocessing
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+import ct_ac_infinite_width
+import ct_ac_linearized
+import ct_ac_martingale
+from ct_core import Summary
+from ct_experiments.benchmark.baseline import Baseline
+
+T = TypeVar("T")
+AgentArgs = ct_ac_linearized.Args | ct_ac_martingale.Args | ct_ac_infinite_width.Args
+
+
+class Measurement(NamedTuple):
+    milliseconds: float  # per seed-episode, with the env and logging, without start-up
+    megabytes: float  # the peak resident memory of the whole process
+    summaries: list[Summary]
+
+
+def measure(args: AgentArgs, *, baseline: bool = False) -> Measurement:
+    """Run the agent that `args` belongs to, or Algorithm 1's baseline."""
+    return in_fresh_process(_measure_here, args, baseline)
+
+
+def measure_jax(args: ct_ac_linearized.Args, *, vmap: bool) -> Measurement:
+    return in_fresh_process(_measure_jax_here, args, vmap)
+
+
+def in_fresh_process(function: Callable[..., T], *arguments: Any) -> T:
+    """Peak memory cannot be reset, and the caller's threads would count as CPU time."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+@contextlib.contextmanager
+def without_a_trace() -> Iterator[Path]:
+    """Swallow what is printed, and give a folder for runs that is deleted afterwards."""
+    quiet = io.StringIO()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.redirect_stdout(quiet),
+        contextlib.redirect_stderr(quiet),
+    ):
+        yield Path(folder)
+
+
+def _measure_here(args: AgentArgs, baseline: bool) -> Measurement:
+    with without_a_trace() as folder:
+        if baseline and isinstance(args, ct_ac_linearized.Args):
+            torch.set_num_threads(args.threads or torch.get_num_threads())
+            summaries: list[Summary] = []
+            seconds, episodes = Baseline(args, folder).time_training(), args.updates
+        else:
+            agent = sys.modules[type(args).__module__]
+            summaries = [result.summary for result in agent.train(replace(args, runs_dir=folder))]
+            seconds = max(summary["train_seconds"] for summary in summaries)
+            episodes = sum(summary["episodes"] for summary in summaries)
+    return Measurement(1000 * seconds / episodes, _peak_megabytes(), summaries)
+
+
+def _measure_jax_here(args: ct_ac_linearized.Args, vmap: bool) -> Measurement:
+    # XLA sizes its thread pool by the cores that it may use, and leaves AVX-512 off unless asked.
+    if args.threads and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.threads])
+    os.environ["XLA_FLAGS"] = "--xla_cpu_prefer_vector_width=512"
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    from ct_experiments.benchmark.jax_peer import JaxPeer
+
+    with without_a_trace() as folder:
+        seconds = JaxPeer(args, vmap).time_training(folder)
+    return Measurement(1000 * seconds / (args.updates * args.num_seeds), _peak_megabytes(), [])
+
+
+def _peak_megabytes() -> float:
+    if sys.platform == "win32":
+        return float("nan")
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024)

@@ -1,0 +1,41 @@
+"""`ticks`: the installed command. Each subcommand is imported only when it is asked for."""
+
+import difflib
+import importlib
+import sys
+from collections.abc import Sequence
+from functools import partial
+from typing import NoReturn
+
+# The class of each subcommand's flags, and its line in `ticks --help`.
+SUBCOMMANDS = {
+    "sweep": ("sweep.command:Sweep", "train a grid of runs, on this machine or on Slurm"),
+    "plot": ("plots.command:Plot", "draw learning curves or policies, with intervals"),
+    "evaluate": ("evaluate:Evaluate", "score stored policies, on their own env or a changed one"),
+    "reproduce": ("reproduce:Reproduce", "draw the paper's figures"),
+    "check-theory": ("theory_checks.check:CheckTheory", "measure the claims of the theory"),
+    "benchmark": ("benchmark.command:Benchmark", "measure speed, memory and results"),
+    "gallery": ("gallery:Gallery", "draw each built-in system under its optimal policy"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    """Run the subcommand that `argv` (default: the command line) names, and exit."""
+    name, *words = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("-h", "--help"):
+        lines = (f"  {key:<14}{summary}" for key, (_, summary) in SUBCOMMANDS.items())
+        print("usage: ticks COMMAND [FLAGS]\n", *lines, sep="\n")
+        print("\n`ticks COMMAND --help` lists a command's flags.")
+        sys.exit(0)
+    import ct_core  # it takes seconds, which the help above need not
+
+    with ct_core.exit_status_for_errors():
+        if name not in SUBCOMMANDS:
+            guess = difflib.get_close_matches(name, SUBCOMMANDS, 1) or SUBCOMMANDS
+            raise ct_core.BadInputError(f"there is no command {name!r}; try {', '.join(guess)}")
+        module, _, title = SUBCOMMANDS[name][0].partition(":")
+        command = getattr(importlib.import_module(f"ct_experiments.{module}"), title)
+        parse = getattr(command, "from_command_line", partial(ct_core.parse_flags, command))
+        if argv is None:
+            sys.argv[0] = f"ticks {name}"  # for the usage line
+        sys.exit(1 if parse(words).run() is False else 0)

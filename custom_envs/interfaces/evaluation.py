@@ -1,0 +1,123 @@
+"""Monte Carlo estimates of a policy's discounted return."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from custom_envs import checks
+from custom_envs.checks import Array
+from custom_envs.interfaces.unwrapping import AnyEnv, NotPlainError, plain_system
+from custom_envs.interfaces.vector_env import ControlAffineVectorEnv
+from custom_envs.oracles.oracle import Oracle
+
+Policy = Callable[[Array, float], ArrayLike]
+"""policy(s, t): states (N, d) at time t -> actions (N, m)."""
+
+DEFAULT_BETA = 0.1
+MAX_EPISODES = 10_000_000
+_BATCH, _BATCH_NORMALS = 1000, 2**25
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """The discounted `returns` of independent episodes."""
+
+    returns: Array
+
+    @property
+    def mean(self) -> float:
+        return float(self.returns.mean())
+
+    @property
+    def standard_error(self) -> float:
+        """The standard error of `mean`; NaN for a single episode."""
+        count = len(self.returns)
+        return float(self.returns.std(ddof=1)) / math.sqrt(count) if count > 1 else math.nan
+
+    def __repr__(self) -> str:
+        return f"Evaluation(mean={self.mean:.6g}, standard_error={self.standard_error:.2g})"
+
+
+def evaluate_policy(
+    env: AnyEnv, policy: Policy, beta: float | None = None, episodes: int = 1000, seed: int = 0
+) -> Evaluation:
+    """Estimate J = E sum_k exp(-beta t_k) reward_k, with the env's exploration noise on.
+
+    Episode i is the one after `env.reset(seed=seed + i)`, so policies evaluated with one seed meet
+    the same noise. The policy gets the observation without the appended time; for a function of
+    the whole observation, see `evaluate_on_observations`. If `beta` is left out it is 0.1, with a
+    warning if the policy was trained or solved for another one.
+
+    A plain env of this package is simulated in batches and left untouched. Any other single env
+    with a `dt`, or one under a wrapper that may alter it, is itself stepped, episode by episode.
+    """
+    if beta is None:
+        beta, owner = DEFAULT_BETA, getattr(policy, "__self__", None)
+        own = owner.beta if isinstance(owner, Oracle) else getattr(policy, "beta", beta)
+        if own != beta:
+            warnings.warn(
+                f"this policy was made for beta={own}, and is evaluated with the default "
+                f"beta={beta}: pass the beta that you mean",
+                stacklevel=2,
+            )
+
+    def act(observation: NDArray[Any], time: float, has_time: bool) -> ArrayLike:
+        return policy((observation[:, :-1] if has_time else observation).astype(np.float64), time)
+
+    return _evaluate(env, act, beta, episodes, seed)
+
+
+def evaluate_on_observations(
+    env: AnyEnv,
+    policy: Callable[[NDArray[Any]], ArrayLike],
+    beta: float = DEFAULT_BETA,
+    episodes: int = 1000,
+    seed: int = 0,
+) -> Evaluation:
+    """`evaluate_policy` for a policy from another library: N observations -> actions (N, m).
+
+    It gets the observations as `env` gives them, with the time if `observe_time` is set.
+    """
+    return _evaluate(env, lambda observation, *_: policy(observation), beta, episodes, seed)
+
+
+def _evaluate(
+    env: AnyEnv, act: Callable[[Any, float, bool], ArrayLike], beta: float, episodes: int, seed: int
+) -> Evaluation:
+    beta, seed = checks.number("beta", beta), checks.integer("seed", seed, 0)
+    episodes = checks.integer("episodes", episodes, 1, MAX_EPISODES)
+    envs: gym.vector.VectorEnv[Any, Any, Any]
+    try:
+        system = plain_system(env)
+    except NotPlainError:
+        if isinstance(env, gym.vector.VectorEnv):
+            raise
+        single = env
+        envs, dt = gym.vector.SyncVectorEnv([lambda: single]), env.get_wrapper_attr("dt")
+        has_time = getattr(env.unwrapped, "observe_time", False)
+    else:
+        batches = math.ceil(episodes / min(_BATCH, _BATCH_NORMALS // system.normals_per_step))
+        envs, dt = ControlAffineVectorEnv(system, math.ceil(episodes / batches)), system.dt
+        has_time = system.observe_time
+
+    returns = []
+    for first_seed in range(seed, seed + episodes, envs.num_envs):
+        observation, _ = envs.reset(seed=first_seed)
+        total, step, ended = np.zeros(envs.num_envs), 0, False
+        while not ended:
+            action = np.asarray(act(observation, step * dt, has_time))
+            if action.shape != envs.action_space.shape:
+                raise ValueError(
+                    f"policy must return shape {envs.action_space.shape}, got {action.shape}"
+                )
+            observation, reward, terminated, truncated, _ = envs.step(action)
+            total += math.exp(-beta * step * dt) * reward
+            step, ended = step + 1, terminated[0] or truncated[0]  # the copies end together
+        returns.append(total)
+    return Evaluation(np.concat(returns)[:episodes])

@@ -1,0 +1,137 @@
+"""The Gymnasium `Env` interface to a control-affine system."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from numpy.typing import ArrayLike, NDArray
+
+from custom_envs import checks
+from custom_envs.interfaces.gymnasium_fit import SpecWithLength, is_one_of_identical_copies
+from custom_envs.rendering import Viewer, render
+from custom_envs.sde import (
+    ALL,
+    LARGEST_OBSERVATION,
+    ControlAffineSystem,
+    Paths,
+    as_action,
+    euler_instability,
+)
+
+Observation = NDArray[np.float32]
+
+
+class ControlAffineEnv(ControlAffineSystem, gym.Env[Observation, ArrayLike]):
+    """Base class of the environments: a subclass adds coefficients and defaults.
+
+    Args:
+        state_dim, action_dim: d and m, unless the subclass fixes them as class attributes.
+        dt, T: The time step and the length of an episode.
+        x0_mean, x0_std: The Gaussian start; a scalar applies to every coordinate.
+        u_max: The clip on each component of the action; may be inf.
+        exp_noise: The strength of the exploration noise.
+        exploration: Its scheme: "white", "merged" or "wiener".
+        periods: The period of each coordinate, such as 2 pi for an angle, or None.
+        integrator: "euler", or "exact" for linear dynamics.
+        substeps: The number of Euler steps in each step of dt.
+        observe_time: Append the time to each observation.
+        seed: The seed of the first `reset`, if that is given none.
+        render_mode: None, "rgb_array" or "human".
+    """
+
+    metadata: dict[str, Any] = {"render_modes": ["rgb_array", "human"], "render_fps": 25}
+    defaults: ClassVar[Mapping[str, Any]] = {}  # for the arguments from dt to substeps
+    _viewer: Viewer | None = None  # Gymnasium may close an env whose constructor failed
+
+    def __init__(
+        self,
+        *,
+        observe_time: bool = False,
+        seed: int | None = None,
+        render_mode: str | None = None,
+        **settings: Any,
+    ) -> None:
+        settings = {**self.defaults, **settings}
+        for name in ("state_dim", "action_dim"):
+            fixed = getattr(type(self), name, None)
+            if fixed is not None and settings.setdefault(name, fixed) != fixed:
+                raise ValueError(f"{name} is fixed at {fixed} in {type(self).__name__}")
+        self.metadata = dict(self.metadata)  # Gymnasium's vector envs write into it
+        self.observe_time = checks.boolean("observe_time", observe_time)
+        self.render_mode = render_mode
+        super().__init__(**settings)
+        self.initial_seed = None if seed is None else checks.integer("seed", seed, 0)
+        if self.initial_seed is not None:
+            gym.Env.reset(self, seed=self.initial_seed)
+            if is_one_of_identical_copies():
+                warnings.warn(
+                    f"every copy in this vector env is made with seed={seed}, so they all take the "
+                    f"same path: leave the keyword out and call reset(seed={seed}), which gives "
+                    "each copy a seed of its own",
+                    stacklevel=2,
+                )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "spec" and isinstance(value, EnvSpec) and self._is_made:
+            value = SpecWithLength(value, self.steps)
+        super().__setattr__(name, value)
+
+    def _derive(self) -> None:
+        super()._derive()
+        low, high = list(-self.periods / 2), list(self.periods / 2)
+        if self.observe_time:
+            low, high = [*low, 0.0], [*high, self.steps * self.dt]
+        self.observation_space = gym.spaces.Box(
+            np.array(low, np.float32), np.array(high, np.float32)
+        )
+        bound = self.u_max if self.u_max < LARGEST_OBSERVATION else np.inf
+        self.action_space = gym.spaces.Box(-bound, bound, (self.action_dim,), np.float32)
+        self._path = Paths(self, 1, self.observe_time)
+        self._running = False
+        if self.render_mode is not None:
+            self._viewer = Viewer(self, self._path, self.render_mode, self.metadata)
+
+    def caveats(self) -> list[str]:
+        return [caveat] if (caveat := euler_instability(self)) else []
+
+    @property
+    def state(self) -> checks.Array:
+        """A copy of the simulation's float64 state, of shape (d,)."""
+        return self._path.state[0].copy()  # type: ignore[no-any-return]
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Observation, dict[str, Any]]:
+        """Start from N(x0_mean, x0_std^2), or from `options["state"]`."""
+        start = self._path.requested_start(options or {})
+        super().reset(seed=None if seed is None else checks.integer("seed", seed, 0))
+        self._path.restart(ALL, [self.np_random], start)
+        self._running = True
+        if self._viewer is not None:
+            self._viewer.record()
+        return self._path.observe()[0], {"time": 0.0}
+
+    def step(self, action: ArrayLike) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
+        """Advance by dt. The reward is r(s, clip(a)) dt, plus the terminal reward at the end."""
+        if not self._running:
+            raise gym.error.ResetNeeded("no episode is running: call reset() before step()")
+        actions = as_action(action, (self.action_dim,))[None]
+        reward, terminated, infos = self._path.advance(ALL, [self.np_random], actions)
+        if terminated[0]:
+            self._running = False
+        if self._viewer is not None:
+            self._viewer.record(actions)
+        info = {key: value[0] for key, value in infos.items()} | {"time": float(infos["time"][0])}
+        return self._path.observe()[0], float(reward[0]), not self._running, False, info
+
+    def render(self) -> Any:
+        """The episode so far as an (height, width, 3) array, if `render_mode` is "rgb_array"."""
+        frames = render(self._viewer)
+        return None if frames is None else frames[0]
+
+    def close(self) -> None:
+        if self._viewer is not None:
+            self._viewer.close()

@@ -1,0 +1,48 @@
+"""A control-affine SDE: its coefficients, its integrators, and batches of its paths."""
+
+from custom_envs.sde.coefficients import CoefficientError, check_shapes, evaluate, guarded
+from custom_envs.sde.episode import LARGEST_OBSERVATION
+from custom_envs.sde.exact_step import LinearDynamics
+from custom_envs.sde.integrators import clipped, exploration_noise, merged_diffusion, next_states
+from custom_envs.sde.lockstep import AffineSteps, Lockstep
+from custom_envs.sde.paths import ALL, Paths, as_action
+from custom_envs.sde.stability import euler_instability
+from custom_envs.sde.system import (
+    DYNAMICS,
+    FUNCTIONS,
+    ControlAffineSystem,
+    DivergenceError,
+    Exploration,
+    Integrator,
+    ProblemWarning,
+    constant,
+    episode_steps,
+)
+
+__all__ = [
+    "ALL",
+    "DYNAMICS",
+    "FUNCTIONS",
+    "LARGEST_OBSERVATION",
+    "AffineSteps",
+    "CoefficientError",
+    "ControlAffineSystem",
+    "DivergenceError",
+    "Exploration",
+    "Integrator",
+    "LinearDynamics",
+    "Lockstep",
+    "Paths",
+    "ProblemWarning",
+    "as_action",
+    "check_shapes",
+    "clipped",
+    "constant",
+    "episode_steps",
+    "euler_instability",
+    "evaluate",
+    "exploration_noise",
+    "guarded",
+    "merged_diffusion",
+    "next_states",
+]

@@ -1,0 +1,109 @@
+"""One step of a control-affine SDE, on a batch of states. Euler's is
+
+    s' = s + [g(s) + h(s) (clip(a) + b)] dt + sigma(s) sqrt(dt) z,      z ~ N(0, I)
+
+The exploration noise b is added after the clip, which would erase it as dt falls. Under every
+integrator clip(a) + b is held over the step, and the reward is r(s, clip(a)) dt.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from custom_envs.checks import Array
+from custom_envs.sde.system import ControlAffineSystem
+
+
+class Transition(NamedTuple):
+    """One step of N copies."""
+
+    state: Array  # (N, d), after the step
+    reward: Array  # (N,): r(s, clip(a)) dt, without the terminal reward
+    wiener: Array  # (N, m): the exploration's Wiener path after the step
+    info: dict[str, Array]
+
+
+def transition(
+    system: ControlAffineSystem, state: Array, action: Array, normals: Array, wiener: Array
+) -> Transition:
+    """Advance N copies by dt, given standard `normals`: exploration's m, then sigma's.
+
+    Products go row by row (`matvec`), so a copy's path does not depend on the size of the batch.
+    """
+    action = clipped(system, action)
+    xi, z = normals[:, : system.action_dim], normals[:, system.action_dim :]
+    noise = exploration_noise(system, xi, wiener)
+    reward, info = reward_and_info(system, state, action, noise)
+    if system.exploration == "wiener":
+        wiener = wiener + math.sqrt(system.dt) * xi
+    control = action if noise is None else action + noise
+    next_state = next_states(system, state, control, math.sqrt(system.dt) * z)
+    return Transition(next_state, reward, wiener, info)
+
+
+def reward_and_info(
+    system: ControlAffineSystem, state: Array, action: Array, noise: Array | None
+) -> tuple[Array, dict[str, Array]]:
+    """What N steps earn and report, given their clipped actions and their exploration noise."""
+    info = {"reward_action_gradient": system.reward_action_gradient(state, action)}
+    if noise is not None and system.exploration != "merged":
+        info["exploration_noise"] = noise
+    return system.reward_rate(state, action) * system.dt, info
+
+
+def clipped(system: ControlAffineSystem, action: Array) -> Array:
+    return np.minimum(np.maximum(action, -system.u_max), system.u_max)  # quicker than np.clip
+
+
+def exploration_noise(system: ControlAffineSystem, xi: Array, wiener: Array) -> Array | None:
+    """b, from standard normals `xi` or the Wiener path before the step; None if sigma holds it."""
+    if system.exploration == "wiener":
+        return system.exp_noise * wiener  # section 7.1
+    if _merges_noise(system):
+        return None
+    return system.exp_noise / math.sqrt(system.dt) * xi  # N(0, exp_noise^2 / dt), section 3
+
+
+def next_states(system: ControlAffineSystem, state: Array, control: Array, dw: Array) -> Array:
+    """The states after dt, under `control` = clip(a) + b. `dw` is N(0, dt), (N, substeps d)."""
+    if system.integrator == "exact":
+        F, G, noise = system.exact_step()
+        z = dw / math.sqrt(system.dt)
+        return np.asarray(np.matvec(F, state) + np.matvec(G, control) + np.matvec(noise, z))
+    if (count := system.substeps) == 1:
+        return _euler_step(system, state, control, dw, system.dt)
+    for increment in dw.reshape(len(dw), count, -1).swapaxes(0, 1) / math.sqrt(count):
+        state = _euler_step(system, state, control, increment, system.dt / count)
+    return state
+
+
+def _euler_step(
+    system: ControlAffineSystem, state: Array, control: Array, dw: Array, length: float
+) -> Array:
+    gain = system.control_matrix(state)
+    if _merges_noise(system):
+        diffusion = merged_diffusion(gain, system.diffusion_matrix(state), system.exp_noise)
+    else:
+        diffusion = system.diffusion(state)
+    jolt = diffusion * dw if diffusion.ndim == 2 else np.matvec(diffusion, dw)
+    velocity = system.drift(state) + np.matvec(gain, control)
+    return system.wrap(state + velocity * length + jolt)
+
+
+def _merges_noise(system: ControlAffineSystem) -> bool:
+    """Only in a single Euler step is a held b the same as a wider diffusion."""
+    return system.exploration == "merged" and system.takes_one_euler_step
+
+
+def merged_diffusion(gain: Array, diffusion: Array, exp_noise: float) -> Array:
+    """The symmetric root of exp_noise^2 h h' + sigma sigma' (equation 4), which may be singular."""
+    if gain.strides[0] == diffusion.strides[0] == 0:  # one matrix, broadcast: factor it once
+        gain, diffusion = gain[:1], diffusion[:1]
+    factors = np.concat([exp_noise * gain, diffusion], axis=2)
+    # From the SVD of the factors: squaring them first would lose half the digits.
+    finite = np.isfinite(factors).all(axis=(1, 2))  # the SVD would raise for the whole batch
+    axes, scales, _ = np.linalg.svd(np.where(finite[:, None, None], factors, 0), False)
+    scales[~finite] = np.nan
+    root: Array = (axes * scales[:, None, :]) @ axes.mT
+    return root

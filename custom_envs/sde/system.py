@@ -1,0 +1,266 @@
+"""A control-affine SDE: its coefficients, and the settings with which it is simulated."""
+
+import functools
+import math
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from types import MethodType
+from typing import Any, ClassVar, Literal, get_args
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from custom_envs import checks
+from custom_envs.checks import Array
+from custom_envs.sde.exact_step import LinearDynamics, LinearStep, exact_step
+
+Exploration = Literal["white", "merged", "wiener"]
+Integrator = Literal["euler", "exact"]
+
+DYNAMICS = ("drift", "control_matrix", "diffusion", "wrap")
+FUNCTIONS = (*DYNAMICS, "reward_rate", "terminal_reward")
+# The spaces, the buffers and the wrappers around an env are all built on these.
+FIXED_SETTINGS = frozenset(
+    ("state_dim", "action_dim", "dt", "T", "steps", "u_max", "periods", "observe_time")
+) | {"integrator", "substeps"}
+
+MAX_STEPS = 1_000_000
+LARGEST_START = 1e30  # observations are float32
+
+
+class DivergenceError(FloatingPointError):
+    """A state or a reward is no longer finite. `copies` lists those rows of the batch."""
+
+    def __init__(self, message: str, copies: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.copies = [int(copy) for copy in copies]
+
+
+class ProblemWarning(UserWarning):
+    """The env works, but is probably not the problem that was meant."""
+
+
+def episode_steps(T: float, dt: float) -> int:
+    """T / dt: the nearest integer if it is within rounding error (float32's), else the floor."""
+    ratio = checks.number("T", T, positive=True) / checks.number("dt", dt, positive=True)
+    if ratio >= MAX_STEPS + 0.5:
+        raise ValueError(f"T / dt = {ratio:.3g} steps, above the limit of {MAX_STEPS:,}")
+    steps = round(ratio) if math.isclose(ratio, round(ratio), rel_tol=2e-7) else math.floor(ratio)
+    if steps == 0:
+        raise ValueError(f"T = {T} is shorter than one step of dt = {dt}")
+    return steps
+
+
+class ControlAffineSystem(ABC):
+    """The coefficients of ds = (g(s) + h(s) a) dt + sigma(s) dw, and how it is simulated.
+
+    Every coefficient takes a batch: `state` is (N, d) and `action` (N, m). Once the system is
+    made, an assignment to a setting is checked and takes effect, or is refused by name.
+    """
+
+    rewards_are_costs = False  # True where no reward is positive, so a ratio of returns has meaning
+    tolerated_growth = 1.0  # what Euler's step may add to a mode over an episode, unremarked
+    picture: str | None = None  # a key of rendering.pictures.PICTURES; None goes by the dimension
+
+    # The class's `FUNCTIONS`, before any patch.
+    _as_defined: ClassVar[dict[str, Callable[..., Any]]]
+    _open_constructors, _is_made = 0, False
+    _exact: tuple[list[bytes], LinearStep] | None = None
+
+    def __init__(
+        self,
+        *,
+        state_dim: int,
+        action_dim: int,
+        dt: float,
+        T: float,
+        x0_mean: ArrayLike,
+        x0_std: ArrayLike,
+        u_max: float,
+        exp_noise: float,
+        exploration: Exploration = "white",
+        periods: Sequence[float | None] | Array | float | None = None,
+        integrator: Integrator = "euler",
+        substeps: int = 1,
+    ) -> None:
+        self.state_dim, self.action_dim, self.dt, self.T = state_dim, action_dim, dt, T
+        self.u_max, self.integrator, self.substeps = u_max, integrator, substeps
+        self.periods: Array = periods  # type: ignore[assignment]  # `_derive` makes it an array
+        self._derive()
+        self.x0_mean: Array = x0_mean  # type: ignore[assignment]  # as `__setattr__` does these
+        self.x0_std: Array = x0_std  # type: ignore[assignment]
+        self.exp_noise, self.exploration = exp_noise, exploration
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls._as_defined = {name: getattr(cls, name) for name in FUNCTIONS}
+        # A parent's closed-form dr/da is wrong for a subclass with a reward of its own.
+        pair = {"reward_rate", "reward_action_gradient"}
+        if "reward_action_gradient" not in next(vars(c) for c in cls.mro() if pair & set(vars(c))):
+            cls.reward_action_gradient = ControlAffineSystem.reward_action_gradient  # type: ignore[method-assign]
+        if not hasattr(cls.__init__, "completes_the_system"):
+            cls.__init__ = _completing(cls.__init__)  # type: ignore[method-assign]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in FIXED_SETTINGS:
+            if self._is_made and not np.array_equal(value, getattr(self, name, value)):
+                raise AttributeError(
+                    f"{name} cannot change once the env is made, as its steps and spaces depend "
+                    "on it: make a new env"
+                )
+            value = getattr(self, name, value) if self._is_made else value
+            if name != "steps":
+                self._is_derived = self._is_made
+        elif name in ("x0_mean", "x0_std") and "steps" in vars(self):  # the size is known
+            value = _start(name, value, self.state_dim)
+        elif name == "exp_noise":
+            value = checks.number(name, value)
+        elif name == "exploration":
+            value = checks.choice(name, value, get_args(Exploration))
+        elif name == "reward_rate" and "reward_action_gradient" not in vars(self):
+            numerical = functools.partial(ControlAffineSystem.reward_action_gradient, self)
+            super().__setattr__("reward_action_gradient", numerical)
+        super().__setattr__(name, value)
+
+    def _derive(self) -> None:
+        """Check the `FIXED_SETTINGS`, and build what follows from them."""
+        self.state_dim = checks.integer("state_dim", self.state_dim, 1, checks.MAX_DIMENSION)
+        self.action_dim = checks.integer("action_dim", self.action_dim, 1, checks.MAX_DIMENSION)
+        self.steps = episode_steps(self.T, self.dt)
+        self.dt, self.T = float(self.dt), float(self.T)
+        self.u_max = checks.number("u_max", self.u_max, positive=True, finite=False)
+        self.periods = checks.periods(self.periods, self.state_dim)
+        self._periodic = np.flatnonzero(np.isfinite(self.periods)).tolist()
+        checks.choice("integrator", self.integrator, get_args(Integrator))
+        self.substeps = checks.integer("substeps", self.substeps, 1, checks.MAX_SUBSTEPS)
+        if self.integrator == "exact" and self.substeps > 1:
+            raise ValueError("substeps counts Euler steps: leave it out with integrator='exact'")
+        self._is_derived = True
+
+    def _complete(self) -> None:
+        """Runs once the last constructor has returned, and so has set all that it will."""
+        if not self._is_derived:
+            self._derive()
+        self._is_made = True
+        if self.integrator == "exact":
+            self.exact_step()
+        for caveat in self.caveats():
+            warnings.warn(caveat, ProblemWarning, stacklevel=3)
+
+    def caveats(self) -> list[str]:
+        """Why this may not be the problem that was meant. Making the env warns of each."""
+        return []
+
+    @property
+    def takes_one_euler_step(self) -> bool:
+        return self.integrator == "euler" and self.substeps == 1
+
+    @property
+    def normals_per_step(self) -> int:
+        return self.action_dim + self.substeps * self.state_dim
+
+    def keeps(self, parent: type["ControlAffineSystem"], names: Iterable[str]) -> bool:
+        """Whether no subclass, patch or period has changed these functions of `parent`."""
+        for name in names:
+            if getattr(self, name) != MethodType(parent._as_defined[name], self):
+                return False
+        return not self._periodic
+
+    def linear_dynamics(self) -> LinearDynamics | None:
+        """A, B and Sigma, if the system is known to be ds = (A s + B a) dt + Sigma dw just now."""
+        return None
+
+    def exact_step(self) -> LinearStep:
+        """The step of integrator="exact", for the present matrices."""
+        if (dynamics := self.linear_dynamics()) is None:
+            raise ValueError(
+                "integrator='exact' is for the linear dynamics of LQRd-v1, and "
+                f"{type(self).__name__} has other ones: use substeps (--substeps) instead"
+            )
+        content = [matrix.tobytes() for matrix in dynamics]
+        if self._exact is None or self._exact[0] != content:
+            self._exact = content, exact_step(dynamics, self.dt)
+        return self._exact[1]
+
+    @abstractmethod
+    def drift(self, state: Array) -> Array:
+        """g(s), of shape (N, d)."""
+
+    @abstractmethod
+    def control_matrix(self, state: Array) -> Array:
+        """h(s), of shape (N, d, m)."""
+
+    @abstractmethod
+    def diffusion(self, state: Array) -> Array:
+        """sigma(s), of shape (N, d, d), or its diagonal, of shape (N, d)."""
+
+    def diffusion_matrix(self, state: Array) -> Array:
+        """sigma(s) as (N, d, d), for what needs a whole matrix. A constant one is a view."""
+        diffusion = self.diffusion(state)
+        if diffusion.ndim == 3:
+            return diffusion
+        if diffusion.strides[0] == 0:
+            return constant(np.diag(diffusion[0]), state)
+        return diffusion[..., None] * np.eye(self.state_dim)
+
+    @abstractmethod
+    def reward_rate(self, state: Array, action: Array) -> Array:
+        """r(s, a), of shape (N,)."""
+
+    def terminal_reward(self, state: Array) -> Array:
+        """The reward for ending in s, of shape (N,)."""
+        return np.zeros(len(state))
+
+    def reward_action_gradient(self, state: Array, action: Array) -> Array:
+        """dr/da, of shape (N, m), by central differences. Beyond the clip, r need not exist."""
+        gradient = np.empty_like(action)
+        for component, unit in enumerate(np.eye(self.action_dim)):
+            offset = 1e-6 * (min(1, self.u_max) + np.abs(action)) * unit
+            above = np.minimum(action + offset, self.u_max)
+            below = np.maximum(action - offset, -self.u_max)
+            change = self.reward_rate(state, above) - self.reward_rate(state, below)
+            gradient[:, component] = change / (above - below)[:, component]
+        return gradient
+
+    def wrap(self, state: Array) -> Array:
+        """Bring each periodic coordinate of (N, d) states into (-period/2, period/2], in place."""
+        for axis in self._periodic:
+            state[:, axis] -= self.periods[axis] * np.ceil(
+                state[:, axis] / self.periods[axis] - 0.5
+            )
+        return state
+
+
+def constant(matrix: Array, state: Array) -> Array:
+    """`matrix` for each row of `state`, as a read-only view: `np.broadcast_to`, only quicker."""
+    matrix = np.ascontiguousarray(matrix, np.float64)
+    view: Array = np.ndarray(
+        (len(state), *matrix.shape), np.float64, matrix, 0, (0, *matrix.strides)
+    )
+    view.setflags(write=False)
+    return view
+
+
+def _start(name: str, value: ArrayLike, size: int) -> Array:
+    result = checks.vector(name, value, size)
+    if name == "x0_std" and result.min() < 0:
+        raise ValueError(f"x0_std must be >= 0, got {result.min()}")
+    if np.abs(result).max() > LARGEST_START:
+        raise ValueError(f"x0_mean and x0_std must be at most {LARGEST_START:g} in size")
+    return result
+
+
+def _completing(constructor: Callable[..., None]) -> Any:
+    """`constructor`, followed by `_complete` unless a subclass's constructor called it."""
+
+    @functools.wraps(constructor)
+    def construct(self: ControlAffineSystem, *arguments: Any, **keywords: Any) -> None:
+        self._open_constructors += 1
+        constructor(self, *arguments, **keywords)
+        self._open_constructors -= 1
+        if not self._open_constructors:
+            self._complete()
+
+    construct.completes_the_system = True  # type: ignore[attr-defined]
+    return construct
