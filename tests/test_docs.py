@@ -105,7 +105,9 @@ def test_links_and_flags_exist(page):
     known = {field.name.replace("_", "-") for cls in commands for field in fields(cls)}
     assert set(re.findall(r"(?<![\w-])--([a-z][\w-]*)", text)) <= known | {
         "help",
+        "check",
         "logdir",
+        "strict",
         "resolution",
         "td-clip",
     }

@@ -109,7 +109,7 @@ def test_the_documented_loop_is_plotted_beside_ours(follow, tmp_path):
     assert "agent = ct_ac_martingale" in table
 
 
-def test_the_installed_wheel_learns_the_papers_problem(site, shell, tmp_path, read_events):
+def test_the_wheel_holds_the_packages_the_agents_and_the_command(site, shell):
     installed = {path.name for path in site.iterdir() if not path.name.endswith("dist-info")}
     assert installed - {"__pycache__"} == {
         "bin",
@@ -123,6 +123,10 @@ def test_the_installed_wheel_learns_the_papers_problem(site, shell, tmp_path, re
         "ct_ac_martingale.py",
     }
     assert "sweep" in shell("ticks", "--help")
+
+
+@pytest.mark.slow
+def test_the_installed_wheel_learns_the_papers_problem(site, shell, tmp_path, read_events):
     work, python = tmp_path, partial(shell, "python")
     python("-m", "ct_ac_linearized", "--width", "4096", "--env-id", "custom_envs:LQRd-v1")
     (folder,) = (work / "runs").iterdir()

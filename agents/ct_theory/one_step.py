@@ -49,9 +49,10 @@ class OneStepLaw:
 
     Args:
         env: Any env of the family with one state and one action.
-        actor, critic: The networks that played and judged `episode`.
+        actor: The network that played `episode`.
+        critic: The network that judged it.
         episode: From `play`.
-        learning_rate, alpha_actor, alpha_critic, beta: As Algorithm 1's flags.
+        learning_rate: Like `alpha_actor`, `alpha_critic` and `beta`, as Algorithm 1's flag.
         kernel: The infinitely wide network's, or the two networks' own.
     """
 

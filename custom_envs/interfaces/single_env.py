@@ -27,19 +27,20 @@ Observation = NDArray[np.float32]
 class ControlAffineEnv(ControlAffineSystem, gym.Env[Observation, ArrayLike]):
     """Base class of the environments: a subclass adds coefficients and defaults.
 
-    Args:
-        state_dim, action_dim: d and m, unless the subclass fixes them as class attributes.
-        dt, T: The time step and the length of an episode.
-        x0_mean, x0_std: The Gaussian start; a scalar applies to every coordinate.
-        u_max: The clip on each component of the action; may be inf.
-        exp_noise: The strength of the exploration noise.
-        exploration: Its scheme: "white", "merged" or "wiener".
-        periods: The period of each coordinate, such as 2 pi for an angle, or None.
-        integrator: "euler", or "exact" for linear dynamics.
-        substeps: The number of Euler steps in each step of dt.
-        observe_time: Append the time to each observation.
-        seed: The seed of the first `reset`, if that is given none.
-        render_mode: None, "rgb_array" or "human".
+    Every env takes these keywords:
+
+    - `state_dim`, `action_dim`: d and m, unless the subclass fixes them as class attributes.
+    - `dt`, `T`: The time step and the length of an episode.
+    - `x0_mean`, `x0_std`: The Gaussian start; a scalar applies to every coordinate.
+    - `u_max`: The clip on each component of the action; may be inf.
+    - `exp_noise`: The strength of the exploration noise.
+    - `exploration`: Its scheme: "white", "merged" or "wiener".
+    - `periods`: The period of each coordinate, such as 2 pi for an angle, or None.
+    - `integrator`: "euler", or "exact" for linear dynamics.
+    - `substeps`: The number of Euler steps in each step of dt.
+    - `observe_time`: Append the time to each observation.
+    - `seed`: The seed of the first `reset`, if that is given none.
+    - `render_mode`: None, "rgb_array" or "human".
     """
 
     metadata: dict[str, Any] = {"render_modes": ["rgb_array", "human"], "render_fps": 25}

@@ -121,9 +121,10 @@ class Lockstep:
             system, before, actions, None if self._noise is None else noise
         )
         fault = settle(system, before, actions, after, step == system.steps, rewards, info)
-        stray = np.flatnonzero(~np.isfinite(given)) // system.action_dim  # the clip hides an inf
-        if len(stray) and (fault is None or step[stray[0]] <= step[fault[0][0]]):
-            fault = stray, "the action is not finite"
+        if np.count_nonzero(finite := np.isfinite(given)) < given.size:  # the clip hides an inf
+            stray = np.flatnonzero(~finite.all(axis=1))
+            if fault is None or step[stray[0]] <= step[fault[0][0]]:
+                fault = stray, "the action is not finite"
         if fault is not None:
             rows, reason = fault
             raise DivergenceError(reason, np.unique(rows[step[rows] == step[rows[0]]] % count))

@@ -153,7 +153,7 @@ class EnvBatch:
     def played(self) -> Tensor:
         """1 for each step that an episode took, and 0 after its end: (seeds, copies, steps)."""
         if not self._may_end_early:
-            return torch.ones(len(self._seeds), self._copies, self._step, device=self._device)
+            return self._tensor(np.ones((len(self._seeds), self._copies, self._step), np.float32))
         return self._by_episode(np.arange(self._step)[:, None] < self._envs.lengths)[..., 0]
 
     @property
@@ -186,7 +186,7 @@ class EnvBatch:
         with np.errstate(all="ignore"):
             for name, rate in (("discounted_return", beta), ("episodic_return", 0.0)):
                 first, *others = (self._returns(rewards, rate) for rewards, _ in rollouts)
-                means[name] = sum(others, first) / count
+                means[name] = sum(others, first) / count if others else first
         if self._may_end_early:
             by_seed = np.reshape([steps for _, steps in rollouts], (count, -1, self._copies))
             means["episodic_length"] = by_seed.mean(axis=(0, 2))
@@ -200,7 +200,7 @@ class EnvBatch:
             self._copies == 1 and values.shape[:2] == steps[::2]
         )
         if not (self._may_end_early and by_step) or (played := self.played()).all():
-            return np.asarray(values.reshape(seeds, -1).mean(axis=1))
+            return _row_means(values.reshape(seeds, -1))
         where = played.bool().numpy(force=True)[..., None]
         return np.asarray(values.reshape(*steps, -1).mean(axis=(1, 2, 3), where=where))
 
@@ -210,8 +210,9 @@ class EnvBatch:
 
     def _returns(self, rewards: Array, beta: float) -> Array:
         by_episode = np.ascontiguousarray(rewards.T)  # so a row sums alike in any batch
-        totals = (by_episode * np.exp(-beta * self._times[: len(rewards)])).sum(axis=1)
-        return np.asarray(totals.reshape(-1, self._copies).mean(axis=1))
+        if beta:
+            by_episode = by_episode * np.exp(-beta * self._times[: len(rewards)])
+        return _row_means(np.add.reduce(by_episode, 1).reshape(-1, self._copies))
 
     def _by_copy(self, flags: NDArray[np.bool_]) -> Tensor:
         return torch.tensor(flags.reshape(-1, self._copies), device=self._device)
@@ -251,6 +252,11 @@ def interaction_loop(envs: EnvBatch, actor: Network) -> Tensor:
         states.append(state)
         state = envs.advance(actor.output(actor.inputs(state, time)))
     return torch.stack(states, 2)
+
+
+def _row_means(rows: Array) -> Array:
+    """`rows.mean(axis=1)` to the last bit, in a third of the time."""
+    return np.add.reduce(rows, 1) / rows.shape[1] if rows.shape[1] > 1 else rows[:, 0]
 
 
 def _the_states(network: Network, states: Tensor, times: Tensor) -> Tensor:

@@ -151,8 +151,9 @@ class SeedLog:
 
 def charts_of(row: Mapping[str, float], in_full: bool) -> dict[str, float]:
     """The dashboards' scalars that a row of metrics.csv holds. A name with a / is its own tag."""
-    names = row.keys() - FIRST_COLUMNS[:2] if in_full else row.keys() & {"episodic_return"}
-    return {_tag(name): row[name] for name in names}
+    if in_full:
+        return {_tag(name): value for name, value in row.items() if name not in FIRST_COLUMNS[:2]}
+    return {"charts/episodic_return": row["episodic_return"]} if "episodic_return" in row else {}
 
 
 def _tag(name: str) -> str:

@@ -56,7 +56,9 @@ class FusedLayer:
 
     def output_and_derivative(self, x: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
         points, W, D, C, unrolled = self._operands(x)
-        along = _floats(direction.expand(1, W.shape[1]))
+        along = _floats(_expanded(direction, *direction.shape[:-1], W.shape[1])).reshape(
+            1, W.shape[1]
+        )
         out, rate = np.zeros((2, *points.shape[:2], C.shape[1]), np.float32)
         self._run(
             tanh_layer.output_and_derivative,
@@ -76,10 +78,10 @@ class FusedLayer:
         points, W, _, C, unrolled = self._operands(x)
         if coefficients.shape[-1] == 1 < C.shape[1]:  # then the outputs' sum is one output
             C = C.sum(axis=1, keepdims=True)
-        scaled = _floats(coefficients.expand(*points.shape[:2], C.shape[1])) * self._scale
-        gradient = torch.zeros(W.shape, dtype=torch.float32, device="cpu")
-        self._run(tanh_layer.weight_gradient, points, scaled, W, C, unrolled, gradient.numpy())
-        return gradient
+        scaled = _floats(_expanded(coefficients, *points.shape[:2], C.shape[1])) * self._scale
+        gradient = np.zeros(W.shape, np.float32)
+        self._run(tanh_layer.weight_gradient, points, scaled, W, C, unrolled, gradient)
+        return torch.from_numpy(gradient)
 
     def closed_loop(self, start: Tensor, steps: AffineSteps) -> tuple[Array, Floats]:
         """The (seeds, steps + 1, d) states and (seeds, steps, m) actions of one episode a seed."""
@@ -169,6 +171,10 @@ class FusedSum(FusedLayer):
 def layer_for(network: Network) -> FusedLayer:
     in_two_parts = all(hasattr(network, name) for name in INITIAL_FUNCTION)
     return FusedSum(network) if in_two_parts else FusedLayer(network)
+
+
+def _expanded(tensor: Tensor, *shape: int) -> Tensor:
+    return tensor if tensor.shape == shape else tensor.expand(shape)  # even an idle one is slow
 
 
 def _floats(tensor: Tensor) -> Floats:

@@ -1,0 +1,31 @@
+site_name: Ticks to Flows
+theme: readthedocs
+
+nav:
+  - index.md
+  - tutorial.md
+  - terms.md
+  - Problems: [environments.md, family.md, oracles.md]
+  - Agents: [ct_ac_martingale.md, ct_ac_linearized.md, ct_ac_infinite_width.md, your_agent.md, recorder.md]
+  - Experiments: [runs.md, studies.md]
+  - The paper: [theory.md, figures.md]
+  - api.md
+  - The project: [performance.md, architecture.md, development.md]
+
+validation:
+  omitted_files: warn
+  anchors: warn
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [., agents]
+          options:
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_toc_entry: false
+            show_source: false
