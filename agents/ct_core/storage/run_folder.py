@@ -86,6 +86,8 @@ class RunFolder:
             header, *kept = lines or [[]]
             if header[: len(FIRST_COLUMNS)] != list(FIRST_COLUMNS):
                 raise ValueError(f"its header does not begin with {','.join(FIRST_COLUMNS)}")
+            if not all(header):
+                raise ValueError("its header has a column without a name")
             if updates and len(kept) < updates:
                 raise ValueError(f"it has {len(kept)} rows, but the checkpoint has {updates}")
             for update, row in enumerate(kept, start=1):
