@@ -6,6 +6,7 @@ Importing this package registers the environments.
 import gymnasium as gym
 
 from custom_envs import old_paths
+from custom_envs.cart_pole_swing_up_env import CartPoleSwingUpEnv
 from custom_envs.constant_drift_env import ConstantDriftEnv
 from custom_envs.control_affine_sde_env import ControlAffineSDEEnv, register_system
 from custom_envs.converse_hjb_env import ConverseHJBEnv
@@ -20,14 +21,18 @@ from custom_envs.interfaces import (
     evaluate_policy,
 )
 from custom_envs.lqr_d_env import LQRdEnv
+from custom_envs.merton_env import MertonEnv
+from custom_envs.mixed_copies_env import MixedCopiesEnv
 from custom_envs.modulated_gain_env import ModulatedGainEnv
 from custom_envs.optimum import optimal_control
-from custom_envs.oracles.oracle import NoOracleError, Oracle
+from custom_envs.oracles.oracle import Kind, NoOracleError, Oracle
+from custom_envs.radial_hjb_env import RadialHJBEnv
 from custom_envs.sde import CoefficientError, DivergenceError, ProblemWarning, episode_steps
 from custom_envs.stochastic_pendulum_env import StochasticPendulumEnv
 
 __all__ = [
     "BUILT_IN_SYSTEMS",
+    "CartPoleSwingUpEnv",
     "CoefficientError",
     "ConstantDriftEnv",
     "ControlAffineEnv",
@@ -37,12 +42,16 @@ __all__ = [
     "DivergenceError",
     "DoubleWellEnv",
     "Evaluation",
+    "Kind",
     "LQRdEnv",
+    "MertonEnv",
+    "MixedCopiesEnv",
     "ModulatedGainEnv",
     "NoOracleError",
     "Oracle",
     "Policy",
     "ProblemWarning",
+    "RadialHJBEnv",
     "StochasticPendulumEnv",
     "episode_steps",
     "evaluate_on_observations",
@@ -60,6 +69,10 @@ BUILT_IN_SYSTEMS: dict[str, type[ControlAffineEnv]] = {
     "DoubleWell-v0": DoubleWellEnv,
     "ConverseHJB-v0": ConverseHJBEnv,
     "StochasticPendulum-v0": StochasticPendulumEnv,
+    "Merton-v0": MertonEnv,
+    "CartPoleSwingUp-v0": CartPoleSwingUpEnv,
+    "RadialHJB-v0": RadialHJBEnv,
+    "MixedCopies-v0": MixedCopiesEnv,
 }
 
 for _id, _class in (BUILT_IN_SYSTEMS | {"ControlAffineSDE-v0": ControlAffineSDEEnv}).items():

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Array = NDArray[np.float64]
+Bound = float | Array  # one end of the clip: for all the actions, or for each
 
 MAX_DIMENSION = 1024
 MAX_SUBSTEPS = 10_000
@@ -75,6 +76,27 @@ def vector(name: str, value: ArrayLike, size: int) -> Array:
     return np.full(size, array)
 
 
+def bounds(u_min: object, u_max: object, size: int) -> tuple[Bound, Bound]:
+    """The clip on `size` actions. Each end stays a float, or is a (size,) array; it may be inf."""
+    if u_min is None and np.ndim(np.array(u_max, dtype=object)) == 0:
+        u_max = number("u_max", u_max, positive=True, finite=False)
+    high = _bound("u_max", u_max, size)
+    low = -high if u_min is None else _bound("u_min", u_min, size)
+    if not np.all(low < high):
+        rule = "u_max must be > 0" if u_min is None else "u_min must be below u_max"
+        raise ValueError(f"{rule} for every action, got {brief(u_max if u_min is None else u_min)}")
+    return low, high
+
+
+def _bound(name: str, value: object, size: int) -> Bound:
+    entries = np.array(value, dtype=object)
+    if entries.shape not in ((), (size,)):
+        raise ValueError(f"{name} must be a number or have shape ({size},), got {entries.shape}")
+    if not all(isinstance(x, Real) and not isinstance(x, bool) and x == x for x in entries.flat):
+        raise ValueError(f"{name} must hold numbers, got {brief(value)}")
+    return entries.astype(np.float64) if entries.ndim else float(entries.item())
+
+
 def periods(value: object, size: int) -> Array:
     """One period for each coordinate: inf for one that has none, which None also stands for."""
     entries = np.array(value, dtype=object)
@@ -140,7 +162,7 @@ def states_and_times(s: ArrayLike, t: ArrayLike, state_dim: int) -> tuple[Array,
     return states, vector("t", t, len(states))
 
 
-def brief(value: object) -> str:
+def brief(value: object, length: int = 60) -> str:
     """`value` in a few words, for a message of one line."""
     text = " ".join(repr(value).split())
-    return text if len(text) <= 60 else text[:57] + "..."
+    return text if len(text) <= length else text[: length - 3] + "..."

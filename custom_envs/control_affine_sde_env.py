@@ -1,32 +1,36 @@
 """`ControlAffineSDE-v0`: a system given as functions, with no subclass to write."""
 
+import contextlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from custom_envs import checks
 from custom_envs.checks import Array
 from custom_envs.interfaces import ControlAffineEnv, ControlAffineVectorEnv
-from custom_envs.sde import check_shapes, constant, evaluate
+from custom_envs.sde import FIXED_SETTINGS, FUNCTIONS, check_shapes, constant, evaluate
 
 StateFunction = Callable[[Array], ArrayLike]
+
+_SETTINGS = {"x0_mean", "x0_std", "exp_noise", *FIXED_SETTINGS} - {"observe_time"}
 
 
 class ControlAffineSDEEnv(ControlAffineEnv):
     """ds = (drift(s) + control_matrix(s) a) dt + diffusion(s) dw.
 
     ## Spaces
-    The observation is the state, (d,); the action is (m,), clipped to [-u_max, u_max].
+    The observation is the state, (d,); the action is (m,), clipped to [u_min, u_max].
 
     ## Reward
     reward_rate(s, a) dt. The last step adds terminal_reward(s).
 
     ## Start and end
-    s0 ~ N(x0_mean, x0_std^2), coordinate by coordinate. An episode terminates after T / dt steps.
+    s0 ~ N(x0_mean, x0_std^2), coordinate by coordinate. An episode terminates after T / dt steps,
+    or at an exit.
 
     ## Arguments
     Each function takes a batch of states (N, d), and must treat each row on its own:
@@ -36,6 +40,15 @@ class ControlAffineSDEEnv(ControlAffineEnv):
         diffusion(s)        -> (N, d, d), or (N, d) for a diagonal; it is not a covariance
         reward_rate(s, a)   -> (N,), for actions (N, m)
         terminal_reward(s)  -> (N,); optional
+
+    These are optional too:
+
+        controlled_diffusion(s, a)  -> (N, d, k), in place of diffusion; a is clipped, without noise
+        exits(s)                    -> (N,) booleans: a step that reaches such a state terminates
+        exit_reward(s)              -> (N,), which that step earns in addition
+        optimal_policy(s, t)        -> (N, m), your own yardstick
+
+    `optimal_return` is a yardstick too. It holds for `optimal_beta`, and for these very keywords.
 
     `control_matrix` and `diffusion` may be constants instead: a matrix, a number for that multiple
     of the identity, or a vector, which is the one column of h or the diagonal of sigma.
@@ -51,26 +64,44 @@ class ControlAffineSDEEnv(ControlAffineEnv):
         self,
         drift: StateFunction,
         control_matrix: StateFunction | ArrayLike,
-        diffusion: StateFunction | ArrayLike,
-        reward_rate: Callable[[Array, Array], ArrayLike],
+        diffusion: StateFunction | ArrayLike | None = None,
+        reward_rate: Callable[[Array, Array], ArrayLike] | None = None,
         terminal_reward: StateFunction | None = None,
         *,
         state_dim: int | None = None,
         action_dim: int | None = None,
         rewards_are_costs: bool = False,
+        controlled_diffusion: Callable[[Array, Array], ArrayLike] | None = None,
+        exits: StateFunction | None = None,
+        exit_reward: StateFunction | None = None,
+        optimal_policy: Callable[[Array, float], ArrayLike] | None = None,
+        optimal_return: float | None = None,
+        optimal_beta: float | None = None,
         **settings: Any,
     ) -> None:
-        self._functions: dict[str, Any] = {
-            "drift": drift,
-            "control_matrix": control_matrix,
-            "diffusion": diffusion,
-            "reward_rate": reward_rate,
-            "terminal_reward": _no_reward if terminal_reward is None else terminal_reward,
-        }
+        if (diffusion is None) == (controlled_diffusion is None):
+            raise ValueError("give either diffusion or controlled_diffusion")
+        if exits is None and exit_reward is not None:
+            raise ValueError("exit_reward needs exits, which says where it is earned")
+        if (optimal_return is None) != (optimal_beta is None):
+            raise ValueError(
+                "optimal_return holds for one discount rate: give it with optimal_beta"
+            )
+        optional = dict(
+            diffusion=diffusion,
+            controlled_diffusion=controlled_diffusion,
+            terminal_reward=terminal_reward,
+            exits=exits,
+            exit_reward=exit_reward,
+            optimal_policy=optimal_policy,
+        )
+        self._functions: dict[str, Any] = dict(
+            drift=drift, control_matrix=control_matrix, reward_rate=reward_rate
+        ) | {name: function for name, function in optional.items() if function is not None}
         self._constants = {
             name: checks.real_array(name, self._functions.pop(name))
             for name in ("control_matrix", "diffusion")
-            if not (callable(self._functions[name]) or isinstance(self._functions[name], str))
+            if not (callable(given := self._functions.get(name, "")) or isinstance(given, str))
         }
         for name, function in self._functions.items():
             if not callable(function):
@@ -95,8 +126,32 @@ class ControlAffineSDEEnv(ControlAffineEnv):
             matrix = checks.matrix(name, arrays[name], d, d if name == "diffusion" else m)
             is_diagonal = name == "diffusion" and arrays[name].ndim < 2
             self._constants[name] = np.diag(matrix).copy() if is_diagonal else matrix
+        if controlled_diffusion is not None:
+            self.noise_dim = _columns_of(controlled_diffusion, np.broadcast_to(start, (1, d)), m)
         super().__init__(state_dim=d, action_dim=m, **settings)
         check_shapes(self)
+        self._stated = None
+        if optimal_return is not None:
+            registered = getattr(optimal_return, "keywords", None)
+            problem = self if registered is None else ControlAffineSDEEnv(**registered)
+            number = checks.scalar("optimal_return", optimal_return)
+            self._stated = number, checks.number("optimal_beta", optimal_beta), problem._identity()
+
+    @property
+    def has_exits(self) -> bool:
+        return "exits" in self._functions or type(self).exits is not ControlAffineSDEEnv.exits
+
+    @property
+    def has_controlled_diffusion(self) -> bool:
+        return "controlled_diffusion" in self._functions
+
+    def stated_optimum(
+        self, beta: float
+    ) -> tuple[Callable[[Array, float], Array] | None, float | None]:
+        """The user's `optimal_policy`, and their `optimal_return` if it holds for this problem."""
+        policy = self._optimal_actions if "optimal_policy" in self._functions else None
+        holds = self._stated is not None and self._stated[1:] == (beta, self._identity())
+        return policy, self._stated[0] if self._stated and holds else None
 
     def drift(self, state: Array) -> Array:
         return self._call("drift", state)
@@ -110,17 +165,49 @@ class ControlAffineSDEEnv(ControlAffineEnv):
     def reward_rate(self, state: Array, action: Array) -> Array:
         return self._call("reward_rate", state, action)
 
+    def controlled_diffusion(self, state: Array, action: Array) -> Array:
+        if not self.has_controlled_diffusion:
+            return super().controlled_diffusion(state, action)
+        return self._call("controlled_diffusion", state, action)
+
     def terminal_reward(self, state: Array) -> Array:
         return self._call("terminal_reward", state)
+
+    def exits(self, state: Array) -> NDArray[np.bool_]:
+        return self._call("exits", state).astype(bool, copy=False)
+
+    def exit_reward(self, state: Array) -> Array:
+        return self._call("exit_reward", state)
+
+    def _optimal_actions(self, state: Array, time: float) -> Array:
+        policy = self._functions["optimal_policy"]
+        return np.asarray(evaluate(self, "optimal_policy", lambda s: policy(s, time), state))
 
     def _call(self, name: str, *arguments: Array) -> Array:
         if name in self._constants:
             return constant(self._constants[name], arguments[0])
-        return evaluate(self, name, self._functions[name], *arguments)
+        if name not in self._functions or not len(arguments[0]):  # an optional one, or no states
+            return np.zeros(len(arguments[0]))
+        return np.asarray(evaluate(self, name, self._functions[name], *arguments))
+
+    def _identity(self) -> list[object]:
+        """Equal for two envs that pose the same problem."""
+        settings = [np.asarray(getattr(self, name)).tolist() for name in sorted(_SETTINGS)]
+        functions = [self._functions.get(name) for name in FUNCTIONS]
+        return [*settings, *functions, *(x.tolist() for x in self._constants.values())]
 
 
-def _no_reward(state: Array) -> Array:
-    return np.zeros(len(state))
+def _columns_of(function: Callable[[Array, Array], ArrayLike], state: Array, m: int) -> int | None:
+    """The k of a controlled diffusion. If this fails, `check_shapes` says why."""
+    with contextlib.suppress(Exception), np.errstate(all="ignore"):
+        return int(np.shape(function(state.copy(), np.zeros((1, m))))[2])
+    return None
+
+
+class _RegisteredReturn(float):
+    """An `optimal_return`, with the keywords of the problem for which it was registered."""
+
+    keywords: dict[str, Any]
 
 
 make_vector_env = partial(ControlAffineVectorEnv.from_keywords, ControlAffineSDEEnv)
@@ -131,5 +218,9 @@ def register_system(env_id: str, **keywords: Any) -> None:
 
     An id is what a command line, or a run to be resumed, can name.
     """
+    if keywords.get("optimal_return") is not None:  # so that gym.make's changes to them will show
+        stated = _RegisteredReturn(checks.scalar("optimal_return", keywords["optimal_return"]))
+        stated.keywords = {k: x for k, x in keywords.items() if not k.startswith("optimal_")}
+        keywords["optimal_return"] = stated
     entry_point = f"{__name__}:{ControlAffineSDEEnv.__name__}"
     gym.register(env_id, entry_point, vector_entry_point=make_vector_env, kwargs=keywords)

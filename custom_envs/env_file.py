@@ -4,7 +4,8 @@ import io
 import json
 import math
 import tomllib
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -17,13 +18,24 @@ from scipy import sparse
 from custom_envs import checks
 
 Keywords = dict[str, Any]
-Allowed = Collection[str] | None
+Chooser = Callable[[Iterable[str]], dict[str, str]]  # from a file's keys to {our name: its key}
 
 MAX_BYTES = 2**28  # of a file, and of what it unpacks to
 MAX_ENTRIES = checks.MAX_DIMENSION**2  # of one array
 MAX_TOTAL_ENTRIES, MAX_TOTAL_ROWS = 8 * MAX_ENTRIES, MAX_ENTRIES  # of all the arrays in a file
 
-_NEVER_MATRICES = {"dt", "T", "u_max", "exp_noise", "x0_mean", "x0_std", "periods"}
+_NEVER_MATRICES = {
+    "dt",
+    "T",
+    "u_max",
+    "u_min",
+    "exp_noise",
+    "x0_mean",
+    "x0_std",
+    "periods",
+    "setpoint",
+}
+_ALWAYS_MATRICES = {"N", "Cz", "Dz"}  # a row and a column of these differ
 _SIZED_BY_THE_STATE = ("A", "Q", "Qf", "Sigma", "x0_mean", "x0_std")
 _MATLAB_ADVICE = "save only numbers, matrices and 'quoted' text, with save(file, 'A', 'B', '-v7')"
 _OBJECT_ADVICE = (
@@ -31,11 +43,17 @@ _OBJECT_ADVICE = (
 )
 
 
-def read_env_file(path: str | PathLike[str], *, allowed: Allowed = None) -> Keywords:
+def read_env_file(
+    path: str | PathLike[str],
+    keys: Mapping[str, str] | None = None,
+    *,
+    allowed: Collection[str] | None = None,
+) -> Keywords:
     """The keywords for `gym.make` in a .json, .toml, .npz or .mat file, as plain Python values.
 
-    Raises a ValueError that names the cause, and the key if one is at fault. A key that is not
-    among the `allowed` ones is refused before any array is unpacked.
+    With `keys`, such as {"A": "A", "B": "B2"}, only those keys of the file are read, each under the
+    name before it. Raises a ValueError that names the cause, and the key if one is at fault. A key
+    that is not among the `allowed` ones is refused before any array is unpacked.
     """
     file = Path(path).expanduser()
     if (reader := _READERS.get(file.suffix.lower())) is None:
@@ -49,7 +67,7 @@ def read_env_file(path: str | PathLike[str], *, allowed: Allowed = None) -> Keyw
     if not data:
         raise ValueError("the file is empty")
     try:
-        keywords = reader(data, allowed)
+        keywords = reader(data, partial(_choose, keys, allowed))
     except _ContentError:
         raise
     except Exception as error:  # the libraries raise many kinds on a damaged file
@@ -66,17 +84,16 @@ class _ContentError(ValueError):
 
 
 class UnknownKeyError(_ContentError):
-    def __init__(self, key: str) -> None:
+    def __init__(self, key: str, present: Sequence[str] = ()) -> None:
         super().__init__(f"{key!r} is not among the allowed keywords")
-        self.key = key
+        self.key, self.present = key, present
 
 
-def _read_json(data: bytes, allowed: Allowed) -> Keywords:
+def _read_json(data: bytes, choose: Chooser) -> Keywords:
     keywords = json.loads(data, object_pairs_hook=_without_repeats)
     if not isinstance(keywords, dict):
         raise _ContentError('expected a JSON object, such as {"B": -1}')
-    _check_keys(keywords, allowed)
-    return keywords
+    return {name: keywords[key] for name, key in choose(keywords).items()}
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> Keywords:
@@ -88,31 +105,33 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> Keywords:
     return keywords
 
 
-def _read_toml(data: bytes, allowed: Allowed) -> Keywords:
+def _read_toml(data: bytes, choose: Chooser) -> Keywords:
     # UTF-8 or UTF-16, as for JSON. A comment may be in any encoding.
     keywords = tomllib.loads(data.decode(json.detect_encoding(data), errors="replace"))
     if "\N{REPLACEMENT CHARACTER}" in str(keywords):
         raise _ContentError("a key or a value is not valid text: save the file as UTF-8")
-    _check_keys(keywords, allowed)
-    return keywords
+    return {name: keywords[key] for name, key in choose(keywords).items()}
 
 
-def _read_numpy(data: bytes, allowed: Allowed) -> Keywords:
+def _read_numpy(data: bytes, choose: Chooser) -> Keywords:
     arrays = {}
     with np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=False) as archive:
         assert archive.zip is not None
-        _check_keys(archive.files, allowed)
-        _check_bytes(sum(member.file_size for member in archive.zip.infolist()))
-        for key in archive:
+        chosen = choose(archive.files)
+        members = [
+            x for x in archive.zip.infolist() if x.filename.removesuffix(".npy") in chosen.values()
+        ]
+        _check_bytes(sum(member.file_size for member in members))
+        for name, key in chosen.items():
             try:
-                arrays[key] = np.asarray(archive[key])  # a member that is no array comes as bytes
+                arrays[name] = np.asarray(archive[key])  # a member that is no array comes as bytes
             except ValueError as error:
                 raise _ContentError(f"{key} is ragged, or not a plain array ({error})") from error
     _check_shapes({key: array.shape for key, array in arrays.items()})
     return {key: _plain(key, array) for key, array in arrays.items()}
 
 
-def _read_matlab(data: bytes, allowed: Allowed) -> Keywords:
+def _read_matlab(data: bytes, choose: Chooser) -> Keywords:
     try:
         listed = scipy.io.whosmat(io.BytesIO(data), chars_as_strings=False)  # unpacks no array
     except TypeError:  # an object of a classdef has no shape to list
@@ -120,23 +139,27 @@ def _read_matlab(data: bytes, allowed: Allowed) -> Keywords:
             f'it holds a MATLAB object, such as a model, a table or a "string": {_MATLAB_ADVICE}; '
             + _OBJECT_ADVICE
         ) from None
+    chosen = choose([key for key, _, _ in listed])
+    listed = [entry for entry in listed if entry[0] in chosen.values()]
     for key, _, kind in listed:
         if kind == "struct":
             raise _ContentError(f"{key} is a struct: use save(file, '-struct', '{key}')")
         if kind in ("cell", "object", "function", "opaque"):
             advice = _MATLAB_ADVICE + f"; {_OBJECT_ADVICE}" * (kind in ("object", "opaque"))
             raise _ContentError(f"{key} is a MATLAB {kind}: {advice}")
-    _check_keys([key for key, _, _ in listed], allowed)
     _check_shapes({key: shape for key, shape, _ in listed})
     _check_bytes(8 * sum(math.prod(shape) for _, shape, _ in listed))
 
-    arrays, keywords = scipy.io.loadmat(io.BytesIO(data)), {}
-    for key, _, kind in listed:
-        array = arrays[key].tocoo().toarray() if sparse.issparse(arrays[key]) else arrays[key]
-        value = _squeezed(_plain(key, array.astype(bool) if kind == "logical" else array))
+    stored = scipy.io.loadmat(io.BytesIO(data), variable_names=list(chosen.values()))
+    arrays, keywords = {name: stored[key] for name, key in chosen.items()}, {}
+    logical = {key for key, _, kind in listed if kind == "logical"}
+    for name, key in chosen.items():
+        array = stored[key].tocoo().toarray() if sparse.issparse(stored[key]) else stored[key]
+        value = _plain(key, array.astype(bool) if key in logical else array)
+        value = value if name in _ALWAYS_MATRICES and array.size > 1 else _squeezed(value)
         # MATLAB's 2 is a double, and a size or a seed must be an integer.
         whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
-        keywords[key] = int(value) if whole else value
+        keywords[name] = int(value) if whole else value
 
     # A row B is one state's several actions, unless the other keys say that it spans the states.
     if "B" in keywords and arrays["B"].shape[0] == 1 < (columns := arrays["B"].shape[-1]):
@@ -163,10 +186,17 @@ def _squeezed(value: Any) -> Any:
     return value[0] if len(value) == 1 else value
 
 
-def _check_keys(keys: Iterable[str], allowed: Allowed) -> None:
-    for key in keys:
-        if allowed is not None and key not in allowed:
-            raise UnknownKeyError(key)
+def _choose(
+    keys: Mapping[str, str] | None, allowed: Collection[str] | None, found: Iterable[str]
+) -> dict[str, str]:
+    present = list(found)
+    chosen = dict(zip(present, present, strict=True) if keys is None else keys)
+    for name, key in chosen.items():
+        if key not in present:
+            raise _ContentError(f"it has no key {key!r}; it has {checks.brief(present, 200)}")
+        if allowed is not None and name not in allowed:
+            raise UnknownKeyError(name, present if keys is None else ())
+    return chosen
 
 
 def _check_shapes(shapes: dict[str, tuple[int, ...]]) -> None:
@@ -191,7 +221,7 @@ def _check_bytes(size: int) -> None:
         raise _ContentError(f"the file holds more than the limit of {MAX_BYTES // 2**20} MiB")
 
 
-_READERS: dict[str, Callable[[bytes, Allowed], Keywords]] = {
+_READERS: dict[str, Callable[[bytes, Chooser], Keywords]] = {
     ".json": _read_json,
     ".toml": _read_toml,
     ".npz": _read_numpy,

@@ -60,7 +60,7 @@ def shared_oracle():
 
 @pytest.fixture(autouse=True)
 def runs_share_oracles(shared_oracle, monkeypatch):
-    monkeypatch.setattr("ct_core.record.scoring.optimal_control", shared_oracle)
+    monkeypatch.setattr("ct_core.record.oracle_store.optimal_control", shared_oracle)
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,7 @@ from ct_core.nets import StateFunction
 from ct_core.storage import (
     FIRST_COLUMNS,
     RUN_FILES,
+    YARDSTICKS,
     AgentSource,
     Blueprint,
     RunFolder,
@@ -92,6 +93,17 @@ class Result(_FolderAndSummary):
             )
         return dict(zip(header, rows.T, strict=True))
 
+    @property
+    def yardstick_of_curve(self) -> tuple[float, str] | None:
+        """What its `discounted_return` should approach, and which kind of yardstick that is.
+
+        A continuing problem has none, as its training episodes stop at T and its optimum does not.
+        """
+        optimum, kind = self.summary["optimal_return"], self.summary["oracle_kind"]
+        if optimum is None or kind is None or self.config["env_keywords"]["continuing"]:
+            return None
+        return optimum, YARDSTICKS[kind]
+
     @cached_property
     def policy(self) -> StateFunction:
         """The actor as policy(s, t): (N, d) states -> (N, m) actions, before the env's clip."""
@@ -149,9 +161,8 @@ class Result(_FolderAndSummary):
         axes = axes or pyplot.subplots(layout="constrained")[1]
         known = ~np.isnan(self.curves[metric])
         axes.plot(self.curves[x][known], self.curves[metric][known], label=f"seed {self.args.seed}")
-        optimum = self.summary["optimal_return"]
-        if metric == "discounted_return" and optimum is not None:
-            name = "optimum" if self.summary["oracle_exact"] else "upper bound on the optimum"
+        if metric == "discounted_return" and (yardstick := self.yardstick_of_curve) is not None:
+            optimum, name = yardstick
             is_new = name not in axes.get_legend_handles_labels()[1]
             axes.axhline(optimum, linestyle="--", color="k", label=name if is_new else None)
         axes.set_xlabel(x.replace("_", " "), parse_math=False)

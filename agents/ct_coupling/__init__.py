@@ -20,6 +20,7 @@ __all__ = ["CoupledArgs"]
 
 # The flags that say where and how a run is carried out. The others say what it computes.
 _NOT_TAKEN = {*ADJUSTABLE, "exp_name", "runs_dir", "resume", "env_file", "init_from"}
+_NOT_TAKEN |= {"env_keys"}
 _NOT_TAKEN -= {"episodes"}
 
 

@@ -23,6 +23,7 @@ _COLUMNS = {
     "zero_policy_return": "zero policy",
     "score": "score",
     "cost_ratio": "cost ratio",
+    "oracle_kind": "yardstick",
 }
 
 

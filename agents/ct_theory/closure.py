@@ -24,7 +24,7 @@ def state_nodes(system: ControlAffineEnv, policy: Callable[[Array], Array]) -> A
         s = system.wrap(states[:, None].copy())
         gain, action = (
             system.control_matrix(s)[:, 0, 0],
-            policy(s).clip(-system.u_max, system.u_max),
+            policy(s).clip(system.u_min, system.u_max),
         )
         landing = states + (system.drift(s)[:, 0] + gain * action) * dt
         noise = system.diffusion_matrix(s)[:, 0, 0] ** 2 * dt

@@ -29,6 +29,8 @@ def euler_system(env: AnyEnv) -> ControlAffineEnv:
             "the theory covers integrator='euler' with substeps=1, but the env has "
             f"integrator={system.integrator!r} and substeps={system.substeps}"
         )
+    if system.has_exits or system.has_controlled_diffusion or system.continuing:
+        raise ValueError("the theory covers no exits, controlled diffusion or continuing=True")
     return system
 
 

@@ -33,7 +33,7 @@ def value_residual(
         raise ValueError("under 'wiener' exploration the state is not Markov, and has no generator")
     s, _ = checks.states_and_times(s, t, system.state_dim)
     beta, spacing = checks.number("beta", beta), checks.number("spacing", spacing, positive=True)
-    action = np.clip(policy(s, t), -system.u_max, system.u_max)
+    action = np.clip(policy(s, t), system.u_min, system.u_max)
     gain, here = system.control_matrix(s), value(s, t)
     velocity = system.drift(s) + np.matvec(gain, action)
     noise = merged_diffusion(gain, system.diffusion_matrix(s), system.exp_noise)

@@ -202,12 +202,14 @@ class OneStepLaw:
 
     @property
     def _applied_actions(self) -> Array:
-        return self.variables.action.clip(-self._system.u_max, self._system.u_max)
+        return self.variables.action.clip(self._system.u_min, self._system.u_max)
 
     @property
     def _unclipped(self) -> Array:
         """c_k."""
-        return (np.abs(self.variables.action) < self._system.u_max).astype(np.float64)
+        return (
+            (self._system.u_min < (a := self.variables.action)) & (a < self._system.u_max)
+        ).astype(np.float64)
 
     @cached_property
     def _td_errors(self) -> Array:

@@ -1,5 +1,6 @@
 """Monte Carlo estimates of a policy's discounted return."""
 
+import itertools
 import math
 import warnings
 from collections.abc import Callable
@@ -15,12 +16,18 @@ from custom_envs.checks import Array
 from custom_envs.interfaces.unwrapping import AnyEnv, NotPlainError, plain_system
 from custom_envs.interfaces.vector_env import ControlAffineVectorEnv
 from custom_envs.oracles.oracle import Oracle
+from custom_envs.sde import DivergenceError, ProblemWarning, time_constant
 
 Policy = Callable[[Array, float], ArrayLike]
 """policy(s, t): states (N, d) at time t -> actions (N, m)."""
 
 DEFAULT_BETA = 0.1
 MAX_EPISODES = 10_000_000
+# A continuing env is played in windows of 1 / beta, until one has a negligible share of the return.
+FEWEST_WINDOWS, MOST_WINDOWS, NEGLIGIBLE_WINDOW = 7, 40, 5e-5
+ONLY_UNTIL_T = (
+    "a continuing env under a wrapper cannot be played beyond T, so its return ends there"
+)
 _BATCH, _BATCH_NORMALS = 1000, 2**25
 
 
@@ -53,6 +60,9 @@ def evaluate_policy(
     the same noise. The policy gets the observation without the appended time; for a function of
     the whole observation, see `evaluate_on_observations`. If `beta` is left out it is 0.1, with a
     warning if the policy was trained or solved for another one.
+
+    A continuing env is played beyond T, until further rewards no longer count. If that never
+    happens, the return is not finite, and this raises `DivergenceError`.
 
     A plain env of this package is simulated in batches and left untouched. Any other single env
     with a `dt`, or one under a wrapper that may alter it, is itself stepped, episode by episode.
@@ -100,8 +110,12 @@ def _evaluate(
             raise
         single = env
         envs, dt = gym.vector.SyncVectorEnv([lambda: single]), env.get_wrapper_attr("dt")
-        has_time = getattr(env.unwrapped, "observe_time", False)
+        has_time, window = getattr(env.unwrapped, "observe_time", False), None
+        if getattr(env.unwrapped, "continuing", False):
+            warnings.warn(ONLY_UNTIL_T, ProblemWarning, stacklevel=3)
     else:
+        window = time_constant(system, beta) if system.continuing else None
+        system = system.lengthened(MOST_WINDOWS * window) if window else system
         batches = math.ceil(episodes / min(_BATCH, _BATCH_NORMALS // system.normals_per_step))
         envs, dt = ControlAffineVectorEnv(system, math.ceil(episodes / batches)), system.dt
         has_time = system.observe_time
@@ -109,15 +123,34 @@ def _evaluate(
     returns = []
     for first_seed in range(seed, seed + episodes, envs.num_envs):
         observation, _ = envs.reset(seed=first_seed)
-        total, step, ended = np.zeros(envs.num_envs), 0, False
-        while not ended:
+        total, running = np.zeros(envs.num_envs), np.ones(envs.num_envs, bool)
+        sizes = [0.0]  # of each window's discounted rewards
+        for step in itertools.count():
             action = np.asarray(act(observation, step * dt, has_time))
             if action.shape != envs.action_space.shape:
                 raise ValueError(
                     f"policy must return shape {envs.action_space.shape}, got {action.shape}"
                 )
             observation, reward, terminated, truncated, _ = envs.step(action)
-            total += math.exp(-beta * step * dt) * reward
-            step, ended = step + 1, terminated[0] or truncated[0]  # the copies end together
+            total += (earned := math.exp(-beta * step * dt) * reward * running)
+            running &= ~(terminated | truncated)  # a vector env starts such a copy again
+            if window:
+                sizes[-1] += np.abs(earned).sum()
+                if (step + 1) % window == 0:
+                    running &= not _has_converged(sizes)
+                    sizes.append(0.0)
+            if not running.any():
+                break
         returns.append(total)
     return Evaluation(np.concat(returns)[:episodes])
+
+
+def _has_converged(sizes: list[float]) -> bool:
+    """Whether the windows to come are negligible. Raises `DivergenceError` if they never are."""
+    if len(sizes) >= FEWEST_WINDOWS and sizes[-1] <= NEGLIGIBLE_WINDOW * sum(sizes):
+        return True
+    if len(sizes) == MOST_WINDOWS or (
+        len(sizes) > FEWEST_WINDOWS and sizes[-1] > 2 * max(sizes[:3])
+    ):
+        raise DivergenceError("the rewards grow about as fast as the discount falls, or faster")
+    return False

@@ -32,7 +32,9 @@ class ControlAffineEnv(ControlAffineSystem, gym.Env[Observation, ArrayLike]):
     - `state_dim`, `action_dim`: d and m, unless the subclass fixes them as class attributes.
     - `dt`, `T`: The time step and the length of an episode.
     - `x0_mean`, `x0_std`: The Gaussian start; a scalar applies to every coordinate.
-    - `u_max`: The clip on each component of the action; may be inf.
+    - `u_max`, `u_min`: The clip, as a number or one for each action; either may be infinite.
+      `u_min` defaults to `-u_max`.
+    - `continuing`: The problem never ends. Episodes are truncated at T, with no terminal reward.
     - `exp_noise`: The strength of the exploration noise.
     - `exploration`: Its scheme: "white", "merged" or "wiener".
     - `periods`: The period of each coordinate, such as 2 pi for an angle, or None.
@@ -88,8 +90,9 @@ class ControlAffineEnv(ControlAffineSystem, gym.Env[Observation, ArrayLike]):
         self.observation_space = gym.spaces.Box(
             np.array(low, np.float32), np.array(high, np.float32)
         )
-        bound = self.u_max if self.u_max < LARGEST_OBSERVATION else np.inf
-        self.action_space = gym.spaces.Box(-bound, bound, (self.action_dim,), np.float32)
+        ends = np.array([np.full(self.action_dim, end) for end in (self.u_min, self.u_max)])
+        ends = np.where(np.abs(ends) < LARGEST_OBSERVATION, ends, np.copysign(np.inf, ends))
+        self.action_space = gym.spaces.Box(*ends.astype(np.float32))
         self._path = Paths(self, 1, self.observe_time)
         self._running = False
         if self.render_mode is not None:
@@ -121,12 +124,13 @@ class ControlAffineEnv(ControlAffineSystem, gym.Env[Observation, ArrayLike]):
             raise gym.error.ResetNeeded("no episode is running: call reset() before step()")
         actions = as_action(action, (self.action_dim,))[None]
         reward, terminated, infos = self._path.advance(ALL, [self.np_random], actions)
-        if terminated[0]:
+        truncated = self.continuing and bool(self._path.truncated()[0])
+        if terminated[0] or truncated:
             self._running = False
         if self._viewer is not None:
             self._viewer.record(actions)
         info = {key: value[0] for key, value in infos.items()} | {"time": float(infos["time"][0])}
-        return self._path.observe()[0], float(reward[0]), not self._running, False, info
+        return self._path.observe()[0], float(reward[0]), bool(terminated[0]), truncated, info
 
     def render(self) -> Any:
         """The episode so far as an (height, width, 3) array, if `render_mode` is "rgb_array"."""

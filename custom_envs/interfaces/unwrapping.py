@@ -62,3 +62,11 @@ def _untruncated(system: ControlAffineEnv, max_episode_steps: int | None) -> Con
             f"max_episode_steps={max_episode_steps} cuts its {system.steps}-step episodes short"
         )
     return system
+
+
+def is_plain(env: AnyEnv) -> bool:
+    try:
+        plain_system(env)
+    except NotPlainError:
+        return False
+    return True

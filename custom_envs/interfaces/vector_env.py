@@ -131,10 +131,7 @@ class ControlAffineVectorEnv(VectorEnv[Observation, ArrayLike, Any]):
         else:
             reward, terminated, values = self._paths.advance(ALL, self._generators, actions)
 
-        if self.max_episode_steps is None:
-            truncated = np.zeros(self.num_envs, dtype=bool)
-        else:
-            truncated = self._paths.step_index >= self.max_episode_steps
+        truncated = self._paths.truncated(self.max_episode_steps)
         self._ended = terminated | truncated
         if self._viewer is not None:
             self._viewer.record(actions)

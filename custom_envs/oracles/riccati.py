@@ -1,8 +1,9 @@
-"""The discounted finite-horizon Riccati recursion: the optimum when there is no clip."""
+"""The discounted Riccati recursion: the optimum when there is no clip."""
 
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import block_diag
 from scipy.special import ndtr
 
 from custom_envs.checks import Array
@@ -13,6 +14,7 @@ from custom_envs.oracles.oracle import MAX_TABLE_ENTRIES, NoOracleError
 NEGLIGIBLE_CLIPPING = 1e-6
 ROUNDING = 1e-13  # a direction with less than this share of an effect has none
 OBSERVATION_ERROR = 2.5e-8  # float32's relative rounding error, in RMS
+MAX_SETTLING_STEPS = 200_000
 LARGEST_LOSS = 1e-4  # to that rounding, as a share of the cost
 
 
@@ -34,74 +36,129 @@ class Squares(NamedTuple):
 class RiccatiSolution:
     """The cost-to-go s'P_k s + c_k and the feedback a = -K_k s, backwards from P = Qf:
 
-        K_k = (R + gamma G'P G)^+ gamma G'P F
-        P_k = Q + K_k'R K_k + gamma (F - G K_k)'P (F - G K_k)
+        M_k = R + gamma G'P G
+        K_k = M_k^+ (N' + gamma G'P F)
+        P_k = Q + gamma F'P F - K_k'M_k K_k
         c_k = gamma (c + trace(P W))
 
     Each form is kept as a sum of squares. To form G'P G would square its condition number, and so
     lose an action that has a ten-millionth of another's effect, which R = 0 makes free to use.
 
+    A continuing problem is iterated until P settles, and its tables have that one step.
+
     Attributes:
+        problem: The problem, with any constant drift as a last coordinate of the state.
+        gains, curvatures, action_costs: K, P and M at each step.
         exact: Whether the clip is inactive.
         doubt: Why no agent could play this feedback, if none could.
     """
 
     grid_error = 0.0
+    shortfall: float | None = None  # how much more its own policy costs: unknown if the clip binds
 
     def __init__(self, problem: LinearProblem) -> None:
-        F, G, steps = problem.F, problem.G, problem.steps
-        d, m = G.shape
-        if steps * d * (d + m) > MAX_TABLE_ENTRIES:
+        self.problem = problem = problem.with_constant() if problem.f.any() else problem
+        (d, m), steps = problem.G.shape, 1 if problem.continuing else problem.steps
+        if steps * (d * (d + m) + m * m) > MAX_TABLE_ENTRIES:
             raise NoOracleError(f"{steps:,} steps of {d} coupled states are too many to store")
-        self._problem = problem
-        self._gain = np.empty((steps, m, d))
-        self._curvature = np.empty((steps + 1, d, d))
-        self._offset = np.zeros(steps + 1)
-        self._curvature[steps] = problem.Qf
+        self.gains, self.action_costs = np.empty((steps, m, d)), np.empty((steps, m, m))
+        self.curvatures, self._offset = np.empty((steps + 1, d, d)), np.zeros(steps + 1)
+        self.curvatures[steps] = problem.Qf
         self._sensitivity = np.empty((steps, d))  # the cost of a unit error in each observed state
 
-        Q, R, P = map(_as_squares, (problem.Q, problem.R, problem.Qf))
-        for step in reversed(range(steps)):
-            discount = problem.discount_after(step)
-            ahead, signs = np.sqrt(discount) * P.rows, np.concat([R.signs, P.signs])
-            effect = np.concat([R.rows, ahead @ G])
-            unforced = np.concat([np.zeros((len(R.rows), d)), ahead @ F])
-            uncancelled = np.concat([R.rows, np.abs(ahead) @ np.abs(G)])
-            gain = _minimiser(Squares(effect, signs), unforced, np.linalg.norm(uncancelled, axis=0))
-            removed = effect @ gain
-            noise_cost = P.signs @ np.vecdot(ahead, ahead @ problem.W)
-            P = _compressed(np.concat([Q.rows, unforced - removed]), np.concat([Q.signs, signs]))
-            self._gain[step], self._curvature[step] = gain, P.matrix
-            self._offset[step] = discount * self._offset[step + 1] + noise_cost
-            self._sensitivity[step] = signs @ removed**2
-
+        self._cost, P = _joint_cost(problem), _as_squares(problem.Qf)
+        if problem.continuing:
+            P = self._settle(P)
+        else:
+            for step in reversed(range(steps)):
+                P = self._step_back(P, step)
         start = P.signs @ ((P.rows @ problem.x0_mean) ** 2 + P.rows**2 @ problem.x0_std**2)
         self.expected_cost = float(start + self._offset[0])
         self.exact, self.doubt = self._follow_the_paths()
+        self.shortfall = 0.0 if self.exact else None
+
+    def row(self, step: int) -> int:
+        """Where the tables have this step."""
+        return 0 if self.problem.continuing else step
+
+    def lifted(self, state: Array) -> Array:
+        """`state` with the constant coordinate, if `problem` has one."""
+        return np.pad(state, ((0, 0), (0, len(self.problem.F) - state.shape[1])), constant_values=1)
 
     def action(self, state: Array, step: int) -> Array:
-        u_max = self._problem.u_max
-        return np.asarray(np.clip(-state @ self._gain[step].T, -u_max, u_max))
+        feedback = -self.lifted(state) @ self.gains[self.row(step)].T
+        return np.asarray(np.clip(feedback, self.problem.low, self.problem.high))
 
     def cost_to_go(self, state: Array, step: int) -> Array:
-        return np.asarray(np.vecdot(state, state @ self._curvature[step]) + self._offset[step])
+        state, row = self.lifted(state), self.row(step)
+        return np.asarray(np.vecdot(state, state @ self.curvatures[row]) + self._offset[row])
+
+    def _step_back(self, P: Squares, step: int) -> Squares:
+        """Fill in the tables at `step`, from the P that follows it. Returns its own P."""
+        problem, discount = self.problem, self.problem.discount_after(step)
+        of_state, of_action = np.hsplit(self._cost.rows, [len(problem.F)])
+        ahead, signs = np.sqrt(discount) * P.rows, np.concat([self._cost.signs, P.signs])
+        effect = Squares(np.concat([of_action, ahead @ problem.G]), signs)
+        unforced = np.concat([of_state, ahead @ problem.F])
+        uncancelled = np.concat([of_action, np.abs(ahead) @ np.abs(problem.G)])
+        gain = _minimiser(effect, unforced, np.linalg.norm(uncancelled, axis=0))
+        removed = effect.rows @ gain
+        noise_cost = P.signs @ np.vecdot(ahead, ahead @ problem.W)
+        P = _compressed(unforced - removed, signs)
+        self.gains[step], self.curvatures[step], self.action_costs[step] = (
+            gain,
+            P.matrix,
+            effect.matrix,
+        )
+        self._offset[step] = discount * self._offset[step + 1] + noise_cost
+        self._sensitivity[step] = signs @ removed**2
+        return P
+
+    def _settle(self, P: Squares) -> Squares:
+        rest = (
+            1 - self.problem.gamma
+        )  # at the slowest, a change is this share of all that will follow
+        previous, least = P.matrix, 1e-12 * np.abs(np.diag(self.problem.Q))
+        for _ in range(min(4 * self.problem.steps, MAX_SETTLING_STEPS)):
+            P = self._step_back(P, 0)
+            size = np.sqrt(np.abs(np.diag(self.curvatures[0])) + least)
+            if (
+                np.abs(self.curvatures[0] - previous)
+                <= (1e-9 * rest + 1e-13) * np.outer(size, size)
+            ).all():
+                self._offset[0] /= rest
+                return P
+            previous = self.curvatures[0].copy()
+        raise NoOracleError(
+            "the optimal cost does not settle: a mode that no action can hold grows about as fast "
+            "as the discount falls, or faster"
+        )
 
     @np.errstate(all="ignore")
     def _follow_the_paths(self) -> tuple[bool, str | None]:
         """`exact` and `doubt`, from the unclipped feedback's paths, which are Gaussian."""
-        problem = self._problem
+        problem = self.problem
         mean, covariance = problem.x0_mean, np.diag(problem.x0_std**2)
         clipped = lost = largest = 0.0
-        for step, gain in enumerate(self._gain):
-            if np.isfinite(problem.u_max):
-                centre = gain @ mean
-                variance = np.vecdot(gain, gain @ covariance)
-                deviation = np.maximum(np.sqrt(np.abs(variance)), 1e-12 * problem.u_max)
-                clipped += ndtr((np.array([centre, -centre]) - problem.u_max) / deviation).sum()
+        width = np.minimum(np.abs(problem.low), np.abs(problem.high))
+        for step in range(min(problem.steps, MAX_SETTLING_STEPS)):
+            gain = self.gains[self.row(step)]
+            if np.isfinite(width).any():
+                centre, variance = -gain @ mean, np.vecdot(gain, gain @ covariance)
+                deviation = np.maximum(
+                    np.sqrt(np.abs(variance)), 1e-12 * np.nan_to_num(width, posinf=0) + 1e-300
+                )
+                beyond = np.array([centre - problem.high, problem.low - centre]) / deviation
+                clipped += ndtr(beyond).sum() * (problem.gamma**step if problem.continuing else 1)
                 if not clipped <= NEGLIGIBLE_CLIPPING:
                     return False, None
             squares = mean**2 + np.abs(covariance.diagonal())
-            lost += problem.gamma**step * OBSERVATION_ERROR**2 * self._sensitivity[step] @ squares
+            lost += (
+                problem.gamma**step
+                * OBSERVATION_ERROR**2
+                * self._sensitivity[self.row(step)]
+                @ squares
+            )
             largest = max(largest, squares.max())
             closed_loop = problem.F - problem.G @ gain
             mean = closed_loop @ mean
@@ -115,6 +172,14 @@ class RiccatiSolution:
             "which is beyond the precision of float32 observations; a control cost (R) or a clip "
             "(u_max) gives a problem that an agent can solve"
         )
+
+
+def _joint_cost(problem: LinearProblem) -> Squares:
+    """One step's cost, in the state followed by the action."""
+    if problem.N.any():
+        return _as_squares(np.block([[problem.Q, problem.N], [problem.N.T, problem.R]]))
+    Q, R = _as_squares(problem.Q), _as_squares(problem.R)
+    return Squares(block_diag(Q.rows, R.rows), np.concat([Q.signs, R.signs]))
 
 
 def _as_squares(matrix: Array) -> Squares:

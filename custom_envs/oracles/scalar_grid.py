@@ -44,6 +44,7 @@ class GridSolution:
 
     exact, doubt = True, None
     grid_error = math.inf
+    shortfall = 0.0
 
     def __init__(self, problem: LinearProblem, refinement: int) -> None:
         self._problem = problem
@@ -75,7 +76,7 @@ class GridSolution:
             actions = -G * self._ahead[step, 1] / (2 * R)
             origins = np.maximum.accumulate(self._grid - G * actions)
             best = np.sign(unforced) * np.interp(np.abs(unforced), origins, actions)
-        return np.asarray(np.clip(best, -problem.u_max, problem.u_max))
+        return np.asarray(np.clip(best, problem.low, problem.high))
 
     def cost_to_go(self, state: Array, step: int) -> Array:
         if step == self._problem.steps:
@@ -92,7 +93,7 @@ class GridSolution:
 
 def _graded_grid(problem: LinearProblem, spacing: float) -> Array:
     """Even cells within one step's push of 0, then growing ones, far past where paths can go."""
-    push = abs(problem.G.item()) * problem.u_max
+    push = abs(problem.G.item()) * problem.high.item()
     spread = problem.x0_std.item() + math.sqrt(problem.W.item() * problem.steps)
     reach = abs(problem.x0_mean.item()) + 9 * spread + push * problem.steps
     return np.asarray(push * np.sinh(np.arange(0, math.asinh(1e3 * reach / push), spacing)))

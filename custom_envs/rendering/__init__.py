@@ -56,7 +56,7 @@ class Viewer:
         now = np.arange(len(self._states)), self._paths.step_index
         self._states[now], self._started = self._paths.state, True
         if actions is not None:
-            self._actions[now] = np.clip(actions, -self._system.u_max, self._system.u_max)
+            self._actions[now] = np.clip(actions, self._system.u_min, self._system.u_max)
         if self.mode == "human":
             from custom_envs.rendering.window import Window
 

@@ -50,7 +50,8 @@ class Canvas:
     def draw(self, states: Array, actions: Array) -> NDArray[np.uint8]:
         """The frame after (k, m) `actions` led through (k + 1, d) `states`."""
         system = self._system
-        action_reach = min(float(_reach(np.abs(actions).max(initial=0))), 1.1 * system.u_max)
+        bound = np.maximum(system.u_max, -system.u_min).max()
+        action_reach = min(float(_reach(np.abs(actions).max(initial=0))), 1.1 * bound)
         start = np.abs(system.x0_mean) + 2 * system.x0_std
         state_reach = _reach(np.maximum(np.abs(states).max(axis=0), start))
         state_reach = np.where(np.isfinite(system.periods), system.periods / 2, state_reach)

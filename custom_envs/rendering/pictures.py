@@ -126,7 +126,24 @@ class Pendulum(Picture):
         return [self._trail, *self._place((x, y), 0.7 * effort[0] * np.array([y, -x]))]
 
 
-PICTURES: dict[str, type[Picture]] = {"pendulum": Pendulum}
+class CartPole(Picture):
+    """A cart at the first coordinate, and its pole at the third, clockwise from upright."""
+
+    def _draw_scenery(self) -> None:
+        reach, self._length = max(self._reach[0], 1), getattr(self._system, "length", 0.5)
+        self._axes.axhline(0, color=SCENERY)
+        self._axes.set(xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal", xlabel="x")
+        self._axes.set_yticks([])
+
+    def show(self, states: Array, effort: Array) -> Sequence[Artist]:
+        x, _, theta, _ = states[-1]
+        tip = x + self._length * np.sin(theta), self._length * np.cos(theta)
+        self._trail.set(data=([x, tip[0]], [0, tip[1]]), linewidth=4, marker="o", markevery=[1])
+        self._body.set(marker="s", markersize=18)
+        return [self._trail, *self._place((x, 0), np.array([effort[0], 0]))]
+
+
+PICTURES: dict[str, type[Picture]] = {"pendulum": Pendulum, "cart-pole": CartPole}
 
 
 def picture_for(system: ControlAffineSystem) -> type[Picture]:

@@ -1,14 +1,21 @@
 """A control-affine SDE: its coefficients, its integrators, and batches of its paths."""
 
 from custom_envs.sde.coefficients import CoefficientError, check_shapes, evaluate, guarded
-from custom_envs.sde.episode import LARGEST_OBSERVATION
+from custom_envs.sde.episode import LARGEST_OBSERVATION, add_final_rewards
 from custom_envs.sde.exact_step import LinearDynamics
-from custom_envs.sde.integrators import clipped, exploration_noise, merged_diffusion, next_states
+from custom_envs.sde.integrators import (
+    clipped,
+    exploration_noise,
+    mean_step,
+    merged_diffusion,
+    next_states,
+)
 from custom_envs.sde.lockstep import AffineSteps, Lockstep
 from custom_envs.sde.paths import ALL, Paths, as_action
 from custom_envs.sde.stability import euler_instability
 from custom_envs.sde.system import (
     DYNAMICS,
+    FIXED_SETTINGS,
     FUNCTIONS,
     ControlAffineSystem,
     DivergenceError,
@@ -17,11 +24,13 @@ from custom_envs.sde.system import (
     ProblemWarning,
     constant,
     episode_steps,
+    time_constant,
 )
 
 __all__ = [
     "ALL",
     "DYNAMICS",
+    "FIXED_SETTINGS",
     "FUNCTIONS",
     "LARGEST_OBSERVATION",
     "AffineSteps",
@@ -34,6 +43,7 @@ __all__ = [
     "Lockstep",
     "Paths",
     "ProblemWarning",
+    "add_final_rewards",
     "as_action",
     "check_shapes",
     "clipped",
@@ -43,6 +53,8 @@ __all__ = [
     "evaluate",
     "exploration_noise",
     "guarded",
+    "mean_step",
     "merged_diffusion",
     "next_states",
+    "time_constant",
 ]

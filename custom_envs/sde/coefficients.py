@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,14 +11,19 @@ from numpy.typing import ArrayLike
 from custom_envs.checks import Array
 from custom_envs.sde.system import DYNAMICS, ControlAffineSystem
 
-# The axes that each function's result may have: N states, d coordinates, m action components.
+# The axes that each function's result may have: N states, d coordinates, m actions, k noises.
 AXES = {
     "drift": ["Nd"],
     "control_matrix": ["Ndm"],
     "diffusion": ["Ndd", "Nd"],
+    "controlled_diffusion": ["Ndk"],
     "reward_rate": ["N"],
     "terminal_reward": ["N"],
+    "exits": ["N"],
+    "exit_reward": ["N"],
+    "optimal_policy": ["Nm"],
 }
+_OF_THE_ACTION = ("reward_rate", "controlled_diffusion")
 OVERFLOW_REMEDY = "use more substeps, a smaller dt, or a tighter clip (u_max)"
 
 
@@ -27,7 +33,7 @@ class CoefficientError(ValueError):
 
 def evaluate(
     system: ControlAffineSystem, name: str, function: Callable[..., ArrayLike], *arguments: Array
-) -> Array:
+) -> Any:
     """`function` in the role `name`, checked. It gets copies, so it may work in place."""
     try:
         result = np.asarray(function(*(argument.copy() for argument in arguments)))
@@ -39,7 +45,10 @@ def evaluate(
             f"{name} failed on a batch of shape {given}: {type(error).__name__}: {error}"
         ) from error
     sizes = {"N": len(arguments[0]), "d": system.state_dim, "m": system.action_dim}
+    sizes["k"] = system.noise_dim or system.state_dim
     shapes = {axes: tuple(sizes[axis] for axis in axes) for axes in AXES[name]}
+    if name == "exits" and result.dtype != bool:
+        raise CoefficientError(f"exits must return booleans, got dtype {result.dtype}")
     if result.dtype.kind not in "biuf":
         raise CoefficientError(f"{name} must return real numbers, got dtype {result.dtype}")
     if result.shape not in shapes.values():
@@ -47,13 +56,13 @@ def evaluate(
         raise CoefficientError(
             f"{name} must return shape {wanted}, got {result.shape}".replace("'", "")
         )
-    return result.astype(np.float64, copy=False)
+    return result if name == "exits" else result.astype(np.float64, copy=False)
 
 
 def guarded(system: ControlAffineSystem) -> ControlAffineSystem:
     """A copy of `system` in which each function that may be a user's goes through `evaluate`."""
     result = copy.copy(system)
-    for name in AXES.keys() - (DYNAMICS if system.linear_dynamics() else ()):
+    for name in set(_functions_of(system)) - set(DYNAMICS if system.linear_dynamics() else ()):
         vars(result)[name] = partial(evaluate, result, name, getattr(result, name))
     return result
 
@@ -63,7 +72,9 @@ def check_shapes(system: ControlAffineSystem) -> None:
     count = min({2, 3, 4} - {system.state_dim, system.action_dim})  # so no two axes can be confused
     with np.errstate(all="ignore"):
         _evaluate_all(
-            system, np.tile(system.x0_mean, (count, 1)), np.zeros((count, system.action_dim))
+            system,
+            np.tile(system.x0_mean, (count, 1)),
+            np.zeros((count, system.action_dim)).clip(system.u_min, system.u_max),
         )
 
 
@@ -71,16 +82,18 @@ def why_not_finite(
     system: ControlAffineSystem, state: Array, action: Array, final_state: Array | None
 ) -> str:
     """Why the step from one `state` failed. `final_state` is its end, if it ends the episode."""
-    action = np.clip(action, -system.u_max, system.u_max)
+    action = np.clip(action, system.u_min, system.u_max)
     values = _evaluate_all(system, state[None], action[None])
-    del values["terminal_reward"]
+    for name in values.keys() & {"terminal_reward", "exit_reward"}:
+        del values[name]
     values["the slope of reward_rate"] = system.reward_action_gradient(state[None], action[None])
     if final_state is not None and np.isfinite(final_state).all():
-        values["terminal_reward"] = system.terminal_reward(final_state[None])
+        name = "exit_reward" if system.exits(final_state[None])[0] else "terminal_reward"
+        values[name] = getattr(system, name)(final_state[None])
 
     for name, value in values.items():
         if not np.isfinite(value).all():
-            where = f"s = {_short(final_state if name == 'terminal_reward' else state)}"
+            where = f"s = {_short(final_state if name.endswith('_reward') else state)}"
             where += f", a = {_short(action)}" if name.endswith("reward_rate") else ""
             return (
                 f"{name} is {'NaN' if np.isnan(value).any() else 'infinite'} at {where}: define it "
@@ -92,10 +105,16 @@ def why_not_finite(
 def _evaluate_all(system: ControlAffineSystem, state: Array, action: Array) -> dict[str, Array]:
     return {
         name: evaluate(
-            system, name, getattr(system, name), state, *[action] * (name == "reward_rate")
+            system, name, getattr(system, name), state, *[action] * (name in _OF_THE_ACTION)
         )
-        for name in AXES
+        for name in _functions_of(system)
     }
+
+
+def _functions_of(system: ControlAffineSystem) -> list[str]:
+    diffusion = "controlled_diffusion" if system.has_controlled_diffusion else "diffusion"
+    names = ["drift", "control_matrix", diffusion, "reward_rate", "terminal_reward"]
+    return names + ["exits", "exit_reward"] * system.has_exits
 
 
 def _short(vector: ArrayLike | None) -> str:

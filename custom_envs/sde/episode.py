@@ -1,4 +1,6 @@
-"""How an episode begins, how it ends, and when it has failed: the same for every batch of paths."""
+"""How an episode ends, and when it has failed: the same for every batch of paths."""
+
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,11 +10,33 @@ from custom_envs.sde.coefficients import why_not_finite
 from custom_envs.sde.system import ControlAffineSystem
 
 LARGEST_OBSERVATION = float(np.finfo(np.float32).max)
+_NO_ROWS = np.empty(0, np.intp)
 
 
-def first_states(system: ControlAffineSystem, normals: Array) -> Array:
-    """(N, d) draws of the start, from as many standard normals."""
-    return system.wrap(system.x0_mean + system.x0_std * normals)
+class Settlement(NamedTuple):
+    """What became of N steps."""
+
+    terminated: NDArray[np.bool_]
+    failed: NDArray[np.intp]  # the rows that are not finite
+    reason: str  # why the first of them is not
+
+
+def add_final_rewards(
+    system: ControlAffineSystem, after: Array, is_last: NDArray[np.bool_], reward: Array
+) -> NDArray[np.bool_]:
+    """Add what N steps earn by ending their episodes to `reward`. Returns which ones terminate.
+
+    A continuing system is only truncated at T. An exit in the last step counts as an exit.
+    """
+    terminated = ends_at_T = np.zeros_like(is_last) if system.continuing else is_last
+    if system.has_exits:
+        exited = system.exits(after)
+        terminated, ends_at_T = ends_at_T | exited, ends_at_T & ~exited
+        if exited.any():
+            reward[exited] += system.exit_reward(after[exited])
+    if np.count_nonzero(ends_at_T):
+        reward[ends_at_T] += system.terminal_reward(after[ends_at_T])
+    return terminated
 
 
 def settle(
@@ -23,18 +47,15 @@ def settle(
     is_last: NDArray[np.bool_],
     reward: Array,
     info: dict[str, Array],
-) -> tuple[NDArray[np.intp], str] | None:
-    """Add the terminal rewards to the `reward` of N steps, in place, and check the steps.
-
-    Returns the rows that are not finite and the reason for the first, if there are any.
-    """
-    if np.count_nonzero(is_last):
-        reward[is_last] += system.terminal_reward(after[is_last])
+) -> Settlement:
+    """`add_final_rewards` to N steps, in place, and check them."""
+    terminated = add_final_rewards(system, after, is_last, reward)
     slope = info["reward_action_gradient"]
     sound = np.abs(after) <= LARGEST_OBSERVATION, np.isfinite(reward), np.isfinite(slope)
     if sum(map(np.count_nonzero, sound)) == after.size + reward.size + slope.size:
-        return None
+        return Settlement(terminated, _NO_ROWS, "")
     failed = np.flatnonzero(~np.column_stack(sound).all(axis=1))
     row = failed[0]
-    final_state = after[row] if is_last[row] else None
-    return failed, why_not_finite(system, before[row], action[row], final_state)
+    final_state = after[row] if terminated[row] else None
+    reason = why_not_finite(system, before[row], action[row], final_state)
+    return Settlement(terminated, failed, reason)

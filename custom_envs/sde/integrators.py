@@ -38,7 +38,7 @@ def transition(
     if system.exploration == "wiener":
         wiener = wiener + math.sqrt(system.dt) * xi
     control = action if noise is None else action + noise
-    next_state = next_states(system, state, control, math.sqrt(system.dt) * z)
+    next_state = next_states(system, state, control, math.sqrt(system.dt) * z, action)
     return Transition(next_state, reward, wiener, info)
 
 
@@ -53,7 +53,8 @@ def reward_and_info(
 
 
 def clipped(system: ControlAffineSystem, action: Array) -> Array:
-    return np.minimum(np.maximum(action, -system.u_max), system.u_max)  # quicker than np.clip
+    result: Array = np.minimum(np.maximum(action, system.u_min), system.u_max)  # np.clip is slower
+    return result
 
 
 def exploration_noise(system: ControlAffineSystem, xi: Array, wiener: Array) -> Array | None:
@@ -65,24 +66,41 @@ def exploration_noise(system: ControlAffineSystem, xi: Array, wiener: Array) -> 
     return system.exp_noise / math.sqrt(system.dt) * xi  # N(0, exp_noise^2 / dt), section 3
 
 
-def next_states(system: ControlAffineSystem, state: Array, control: Array, dw: Array) -> Array:
-    """The states after dt, under `control` = clip(a) + b. `dw` is N(0, dt), (N, substeps d)."""
+def next_states(
+    system: ControlAffineSystem,
+    state: Array,
+    control: Array,
+    dw: Array,
+    action: Array | None = None,
+) -> Array:
+    """The states after dt, under `control` = clip(a) + b. `dw` is N(0, dt), (N, substeps d).
+
+    `action` is clip(a), for a controlled diffusion. By default it is `control`.
+    """
+    action = control if action is None else action
     if system.integrator == "exact":
         F, G, noise = system.exact_step()
         z = dw / math.sqrt(system.dt)
         return np.asarray(np.matvec(F, state) + np.matvec(G, control) + np.matvec(noise, z))
     if (count := system.substeps) == 1:
-        return _euler_step(system, state, control, dw, system.dt)
+        return _euler_step(system, state, control, action, dw, system.dt)
     for increment in dw.reshape(len(dw), count, -1).swapaxes(0, 1) / math.sqrt(count):
-        state = _euler_step(system, state, control, increment, system.dt / count)
+        state = _euler_step(system, state, control, action, increment, system.dt / count)
     return state
 
 
 def _euler_step(
-    system: ControlAffineSystem, state: Array, control: Array, dw: Array, length: float
+    system: ControlAffineSystem,
+    state: Array,
+    control: Array,
+    action: Array,
+    dw: Array,
+    length: float,
 ) -> Array:
     gain = system.control_matrix(state)
-    if _merges_noise(system):
+    if system.has_controlled_diffusion:
+        diffusion = system.controlled_diffusion(state, action)
+    elif _merges_noise(system):
         diffusion = merged_diffusion(gain, system.diffusion_matrix(state), system.exp_noise)
     else:
         diffusion = system.diffusion(state)
@@ -93,7 +111,8 @@ def _euler_step(
 
 def _merges_noise(system: ControlAffineSystem) -> bool:
     """Only in a single Euler step is a held b the same as a wider diffusion."""
-    return system.exploration == "merged" and system.takes_one_euler_step
+    is_merged = system.exploration == "merged" and system.takes_one_euler_step
+    return is_merged and not system.has_controlled_diffusion
 
 
 def merged_diffusion(gain: Array, diffusion: Array, exp_noise: float) -> Array:
@@ -107,3 +126,9 @@ def merged_diffusion(gain: Array, diffusion: Array, exp_noise: float) -> Array:
     scales[~finite] = np.nan
     root: Array = (axes * scales[:, None, :]) @ axes.mT
     return root
+
+
+def mean_step(system: ControlAffineSystem, state: Array, action: Array) -> Array:
+    """The step without any noise. It is the mean for one Euler step, and for a linear system."""
+    calm = np.zeros((len(state), system.normals_per_step - system.action_dim))
+    return next_states(system, state, action, calm)

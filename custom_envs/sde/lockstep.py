@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from custom_envs.checks import Array
 from custom_envs.sde.coefficients import check_shapes
-from custom_envs.sde.episode import LARGEST_OBSERVATION, first_states, settle
+from custom_envs.sde.episode import LARGEST_OBSERVATION, settle
 from custom_envs.sde.integrators import clipped, exploration_noise, next_states, reward_and_info
 from custom_envs.sde.system import ControlAffineSystem, DivergenceError
 
@@ -25,17 +25,23 @@ class AffineSteps(NamedTuple):
     F: Array
     G: Array
     offsets: Array  # (copies, steps, d): what the noise adds
-    u_max: float
+    low: Array  # (m,): the clip
+    high: Array
 
 
 class Lockstep:
-    """`count` copies of `system` that begin together. Arrays have the step first, then the copy."""
+    """`count` copies of `system` that begin together. Arrays have the step first, then the copy.
+
+    A copy that has exited stays in its last state, with a reward and an info of 0.
+    """
 
     def __init__(self, system: ControlAffineSystem, count: int) -> None:
         check_shapes(system)
         self._system, self._step = system, 0
+        self._exit_steps: NDArray[np.intp] | None = None  # after which each copy exited, or 0
         self._states = np.zeros((system.steps + 1, count, system.state_dim))
         self._actions = np.zeros((system.steps, count, system.action_dim))
+        self._bounds = [np.full(system.action_dim, end) for end in (system.u_min, system.u_max)]
         self._responses: tuple[list[bytes], list[Array]] = [], []
 
     def reset(self, seeds: Sequence[int]) -> Array:
@@ -51,7 +57,8 @@ class Lockstep:
             np.cumsum(math.sqrt(system.dt) * xi[:-1], axis=0, out=wiener[1:])
         self._noise = exploration_noise(system, xi, wiener)
         self._dw = math.sqrt(system.dt) * normals[..., m:]
-        self._states[0] = self._state = first_states(system, draws[:, :d])
+        self._states[0] = self._state = system.first_states(draws[:, :d])
+        self._exit_steps = np.zeros(len(seeds), np.intp) if system.has_exits else None
         return self._state
 
     @np.errstate(all="ignore")
@@ -59,10 +66,16 @@ class Lockstep:
         """Apply (count, m) actions, and return the next states."""
         system, step = self._system, self._step
         self._actions[step] = actions
-        control = clipped(system, self._actions[step])
-        if self._noise is not None:
-            control += self._noise[step]
-        state = next_states(system, self._state, control, self._dw[step])
+        action = clipped(system, self._actions[step])
+        control = action if self._noise is None else action + self._noise[step]
+        if self._exit_steps is None:
+            state = next_states(system, self._state, control, self._dw[step], action)
+        else:
+            state, rows = self._state.copy(), np.flatnonzero(self._exit_steps == 0)
+            if len(rows):
+                dw = self._dw[step, rows]
+                state[rows] = next_states(system, state[rows], control[rows], dw, action[rows])
+                self._exit_steps[rows[system.exits(state[rows])]] = step + 1
         self._states[step + 1], self._state, self._step = state, state, step + 1
         if not np.vdot(state, state) <= LARGEST_OBSERVATION**2:
             self.outcomes(0)  # raises, with the first step that failed
@@ -70,7 +83,7 @@ class Lockstep:
 
     @property
     def is_linear(self) -> bool:
-        return self._system.linear_dynamics() is not None
+        return self._system.linear_dynamics() is not None and not self._system.has_exits
 
     @np.errstate(all="ignore")
     def affine_steps(self) -> AffineSteps:
@@ -81,7 +94,7 @@ class Lockstep:
         offsets = next_states(system, np.zeros((len(dw), d)), noise.reshape(-1, m), dw)
         by_copy = offsets.reshape(system.steps, -1, d).swapaxes(0, 1).copy()
         F, G = self._unit_responses()
-        return AffineSteps(self._state, F, G, by_copy, system.u_max)
+        return AffineSteps(self._state, F, G, by_copy, *self._bounds)
 
     def _unit_responses(self) -> list[Array]:
         """F and G. They are kept for as long as the matrices stay as they are."""
@@ -107,8 +120,10 @@ class Lockstep:
         Raises `DivergenceError` for the copies that failed at the earliest step that any did.
         """
         system, last, count = self._system, self._step, len(self._state)
+        step, copies = np.divmod(np.arange((first + 1) * count, (last + 1) * count), count)
+        played = slice(None) if self._exit_steps is None else step <= self.lengths[copies]
         before, after, given, noise = (
-            array.reshape(-1, array.shape[-1])
+            array.reshape(-1, array.shape[-1])[played]
             for array in (
                 self._states[first:last],
                 self._states[first + 1 : last + 1],
@@ -116,31 +131,47 @@ class Lockstep:
                 (self._actions if self._noise is None else self._noise)[first:last],
             )
         )
-        actions, step = clipped(system, given), np.arange(first + 1, last + 1).repeat(count)
+        actions, step, copies = clipped(system, given), step[played], copies[played]
         rewards, info = reward_and_info(
             system, before, actions, None if self._noise is None else noise
         )
-        fault = settle(system, before, actions, after, step == system.steps, rewards, info)
+        _, failed, reason = settle(
+            system, before, actions, after, step == system.steps, rewards, info
+        )
         if np.count_nonzero(finite := np.isfinite(given)) < given.size:  # the clip hides an inf
             stray = np.flatnonzero(~finite.all(axis=1))
-            if fault is None or step[stray[0]] <= step[fault[0][0]]:
-                fault = stray, "the action is not finite"
-        if fault is not None:
-            rows, reason = fault
-            raise DivergenceError(reason, np.unique(rows[step[rows] == step[rows[0]]] % count))
-        info = {key: values.reshape(-1, count, values.shape[1]) for key, values in info.items()}
-        info["time"] = step.reshape(-1, count).astype(np.float64) * system.dt
-        return rewards.reshape(-1, count), info
+            if not len(failed) or step[stray[0]] <= step[failed[0]]:
+                failed, reason = stray, "the action is not finite"
+        if len(failed):
+            raise DivergenceError(reason, copies[failed[step[failed] == step[failed[0]]]])
+
+        def by_step(values: Array) -> Array:
+            if self._exit_steps is not None:
+                values, known = np.zeros(((last - first) * count, *values.shape[1:])), values
+                values[played] = known
+            return values.reshape(last - first, count, *values.shape[1:])
+
+        info["time"] = step.astype(np.float64) * system.dt
+        return by_step(rewards), {key: by_step(values) for key, values in info.items()}
+
+    @property
+    def may_end_early(self) -> bool:
+        return self._system.has_exits
 
     @property
     def lengths(self) -> NDArray[np.intp]:
         """The steps that each copy has taken."""
-        return np.full(len(self._state), self._step)
+        if self._exit_steps is None:
+            return np.full(len(self._state), self._step)
+        return np.where(self._exit_steps > 0, self._exit_steps, self._step)
 
     @property
     def terminated(self) -> NDArray[np.bool_]:
-        return np.full(len(self._state), self._step == self._system.steps)
+        at_T = self._step == self._system.steps and not self._system.continuing
+        if self._exit_steps is None:
+            return np.full(len(self._state), at_T)
+        return (self._exit_steps > 0) | at_T
 
     @property
     def truncated(self) -> NDArray[np.bool_]:
-        return np.zeros(len(self._state), bool)
+        return np.asarray((self.lengths == self._system.steps) & self._system.continuing)

@@ -1,5 +1,6 @@
 """The running episodes behind both the single and the vector env: states, clocks and noise."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from custom_envs import checks
 from custom_envs.checks import Array
 from custom_envs.sde.coefficients import check_shapes
-from custom_envs.sde.episode import first_states, settle
+from custom_envs.sde.episode import settle
 from custom_envs.sde.integrators import transition
 from custom_envs.sde.system import LARGEST_START, ControlAffineSystem, DivergenceError
 
@@ -46,6 +47,11 @@ class Paths:
     def time(self) -> Array:
         return self.step_index.astype(np.float64) * self.system.dt
 
+    def truncated(self, limit: int | None = None) -> NDArray[np.bool_]:
+        """Which paths have taken `limit` steps, or have reached T in a continuing system."""
+        own = self.system.steps if self.system.continuing else math.inf
+        return self.step_index >= min(limit or math.inf, own)
+
     def next_normals(self) -> Array:
         """The (count, m + substeps d) standard normal draws that the next step will use."""
         return self._normals[self._copies, self.step_index % self._block]
@@ -75,7 +81,7 @@ class Paths:
             self._shapes_checked = True
         # Drawn even if `start` is given, so that the noise that follows is the same either way.
         draws = np.array([generators[copy].standard_normal(system.state_dim) for copy in copies])
-        first = first_states(system, draws) if start is None else system.wrap(start[rows].copy())
+        first = system.first_states(draws) if start is None else system.wrap(start[rows].copy())
         self.state[rows] = first
         self.step_index[rows] = 0
         self._wiener[rows] = 0
@@ -90,19 +96,22 @@ class Paths:
             raise ValueError("the action must be finite, but holds NaN or inf")
         slot = self.step_index[rows] % self._block
         step_index = self.step_index[rows] + 1
-        terminated = step_index == system.steps
+        is_last = step_index == system.steps
 
         with np.errstate(all="ignore"):
             before, normals = self.state[rows], self._normals[copies, slot]
             state, reward, wiener, info = transition(
                 system, before, action, normals, self._wiener[rows]
             )
-            if fault := settle(system, before, action, state, terminated, reward, info):
-                raise DivergenceError(fault[1], copies[fault[0]])
+            terminated, failed, reason = settle(
+                system, before, action, state, is_last, reward, info
+            )
+        if len(failed):
+            raise DivergenceError(reason, copies[failed])
 
         self.state[rows], self._wiener[rows], self.step_index[rows] = state, wiener, step_index
         if self._block < system.steps:
-            self._draw_blocks(copies[(slot + 1 == self._block) & ~terminated].tolist(), generators)
+            self._draw_blocks(copies[(slot + 1 == self._block) & ~is_last].tolist(), generators)
         info["time"] = self.time()[rows]
         return reward, terminated, info
 

@@ -1,15 +1,16 @@
 """A control-affine SDE: its coefficients, and the settings with which it is simulated."""
 
+import copy
 import functools
 import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from types import MethodType
-from typing import Any, ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal, Self, get_args
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from custom_envs import checks
 from custom_envs.checks import Array
@@ -18,14 +19,15 @@ from custom_envs.sde.exact_step import LinearDynamics, LinearStep, exact_step
 Exploration = Literal["white", "merged", "wiener"]
 Integrator = Literal["euler", "exact"]
 
-DYNAMICS = ("drift", "control_matrix", "diffusion", "wrap")
-FUNCTIONS = (*DYNAMICS, "reward_rate", "terminal_reward")
+DYNAMICS = ("drift", "control_matrix", "diffusion", "controlled_diffusion", "wrap")
+FUNCTIONS = (*DYNAMICS, "reward_rate", "terminal_reward", "exits", "exit_reward", "first_states")
 # The spaces, the buffers and the wrappers around an env are all built on these.
 FIXED_SETTINGS = frozenset(
     ("state_dim", "action_dim", "dt", "T", "steps", "u_max", "periods", "observe_time")
-) | {"integrator", "substeps"}
+) | {"integrator", "substeps", "u_min", "continuing"}
 
 MAX_STEPS = 1_000_000
+MAX_TIME_CONSTANT = 100_000  # steps
 LARGEST_START = 1e30  # observations are float32
 
 
@@ -52,6 +54,16 @@ def episode_steps(T: float, dt: float) -> int:
     return steps
 
 
+def time_constant(system: "ControlAffineSystem", beta: float) -> int:
+    """The steps in which the discount of a continuing system falls by the factor e."""
+    if not beta * system.dt * MAX_TIME_CONSTANT >= 1:
+        raise ValueError(
+            f"continuing=True needs beta > 0, and at this dt at least "
+            f"{1 / (system.dt * MAX_TIME_CONSTANT):.2g}; got {beta:g}"
+        )
+    return math.ceil(1 / (beta * system.dt))
+
+
 class ControlAffineSystem(ABC):
     """The coefficients of ds = (g(s) + h(s) a) dt + sigma(s) dw, and how it is simulated.
 
@@ -61,10 +73,12 @@ class ControlAffineSystem(ABC):
 
     rewards_are_costs = False  # True where no reward is positive, so a ratio of returns has meaning
     tolerated_growth = 1.0  # what Euler's step may add to a mode over an episode, unremarked
+    noise_dim: int | None = None  # the columns k of a `controlled_diffusion`; None means d
     picture: str | None = None  # a key of rendering.pictures.PICTURES; None goes by the dimension
 
     # The class's `FUNCTIONS`, before any patch.
     _as_defined: ClassVar[dict[str, Callable[..., Any]]]
+    _given_u_min: object = None
     _open_constructors, _is_made = 0, False
     _exact: tuple[list[bytes], LinearStep] | None = None
 
@@ -77,15 +91,21 @@ class ControlAffineSystem(ABC):
         T: float,
         x0_mean: ArrayLike,
         x0_std: ArrayLike,
-        u_max: float,
+        u_max: ArrayLike,
         exp_noise: float,
         exploration: Exploration = "white",
         periods: Sequence[float | None] | Array | float | None = None,
         integrator: Integrator = "euler",
         substeps: int = 1,
+        u_min: ArrayLike | None = None,
+        continuing: bool = False,
     ) -> None:
         self.state_dim, self.action_dim, self.dt, self.T = state_dim, action_dim, dt, T
-        self.u_max, self.integrator, self.substeps = u_max, integrator, substeps
+        self.integrator, self.substeps, self.continuing = integrator, substeps, continuing
+        self.u_min: Any = (
+            u_min  # `_derive` makes each a float, or an array with one for each action
+        )
+        self.u_max: Any = u_max
         self.periods: Array = periods  # type: ignore[assignment]  # `_derive` makes it an array
         self._derive()
         self.x0_mean: Array = x0_mean  # type: ignore[assignment]  # as `__setattr__` does these
@@ -110,6 +130,8 @@ class ControlAffineSystem(ABC):
                     "on it: make a new env"
                 )
             value = getattr(self, name, value) if self._is_made else value
+            if name == "u_min" and not self._is_made:
+                self._given_u_min = value
             if name != "steps":
                 self._is_derived = self._is_made
         elif name in ("x0_mean", "x0_std") and "steps" in vars(self):  # the size is known
@@ -129,7 +151,9 @@ class ControlAffineSystem(ABC):
         self.action_dim = checks.integer("action_dim", self.action_dim, 1, checks.MAX_DIMENSION)
         self.steps = episode_steps(self.T, self.dt)
         self.dt, self.T = float(self.dt), float(self.T)
-        self.u_max = checks.number("u_max", self.u_max, positive=True, finite=False)
+        low, self.u_max = checks.bounds(self._given_u_min, self.u_max, self.action_dim)
+        vars(self)["u_min"] = low  # not as given: it follows a u_max that a subclass sets later
+        self.continuing = checks.boolean("continuing", self.continuing)
         self.periods = checks.periods(self.periods, self.state_dim)
         self._periodic = np.flatnonzero(np.isfinite(self.periods)).tolist()
         checks.choice("integrator", self.integrator, get_args(Integrator))
@@ -158,7 +182,24 @@ class ControlAffineSystem(ABC):
 
     @property
     def normals_per_step(self) -> int:
-        return self.action_dim + self.substeps * self.state_dim
+        return self.action_dim + self.substeps * (self.noise_dim or self.state_dim)
+
+    @property
+    def has_exits(self) -> bool:
+        """Whether an episode can end before T."""
+        return getattr(self.exits, "__func__", None) is not ControlAffineSystem.exits
+
+    @property
+    def has_controlled_diffusion(self) -> bool:
+        """Whether the diffusion depends on the action."""
+        default = ControlAffineSystem.controlled_diffusion
+        return getattr(self.controlled_diffusion, "__func__", None) is not default
+
+    def lengthened(self, steps: int) -> Self:
+        """A copy of a continuing system whose episodes are cut off after `steps` instead."""
+        longer = copy.copy(self)
+        vars(longer).update(steps=steps, T=steps * self.dt)
+        return longer
 
     def keeps(self, parent: type["ControlAffineSystem"], names: Iterable[str]) -> bool:
         """Whether no subclass, patch or period has changed these functions of `parent`."""
@@ -191,9 +232,16 @@ class ControlAffineSystem(ABC):
     def control_matrix(self, state: Array) -> Array:
         """h(s), of shape (N, d, m)."""
 
-    @abstractmethod
     def diffusion(self, state: Array) -> Array:
         """sigma(s), of shape (N, d, d), or its diagonal, of shape (N, d)."""
+        raise NotImplementedError("a system must define diffusion or controlled_diffusion")
+
+    def controlled_diffusion(self, state: Array, action: Array) -> Array:
+        """sigma(s, a), of shape (N, d, k). Define it, in place of `diffusion`, if a matters.
+
+        `action` is clipped, and is without the exploration noise.
+        """
+        return self.diffusion_matrix(state)
 
     def diffusion_matrix(self, state: Array) -> Array:
         """sigma(s) as (N, d, d), for what needs a whole matrix. A constant one is a view."""
@@ -212,13 +260,25 @@ class ControlAffineSystem(ABC):
         """The reward for ending in s, of shape (N,)."""
         return np.zeros(len(state))
 
+    def exits(self, state: Array) -> NDArray[np.bool_]:
+        """Which states end an episode as soon as a step reaches them, of shape (N,)."""
+        return np.zeros(len(state), bool)
+
+    def exit_reward(self, state: Array) -> Array:
+        """The reward for ending in such a state, of shape (N,). It replaces the terminal reward."""
+        return np.zeros(len(state))
+
+    def first_states(self, normals: Array) -> Array:
+        """(N, d) draws of the start, from as many standard normals."""
+        return self.wrap(self.x0_mean + self.x0_std * normals)
+
     def reward_action_gradient(self, state: Array, action: Array) -> Array:
         """dr/da, of shape (N, m), by central differences. Beyond the clip, r need not exist."""
         gradient = np.empty_like(action)
         for component, unit in enumerate(np.eye(self.action_dim)):
-            offset = 1e-6 * (min(1, self.u_max) + np.abs(action)) * unit
+            offset = 1e-6 * (np.minimum(1, (self.u_max - self.u_min) / 2) + np.abs(action)) * unit
             above = np.minimum(action + offset, self.u_max)
-            below = np.maximum(action - offset, -self.u_max)
+            below = np.maximum(action - offset, self.u_min)
             change = self.reward_rate(state, above) - self.reward_rate(state, below)
             gradient[:, component] = change / (above - below)[:, component]
         return gradient

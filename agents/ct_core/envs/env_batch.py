@@ -11,11 +11,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ct_core.envs.gym_lockstep import GymLockstep
+from ct_core.envs.gym_lockstep import WHOLE_EPISODES, GymLockstep
 from ct_core.envs.problem import Problem
 from ct_core.nets import Network
 from ct_core.nets.fused import FusedLayer
-from ct_core.support import episode_seed
+from ct_core.support import BadInputError, episode_seed
 from custom_envs.checks import Array
 from custom_envs.interfaces import NotPlainError, plain_system
 from custom_envs.sde import Lockstep
@@ -66,7 +66,9 @@ class EnvBatch:
             self._envs = Lockstep(plain_system(problem.env), self._count)
         except NotPlainError:
             self._envs = GymLockstep(problem, self._count, whole_episodes)
-        self._may_end_early = isinstance(self._envs, GymLockstep) and not whole_episodes
+        self._may_end_early = self._envs.may_end_early and not whole_episodes
+        if whole_episodes and getattr(problem.env.unwrapped, "has_exits", False):
+            raise BadInputError(f"--env-id {problem.spec.id}: it has exits, and {WHOLE_EPISODES}")
 
     @property
     def update(self) -> int:
@@ -82,6 +84,16 @@ class EnvBatch:
     def exp_noise(self) -> float:
         """The strength of the env's exploration noise."""
         return float(self._problem.env.get_wrapper_attr("exp_noise"))
+
+    @property
+    def continuing(self) -> bool:
+        """Whether the problem goes on for ever, so that an episode is only truncated at its end."""
+        return self._problem.continuing
+
+    @property
+    def bounds(self) -> tuple[Tensor, Tensor]:
+        """The lowest and the highest action, each (m,)."""
+        return self._bounds
 
     def clip(self, actions: Tensor) -> Tensor:
         """(..., m) actions, brought into the action space."""

@@ -58,7 +58,7 @@ def _run_file(file: Path, digest: str) -> dict[str, EnvSpec]:
         return _REGISTERED[file, digest]
     _REGISTERED[file, digest], before = {}, dict(gym.registry)  # first: the file may name itself
     _add_to_path(file.parent)  # as when it is run, it may import the files beside it
-    module = ModuleType(f"_env_file_{len(_REGISTERED)}_{digest[:8]}")
+    module = ModuleType(f"_env_file_{digest[:16]}")
     sys.modules[module.__name__] = module  # dataclasses and entry points look here
     module.__file__ = str(file)
     try:

@@ -12,12 +12,16 @@ from ct_core.support import BadInputError
 from custom_envs import DivergenceError
 from custom_envs.checks import Array
 
+WHOLE_EPISODES = "the agent learns from whole episodes, as it does not use Run(networks=...)"
+
 
 class GymLockstep:
     """`count` copies of the problem's env in a `SyncVectorEnv`, and a record of their steps.
 
     A copy whose episode has ended stays in its last state, with a reward and an info of 0.
     """
+
+    may_end_early = True
 
     def __init__(self, problem: Problem, count: int, whole_episodes: bool = False) -> None:
         self._problem, self._whole_episodes = problem, whole_episodes
@@ -43,8 +47,7 @@ class GymLockstep:
             raise BadInputError(f"{where} goes on beyond its T / dt = {steps} steps")
         if step < steps and ended.any() and self._whole_episodes:
             raise BadInputError(
-                f"{where} ended after {step} of its T / dt = {steps} steps, and the agent learns "
-                "from whole episodes. One that minds envs.played() says so with Run(networks=...)"
+                f"{where} ended after {step} of its T / dt = {steps} steps, and {WHOLE_EPISODES}"
             )
         return self._states(observations)
 

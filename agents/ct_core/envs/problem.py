@@ -13,11 +13,11 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 import custom_envs
-from ct_core.envs.env_id import find_spec
+from ct_core.envs.env_id import env_source, find_spec
 from ct_core.flags import ENV_FLAGS, ArgsT, CommonArgs, Sizes
 from ct_core.support import BadInputError, as_bad_input, flag
 from custom_envs.env_file import UnknownKeyError
-from custom_envs.sde import euler_instability
+from custom_envs.sde import euler_instability, time_constant
 
 _GYM_KEYWORDS = {"max_episode_steps", "disable_env_checker"}
 _UNKNOWN = inspect.Parameter.empty  # a default that only the env's attribute of that name shows
@@ -34,9 +34,14 @@ class Problem:
     sizes: Sizes
     dt: float
     steps: int
+    origin: str = ""  # tells apart two files or modules that register one id
 
     def make_env(self, **keywords: Any) -> gym.Env[Any, Any]:
         return _make(self.spec, self.given_keywords | keywords)
+
+    @property
+    def continuing(self) -> bool:
+        return bool(getattr(self.env.unwrapped, "continuing", False))
 
     @functools.cached_property
     def caveats(self) -> list[str]:
@@ -63,9 +68,17 @@ def with_env_file_read(args: ArgsT) -> ArgsT:
     allowed = None if open_ended else [*defaults, *_GYM_KEYWORDS]
     with as_bad_input(f"--env-file {args.env_file}"):
         try:
-            keywords = custom_envs.read_env_file(args.env_file, allowed=allowed)
+            keywords = custom_envs.read_env_file(
+                args.env_file, args.keys_of_env_file, allowed=allowed
+            )
         except UnknownKeyError as error:
-            raise ValueError(_no_such_keyword(spec, error.key, defaults)) from None
+            message = _no_such_keyword(spec, error.key, defaults)
+            if error.present:
+                message += (
+                    f". The file has {', '.join(error.present):.200}: choose and rename these with "
+                    "--env-keys, as in --env-keys A=A B=B2"
+                )
+            raise ValueError(message) from None
     return replace(args, env_file_keywords=keywords)
 
 
@@ -99,15 +112,28 @@ def make_problem(args: CommonArgs) -> Problem:
         raise BadInputError(f"{culprits}: {error}") from error
     with as_bad_input(f"--env-id {args.env_id}"):
         sizes, dt, steps = _measure(env)
+    if isinstance(system := env.unwrapped, custom_envs.ControlAffineEnv) and system.continuing:
+        with as_bad_input("--beta"):
+            time_constant(system, args.beta)
 
     resolved = {
         name: getattr(env.unwrapped, name, default) if default is _UNKNOWN else default
         for name, default in defaults.items()
+        if name not in getattr(env.unwrapped, "replaced_keywords", ())
     }
     resolved |= spec.kwargs | keywords
     resolved |= {name: size for name, size in sizes._asdict().items() if name in resolved}
     storable = {name: value for name, value in resolved.items() if _is_storable(value)}
-    return Problem(env, spec, keywords, storable, sizes, dt, steps)
+    return Problem(
+        env,
+        spec,
+        keywords,
+        storable,
+        sizes,
+        dt,
+        steps,
+        (env_source(args) or {}).get("sha256", args.env_id),
+    )
 
 
 def _look_up(args: CommonArgs) -> tuple[EnvSpec, dict[str, Any], bool]:

@@ -120,6 +120,10 @@ class CommonArgs(_KnowsItsGivenFlags):
     """the env's keywords; a flag below takes precedence unless it is None"""
     env_file: Path | None = None
     """the env's keywords in a .json, .toml, .npz or .mat file; --env-kwargs takes precedence"""
+    env_keys: Annotated[list[str] | None, tyro.conf.arg(metavar="OURS=THEIRS...")] = field(
+        default=None, kw_only=True
+    )
+    """read only these keys of env_file, under our names, as in A=A B=B2 Cz=C1 Dz=D12"""
     env_file_keywords: tyro.conf.Suppress[dict[str, Any] | None] = None
     """what env_file held when the run began, so that a resumed run does not depend on the file"""
     data_dim: int | None = None
@@ -171,6 +175,20 @@ class CommonArgs(_KnowsItsGivenFlags):
     def episodes_per_update(self) -> int:
         """An agent that plays several episodes per seed for each update overrides this."""
         return 1
+
+    @property
+    def keys_of_env_file(self) -> dict[str, str] | None:
+        """`env_keys` as a map from our names to the file's."""
+        if self.env_keys is None:
+            return None
+        pairs = [str(word).partition("=") for word in self.env_keys]
+        if not (pairs and all(ours and theirs for ours, _, theirs in pairs)):
+            raise ValueError(
+                f"--env-keys takes pairs such as B=B2, got {checks.brief(self.env_keys)}"
+            )
+        if len(keys := {ours: theirs for ours, _, theirs in pairs}) < len(pairs):
+            raise ValueError("--env-keys gives one of our names twice")
+        return keys
 
     @property
     def updates(self) -> int:
@@ -234,6 +252,8 @@ class CommonArgs(_KnowsItsGivenFlags):
             if kind in (int, float) and value is None:
                 raise ValueError(f"{flag(name)} must be a number, got None")
         check_paths(self)
+        if self.keys_of_env_file and not (self.env_file or self.resume):
+            raise ValueError("--env-keys names the keys of an --env-file, and there is none")
         if self.cuda and self.backend == "fused":
             raise ValueError("--backend fused runs on the CPU: drop it, or drop --cuda")
 

@@ -2,6 +2,7 @@
 
 from ct_core.record.dashboards import EventFile
 from ct_core.record.learner import refuse_to_drop
+from ct_core.record.oracle_store import sharing_oracles
 from ct_core.record.recorder import Recorder
 from ct_core.record.recording import Recording
 from ct_core.record.scoring import Scorer
@@ -18,4 +19,5 @@ __all__ = [
     "as_numbers",
     "is_filmed",
     "refuse_to_drop",
+    "sharing_oracles",
 ]

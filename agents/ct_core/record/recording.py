@@ -247,12 +247,15 @@ class Recording(Generic[ArgsT, LearnerT]):
         return usual
 
     def _charts(self, discounted: float | None) -> dict[str, float]:
-        oracle = self._scorer.oracle
+        # A continuing problem's yardstick is for a longer return than a training episode's.
+        oracle = None if self.problem.continuing else self._scorer.oracle
         charts = {
             "episodic_length": None if discounted is None else self.problem.steps,
             "SPS": self._steps_taken / (time.perf_counter() - self._clock),
             "optimal_return": oracle.expected_return if oracle else None,
-            "score": None if discounted is None else self._scorer.running_score(discounted),
+            "score": None
+            if discounted is None or not oracle
+            else self._scorer.running_score(discounted),
         }
         return {f"charts/{name}": value for name, value in charts.items() if value is not None}
 

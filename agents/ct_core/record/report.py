@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ct_core.result import Result
+from ct_core.storage import YARDSTICKS
 from ct_core.support import say
 
 _COLUMNS = {
@@ -25,7 +26,9 @@ def print_results(results: Sequence[Result], if_worse_than_zero: str) -> None:
     """The closing table, then whatever the reader must know about it."""
     summaries = [result.summary for result in results]
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for title in ("seed", "status", "episodes", *_COLUMNS.values()):
+    kind = next((summary["oracle_kind"] for summary in summaries if summary["oracle_kind"]), "")
+    titles = _COLUMNS | {"optimal_return": YARDSTICKS.get(kind, "optimum")}
+    for title in ("seed", "status", "episodes", *titles.values()):
         table.add_column(title, justify="left" if title == "status" else "right")
     for summary in summaries:
         table.add_row(

@@ -1,6 +1,7 @@
 """How good a policy is beside the optimum and the zero policy. For reports, never for learning."""
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 from scipy.special import ndtr, stdtrit
 
 from ct_core.envs import Problem
+from ct_core.record.oracle_store import oracle_for
 from ct_core.storage import Status, Summary, blank_summary
 from ct_core.support import evaluation_seed
 from custom_envs import (
@@ -16,14 +18,20 @@ from custom_envs import (
     NoOracleError,
     Oracle,
     Policy,
+    ProblemWarning,
     evaluate_policy,
-    optimal_control,
 )
+from custom_envs.interfaces import ONLY_UNTIL_T, is_plain
 from custom_envs.oracles.verification import RARE_ESCAPES, STANDARD_ERRORS, rests_on_rare_episodes
 
 FIRST_LOOK = 32, 1000  # the least and the most episodes that are played before training
 SECOND_LOOK = 1000  # the least episodes that confirm a suspicion of the oracle
 LEAST_HEADROOM = 0.01  # of the oracle's `reward_swing`; below it, a score magnifies trifles
+
+CONTINUING = (
+    "The problem is continuing, so these returns run on for ever. The learning curve's stop at T, "
+    "and cannot be compared with them."
+)
 
 Watcher = Callable[[float], None]
 """Gets the share of an evaluation that is done, before each step. It may raise to stop it."""
@@ -52,7 +60,7 @@ class Scorer:
         self._zero_return: float | None = None
         self._oracle_is_unfit = False
         try:
-            self.oracle = optimal_control(problem.env, beta)
+            self.oracle = oracle_for(problem, beta)
         except NoOracleError as error:
             self._why_no_score = f"Returns come without a score, for want of an oracle: {error}."
             return
@@ -71,15 +79,24 @@ class Scorer:
     def notes(self) -> list[str]:
         """What holds for every seed."""
         notes = self.warnings
-        if (oracle := self.oracle) is not None and not oracle.exact:
+        if getattr(self._problem.env.unwrapped, "continuing", False):
             notes.append(
-                "The optimum is only an upper bound, as the clip binds on coupled states: the true "
-                "score is higher and the true cost ratio lower."
+                CONTINUING if is_plain(self._problem.env) else f"Note that {ONLY_UNTIL_T}."
             )
-        if oracle is not None and oracle.grid_error > 2e-4 * oracle.reward_swing:
+        if (oracle := self.oracle) is None:
+            return notes
+        if oracle.kind == "upper_bound":
             notes.append(
-                f"The optimum comes from a grid, and may be off by {oracle.grid_error:.2g}."
+                f"The yardstick is an upper bound. The optimum lies between {oracle.bounds[0]:.5g} and "
+                f"{oracle.bounds[1]:.5g}, so the true score may be higher and the cost ratio lower."
             )
+        if oracle.kind == "best_known":
+            notes.append(
+                "The yardstick is the best known policy, which need not be optimal: a score above 1 "
+                "beats it."
+            )
+        if oracle.grid_error > 2e-4 * oracle.reward_swing:
+            notes.append(f"The yardstick is numerical, and may be off by {oracle.grid_error:.2g}.")
         return notes
 
     def running_score(self, discounted_return: float) -> float | None:
@@ -89,6 +106,7 @@ class Scorer:
     def unscored(self, seed: int, status: Status, episodes: int, seconds: float) -> Summary:
         summary = blank_summary(seed, status, episodes, seconds)
         summary["optimal_return"] = self.oracle.expected_return if self.oracle else None
+        summary["oracle_kind"] = self.oracle.kind if self.oracle else None
         summary["oracle_exact"], summary["notes"] = self._oracle_exact, self.notes
         return summary
 
@@ -122,7 +140,7 @@ class Scorer:
             return summary
         result = summary.copy()
         result["optimal_return"] = result["score"] = result["cost_ratio"] = None
-        result["oracle_exact"] = False
+        result["oracle_exact"], result["oracle_kind"] = False, None
         result["notes"] = self.notes
         return result
 
@@ -164,7 +182,7 @@ class Scorer:
         if self.oracle is None:
             return
         if zero is None:
-            self._why_no_score = "There is no score, as the zero policy's episodes overflow."
+            self._why_no_score = "There is no score, as the zero policy's return is not finite."
             return
         best = oracle.expected_return if optimal is None else optimal.returns
         gain = Evaluation(best - zero.returns)
@@ -177,7 +195,7 @@ class Scorer:
             )
         else:
             self._why_no_score = (
-                "There is no score, as control barely helps: the optimum is only "
+                "There is no score, as control barely helps: the yardstick is only "
                 f"{gain.mean:.2g} +- {gain.standard_error:.2g} above the zero policy's return, and "
                 "a score would divide by that."
             ) + " Go by the cost ratio." * self._costs
@@ -219,18 +237,22 @@ class _Player:
         self, problem: Problem, beta: float, episodes: int, seed: int, watch: Watcher | None = None
     ) -> None:
         self._env, self._arguments, self._watch = problem.env, (beta, episodes, seed), watch
-        self._done, self._total = 0, 3 * episodes * problem.steps
+        steps = (
+            math.ceil(10 / (beta * problem.dt)) if problem.continuing and beta else problem.steps
+        )
+        self._done, self._total = 0, 3 * episodes * steps
 
     def play(self, policy: Policy) -> Evaluation:
         def checked(state: np.ndarray, time: float) -> np.ndarray:
             if self._watch is not None:
-                self._watch(self._done / self._total)
+                self._watch(min(self._done / self._total, 1))
             self._done += len(state)
             if np.isfinite(state).all() and np.isfinite(action := policy(state, time)).all():
                 return np.asarray(action)
             raise DivergenceError("the state or the action is not finite")
 
-        result = evaluate_policy(self._env, checked, *self._arguments)
+        with warnings.catch_warnings(action="ignore", category=ProblemWarning):  # a note says it
+            result = evaluate_policy(self._env, checked, *self._arguments)
         with np.errstate(over="ignore", invalid="ignore"):
             if not math.isfinite(result.standard_error):
                 raise DivergenceError("the return is not finite")
@@ -245,6 +267,8 @@ class _Player:
 
 def _objection(oracle: Oracle, sample: _Sample) -> str | None:
     """How `sample` contradicts `oracle`: a rival beats it, or its own episodes miss its optimum."""
+    if oracle.kind == "best_known":
+        return None
     optimum, slack, optimal = oracle.expected_return, oracle.resolution, sample.optimal
     wrong = f"the oracle was wrong: its optimum is {optimum:.5g}, and"
     for name, rival in (("the learned policy", sample.learned), ("the zero policy", sample.zero)):

@@ -20,13 +20,14 @@ from ct_core.storage.loading import (
 )
 from ct_core.storage.run_folder import FIRST_COLUMNS, RUN_FILES, RunFolder, append, plain
 from ct_core.storage.states import as_it_was, has_finite_weights, state_of
-from ct_core.storage.summary import Status, Summary, blank_summary, read_summary
+from ct_core.storage.summary import YARDSTICKS, Status, Summary, blank_summary, read_summary
 
 __all__ = [
     "ADJUSTABLE",
     "FIRST_COLUMNS",
     "ROLES",
     "RUN_FILES",
+    "YARDSTICKS",
     "AgentSource",
     "Blueprint",
     "Checkpoint",

@@ -22,7 +22,8 @@ ADJUSTABLE = (
 # What may differ between the folders of one batch.
 _PER_FOLDER = ("seed", "num_seeds", "exp_name", "runs_dir", "resume", "env_file", "env_source")
 # The value that a keyword had, in effect, in a run from before the keyword existed.
-_IMPLIED_KEYWORDS = {"integrator": "euler", "substeps": 1}
+_IMPLIED_KEYWORDS: Config = {"integrator": "euler", "substeps": 1, "continuing": False}
+_IMPLIED_KEYWORDS |= dict.fromkeys(("N", "Cz", "Dz", "setpoint"))
 _PACKAGES = ("ticks-to-flows", "gymnasium", "numba", "numpy", "scipy", "torch")
 
 
@@ -37,7 +38,10 @@ def new_configs(agent: str, args: CommonArgs, env_keywords: dict[str, Any]) -> l
 def env_keywords(config: Config) -> dict[str, Any]:
     """All the keywords of a stored run's env, the defaults included."""
     stored = config.get("env_keywords")
-    return _IMPLIED_KEYWORDS | (stored if isinstance(stored, dict) else {})
+    keywords = _IMPLIED_KEYWORDS | (stored if isinstance(stored, dict) else {})
+    if keywords.get("u_min") is None and isinstance(bound := keywords.get("u_max"), int | float):
+        keywords["u_min"] = -bound
+    return keywords
 
 
 def stored_args(args_class: type[ArgsT], folder: RunFolder) -> ArgsT:
@@ -94,6 +98,9 @@ def resumed_args(given: ArgsT, agent: str) -> tuple[ArgsT, list[RunFolder]]:
                     )
     if given.env_file is not None and Path(given.env_file).expanduser().exists():
         with as_bad_input(f"--env-file {given.env_file}"):
-            if read_env_file(given.env_file) != stored[0].env_file_keywords:
+            if (
+                read_env_file(given.env_file, stored[0].keys_of_env_file)
+                != stored[0].env_file_keywords
+            ):
                 raise ValueError("it has changed since the run began; leave it out to resume")
     return replace(stored[0], **changes, num_seeds=len(folders)), folders

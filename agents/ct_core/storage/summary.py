@@ -1,11 +1,15 @@
 """summary.json: what became of one seed."""
 
-from typing import Any, Literal, TypedDict, cast, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypedDict, Union, cast, get_args, get_origin, get_type_hints
 
 from ct_core.storage.run_folder import RunFolder
 from ct_core.support import BadInputError
+from custom_envs import Kind
 
 Status = Literal["finished", "interrupted", "diverged"]
+
+# What tables and figures call the `optimal_return` of each kind of oracle.
+YARDSTICKS = {"exact": "exact optimum", "upper_bound": "upper bound", "best_known": "best known"}
 
 # summary.json. "return" is a keyword, hence the functional form.
 Summary = TypedDict(
@@ -19,6 +23,7 @@ Summary = TypedDict(
         "return_standard_error": float | None,
         "optimal_return": float | None,
         "oracle_exact": bool | None,
+        "oracle_kind": Kind | None,
         "zero_policy_return": float | None,
         "score": float | None,
         "cost_ratio": float | None,
@@ -39,6 +44,9 @@ def read_summary(folder: RunFolder) -> Summary | None:
         return None
     stored = folder.read_json(folder.summary)
     stored.setdefault("notes", [])  # the first release wrote none
+    if "oracle_kind" not in stored:  # it knew no best known yardstick
+        known = "exact" if stored.get("oracle_exact") else "upper_bound"
+        stored["oracle_kind"] = None if stored.get("optimal_return") is None else known
     for key, kind in get_type_hints(Summary).items():
         if key not in stored or not _is_of_kind(stored[key], kind):
             raise BadInputError(f"cannot read {folder.summary}: bad or missing {key}")
@@ -46,6 +54,8 @@ def read_summary(folder: RunFolder) -> Summary | None:
 
 
 def _is_of_kind(value: object, kind: Any) -> bool:
+    if get_origin(kind) is Union:
+        return any(_is_of_kind(value, option) for option in get_args(kind))
     if get_origin(kind) is Literal:
         return value in get_args(kind)
     if get_origin(kind) is list:

@@ -12,7 +12,7 @@ from ct_core.support import flag, printable, say
 
 # Runs that differ in these alone are seeds of one experiment.
 _INCIDENTAL = {*ADJUSTABLE, "seed", "num_seeds", "runs_dir", "resume", "run_id", "versions"}
-_INCIDENTAL = _INCIDENTAL - {"episodes"} | {"init_from", "env_file"}
+_INCIDENTAL = _INCIDENTAL - {"episodes"} | {"init_from", "env_file", "env_keys"}
 # Other flags often follow from these, so these name a difference first.
 _LEADING = ("agent", "env_id", "data_dim", "width", "env_kwargs", "exp_name")
 

@@ -98,10 +98,9 @@ def _draw_optima(axes: Axes, groups: Sequence[Group], colours: Mapping[str, Any]
     """In black if the groups share it."""
     optima = {}
     for group in groups:
-        summary = min(group.runs, key=lambda run: run.status == "interrupted").summary
-        if summary["optimal_return"] is not None:
-            name = "optimum" if summary["oracle_exact"] else "upper bound on the optimum"
-            optima[summary["optimal_return"], name] = colours[group.label]
+        yardsticks = (run.yardstick_of_curve for run in group.runs)
+        if (yardstick := next(filter(None, yardsticks), None)) is not None:
+            optima[yardstick] = colours[group.label]
     for (optimum, _), colour in optima.items():
         axes.axhline(optimum, linestyle="--", linewidth=1, color=colour if len(optima) > 1 else "k")
     for name in dict.fromkeys(name for _, name in optima):

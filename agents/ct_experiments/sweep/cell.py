@@ -19,6 +19,7 @@ import custom_envs
 from ct_core import BadInputError, CommonArgs, Result, StorageError, load_run
 from ct_core.envs import Problem, check_limits, env_source, make_problem
 from ct_core.flags import ENV_FLAGS
+from ct_core.record import sharing_oracles
 from ct_core.storage import ADJUSTABLE, RunFolder, import_agent, plain
 from ct_core.support import as_bad_input, flag, printable
 from ct_experiments.output import writing
@@ -32,6 +33,7 @@ class Cell:
     agent_file: Path
     flags: dict[str, Any]
     folder: Path
+    oracles: Path | None = None  # where the cells of one command share their oracles
 
     @property
     def num_seeds(self) -> int:
@@ -69,6 +71,7 @@ class Cell:
             (self.folder / "log.txt").open("a", 1, "utf-8", "backslashreplace") as log,
             contextlib.redirect_stdout(log),
             contextlib.redirect_stderr(log),
+            sharing_oracles(self.oracles),
         ):
             try:
                 self._train()
@@ -125,7 +128,8 @@ def make_cells(
     """A folder's name shows the axes, and ends with a digest by which a changed grid finds it."""
     file, defaults, cells = Path(str(agent.__file__)).resolve(), agent.Args(), []
     existing = {path.name.rpartition("__")[2]: path for path in out.glob("*__*")}
-    read_once = functools.cache(custom_envs.read_env_file)
+    read_once = functools.cache(lambda file: custom_envs.read_env_file(file, keys))
+    keys = replace(defaults, env_keys=combinations[0].get("env_keys")).keys_of_env_file  # no axis
     for flags in combinations:
         identity = {
             name: value

@@ -1,7 +1,8 @@
 """The sweep's command line: plan the cells, run those that are not done, and tabulate them all."""
 
+import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Self
 
@@ -88,8 +89,16 @@ class Sweep:
                 lock = FileLock(self.out / ".lock", timeout=0).acquire()
             except Timeout:
                 raise BadInputError(f"--out {self.out}: another sweep is using it") from None
-        with lock:
-            failures = self._train(cells, axes)
+        # In --out, where the nodes of a cluster can see it.
+        with (
+            lock,
+            tempfile.TemporaryDirectory(
+                ".oracles", dir=self.out, ignore_cleanup_errors=True
+            ) as oracles,
+        ):
+            failures = self._train(
+                [replace(cell, oracles=Path(oracles).resolve()) for cell in cells], axes
+            )
 
         table = results.by_cell(cells, axes, failures)
         output.print_table("interquartile means over the seeds", table, digits=5)

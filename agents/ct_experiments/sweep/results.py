@@ -13,7 +13,7 @@ from ct_experiments.intervals import interquartile_mean
 from ct_experiments.sweep.cell import Cell
 
 Table = list[Sequence[object]]
-_STATISTICS = ("return", "95% low", "95% high", "optimum", "score", "cost ratio")
+_STATISTICS = ("return", "95% low", "95% high", "optimum", "score", "cost ratio", "yardstick")
 
 
 def labels(cell: Cell, axes: Sequence[str]) -> list[object]:
@@ -28,11 +28,11 @@ def by_cell(cells: Sequence[Cell], axes: Sequence[str], failures: Mapping[Path, 
         summaries = _summaries(cell)
         counts = [sum(s["status"] == kind for s in summaries) for kind in ("finished", "diverged")]
         status = "failed" if cell.folder in failures else cell.state()
-        figures: list[float | None] = [None] * len(_STATISTICS)
+        figures: list[object] = [None] * len(_STATISTICS)
         if status == "done":
             score, ratio = _over_seeds(summaries, "score"), _over_seeds(summaries, "cost_ratio", -1)
             figures = [*_over_seeds(summaries, "return"), summaries[0]["optimal_return"]]
-            figures += [score[0], ratio[0]]
+            figures += [score[0], ratio[0], summaries[0]["oracle_kind"]]
         rows.append((*labels(cell, axes), status, *counts, *figures))
     return rows
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from custom_envs.checks import Array
-from custom_envs.oracles.episodes import PATHS, Episodes, simulate
+from custom_envs.oracles.episodes import PATHS, Episodes, played_for, simulate
 from custom_envs.oracles.grid.bellman import Bellman
 from custom_envs.oracles.grid.landscape import Goal, goals
 from custom_envs.oracles.grid.region import REFINEMENT, Region
@@ -25,7 +25,8 @@ MAX_STATES, MAX_ACTIONS, MAX_STEPS = 2, 4, 10_000
 MAX_MOVES = 12  # of the region
 MAX_WORK = 2**24  # for a grid beyond the first two: about half a minute
 LEVELS = {1: range(3, 12), 2: range(6)}
-# As shares of the return's magnitude: the error to refine to, and the largest to report.
+# As shares of the return's magnitude: the error to refine to, by the number of states (an exit's
+# jump makes it as hard as two), and the largest to report.
 TOLERANCE, LARGEST_ERROR = {1: 1e-4, 2: 1e-3}, 0.02
 
 
@@ -46,7 +47,10 @@ class GridOracle(Oracle):
                     f"it has no closed form, and the grid takes at most {limit:,} {name}, "
                     f"not {size:,}"
                 )
-        self._system, self._levels = guarded(system), LEVELS[system.state_dim]
+        self._system, self._levels = (
+            played_for(guarded(system), beta, 3, most=4),
+            LEVELS[system.state_dim],
+        )
         try:
             with np.errstate(all="ignore"):
                 idle = self._push(np.zeros((PATHS, system.action_dim)))
@@ -65,7 +69,7 @@ class GridOracle(Oracle):
 
     def _value_at(self, state: Array, step: int) -> Array:
         state, (low, high) = self._system.wrap(state), self.state_range
-        if step == self._steps:
+        if step == self._steps and not self._continuing:
             return self._system.terminal_reward(state)
         if ((state < low) | (state > high)).any():
             raise ValueError(
@@ -74,6 +78,9 @@ class GridOracle(Oracle):
             )
         with np.errstate(all="ignore"):
             return self._solution.best(state, step)[1]
+
+    def _tail(self, state: Array) -> Array:
+        return self._value_at(np.clip(state, *self.state_range), 0)
 
     def _find_region(self, idle: Episodes) -> tuple[Region, Episodes]:
         """Search from near the start, then see whether a wide view or a goal finds a better way."""
@@ -153,7 +160,10 @@ class GridOracle(Oracle):
             # against two levels that agree by chance.
             changes = np.abs(np.diff(returns[-3:]))[::-1]
             self.grid_error = float(max(changes * [2, 0.2][: len(changes)], default=math.inf))
-            if self.grid_error <= TOLERANCE[self._state_dim] * magnitude:
+            if (
+                self.grid_error
+                <= TOLERANCE[2 if self._system.has_exits else self._state_dim] * magnitude
+            ):
                 break
         if not self.grid_error <= LARGEST_ERROR * magnitude:
             raise NoOracleError(

@@ -32,11 +32,13 @@ class Scan(NamedTuple):
 
     actions: Array  # (k, n, m), or (k, 1, m) for all states alike; the first is 0
     spacings: Array  # likewise
-    bound: Array  # (m,)
+    low: Array  # (m,)
+    high: Array
 
     @classmethod
-    def up_to(cls, bound: Array, usual: Array, density: float) -> Self:
-        """Along each axis and diagonal: close together up to the `usual` size, and to `bound`."""
+    def up_to(cls, low: Array, high: Array, usual: Array, density: float) -> Self:
+        """Along each axis and diagonal: close together up to the `usual` size, then to the ends."""
+        bound = np.maximum(high, -low)
         reach = np.arcsinh(np.arcsinh(bound / usual))
         sizes = usual * np.sinh(np.sinh(np.linspace(0, reach, math.ceil(density * max(reach)) + 1)))
         gaps = np.diff(sizes, axis=0)
@@ -50,30 +52,38 @@ class Scan(NamedTuple):
         directions = np.array(list(signs))
         actions = np.concat([sizes[:1], (sizes[1:, None] * directions).reshape(-1, m)])
         spacings = np.concat([spacings[:1], spacings[1:].repeat(len(directions), axis=0)])
-        return cls(actions[:, None], spacings[:, None], bound)
+        return cls(actions[:, None], spacings[:, None], low, high)
 
     def for_states(self, count: int, *others: "Scan") -> "Scan":
         """This scan and `others`, with a column for each of `count` states."""
         actions, spacings = (
-            np.concat([np.broadcast_to(x, (len(x), count, len(self.bound))) for x in arrays])
+            np.concat([np.broadcast_to(x, (len(x), count, len(self.low))) for x in arrays])
             for arrays in zip(*(scan[:2] for scan in (self, *others)), strict=True)
         )
-        return Scan(np.clip(actions, -self.bound, self.bound), spacings, self.bound)
+        widest = (self.high - self.low) / 2
+        return Scan(
+            np.clip(actions, self.low, self.high), np.minimum(spacings, widest), self.low, self.high
+        )
 
 
 def maximise(objective: Objective, scan: Scan, values: Array) -> tuple[Array, Array]:
     """The best (n, m) actions and their values, given the (k, n) `values` of the scan."""
+    if (middle := (scan.low + scan.high) / 2).any():  # the search is for bounds around 0
+        half = scan.high - middle
+        centred = Scan(scan.actions - middle, scan.spacings, -half, half)
+        action, value = maximise(lambda rows, a: objective(rows, a + middle), centred, values)
+        return np.clip(action + middle, scan.low, scan.high), value
     rows = np.arange(values.shape[1])
     best = values.argmax(axis=0), rows  # of equals the first, which is the smallest action
-    search = _Search(objective, scan.bound, scan.actions[best], values[best])
+    search = _Search(objective, scan.high, scan.actions[best], values[best])
     spacing = scan.spacings[best]
-    if len(scan.bound) == 1:
+    if len(scan.high) == 1:
         inside = np.flatnonzero(spacing)
         search.climb_parabolas(inside, spacing[inside, 0])
         return search.action, search.value
 
     rows = search.take_newton_steps(rows, spacing / 4, values[0])
-    radius = math.sqrt(len(scan.bound)) * spacing[rows]
+    radius = math.sqrt(len(scan.high)) * spacing[rows]
     for _ in range(MAX_ELLIPSOIDS):
         if not len(rows):
             break

@@ -14,13 +14,15 @@ import numpy as np
 from scipy.special import roots_hermitenorm
 
 from custom_envs.checks import Array
+from custom_envs.oracles.episodes import WHOLE_RETURN
 from custom_envs.oracles.grid.action_search import Scan, maximise
-from custom_envs.oracles.grid.landscape import Goal, idle_rate, softening
+from custom_envs.oracles.grid.landscape import Goal, exit_shares, idle_rate, softening
 from custom_envs.oracles.grid.spline import Grid
 from custom_envs.oracles.grid.step_law import Rows, StepLaw
 from custom_envs.oracles.quadrature import normal_quadrature
 from custom_envs.sde import ControlAffineSystem
 
+SETTLED = 1e-4  # what a continuing problem's better half of values may lack, over their range
 CHUNK = 2**15  # states times quadrature nodes in one search, which bounds its memory
 
 
@@ -45,7 +47,7 @@ class Bellman:
         self._nodes = system.wrap(grid.nodes.copy())
         law = StepLaw(system, self._nodes)
         noise = law.noise()
-        sources = np.flatnonzero(noise.any(axis=(0, 1)))
+        sources = np.flatnonzero(noise.any(axis=(0, 1)) | system.has_controlled_diffusion)
 
         # Noise that is the same everywhere smooths V once per step, one source after the other.
         # Other noise is integrated for each action that is tried, by a product rule.
@@ -68,7 +70,8 @@ class Bellman:
         system, grid, (normals, weights) = self._system, self.grid, self._rule
         ramps = softening(system, functools.partial(idle_rate, system), grid)
         last_ramps = softening(system, system.terminal_reward, grid)
-        if np.any(ramps) or np.any(last_ramps):  # a jump would hide between Gauss's few nodes
+        exits = exit_shares(system, grid) if system.has_exits else None
+        if np.any(ramps) or np.any(last_ramps) or exits:  # a jump would hide between Gauss's nodes
             normals, weights = normal_quadrature(2 * len(normals) // system.state_dim**3)
         # No coefficient depends on the time, so each linear map is built once.
         smoothings = [
@@ -85,23 +88,47 @@ class Bellman:
         ]
 
         # V's highest value is carried apart, so that a constant in the reward costs no digits.
-        self._ahead = np.empty((system.steps, *(size + 2 for size in grid.shape)))
-        self._level, level = np.empty(system.steps), 0.0
-        value = system.terminal_reward(self._nodes) + last_ramps  # within the last step: no gamma
-        for step in reversed(range(system.steps)):
+        steps = 1 if system.continuing else system.steps
+        self._ahead = np.empty((steps, *(size + 2 for size in grid.shape)))
+        self._level = np.empty(steps)
+
+        def look_ahead(value: Array, level: float, step: int) -> None:
+            """Store E of the discounted value that follows `step`, which is `value` + `level`."""
+            if exits is not None:
+                value = (1 - exits[0]) * value + exits[1] - exits[0] * level
             ahead = grid.fit(value - value.max())
             for smoothing in smoothings:
                 ahead = grid.fit(smoothing @ ahead.ravel())
             self._ahead[step], self._level[step] = ahead, level + value.max()
-            if step:
-                scanned = rewards + [average @ ahead.ravel() for average in averages]
-                objective = functools.partial(lookahead.values, ahead)
-                value = self._gamma * (maximise(objective, scan, scanned)[1] + ramps * system.dt)
-                level = self._gamma * self._level[step]
+
+        def step_back(step: int) -> tuple[Array, float]:
+            scanned = rewards + [average @ self._ahead[step].ravel() for average in averages]
+            best = maximise(functools.partial(lookahead.values, self._ahead[step]), scan, scanned)[
+                1
+            ]
+            return self._gamma * (best + ramps * system.dt), self._gamma * self._level[step]
+
+        # The terminal reward is within the last step, and so has no gamma.
+        value, level = system.terminal_reward(self._nodes) + last_ramps, 0.0
+        look_ahead(value, level, steps - 1)
+        for step in reversed(range(1, steps)):
+            look_ahead(*step_back(step), step - 1)
+        # A continuing problem repeats its one step. Once all values change alike, the rest of that
+        # change is a geometric series.
+        rest = self._gamma / (1 - self._gamma) if system.continuing else 0
+        for _ in range(math.ceil(WHOLE_RETURN * rest)):
+            before, (value, level) = value + level, step_back(0)
+            good = value >= np.median(value)
+            change = (value + level - before)[good]
+            usual = 0 if exits else float(np.median(change))
+            look_ahead(value, level + rest * usual, 0)
+            level += rest * usual
+            if rest * np.quantile(np.abs(change - usual), 0.9) <= SETTLED * np.ptp(value[good]):
+                break
 
     def best(self, state: Array, step: int) -> tuple[Array, Array]:
         """The (N, m) actions and (N,) values of states (N, d), by one step of the recursion."""
-        parts = []
+        parts, step = [], 0 if self._system.continuing else step
         for chunk in np.array_split(state, math.ceil(len(state) * len(self._weights) / CHUNK)):
             lookahead = _Lookahead(self._system, self.grid, chunk, self._normals, self._weights)
             objective = functools.partial(lookahead.values, self._ahead[step])
@@ -122,13 +149,13 @@ class _Lookahead:
 
     def with_aims(self, scan: Scan, goals: Sequence[Goal]) -> Scan:
         """`scan`, and the actions that land nearest to each goal, which a scan could step over."""
-        count, aims = len(self._state), []
+        count, aims, bound = len(self._state), [], np.maximum(scan.high, -scan.low)
         for centre, radius in goals:
             way = self._system.wrap(centre - self._law.unforced) / radius
-            inverse = np.linalg.pinv(np.nan_to_num(self._law.push * scan.bound / radius[:, None]))
-            action = np.matvec(inverse, np.nan_to_num(way)) * scan.bound
-            spacing = np.clip(np.linalg.norm(inverse, axis=2), 1e-9, 1) * scan.bound
-            aims.append(Scan(action[None], spacing[None], scan.bound))
+            inverse = np.linalg.pinv(np.nan_to_num(self._law.push * bound / radius[:, None]))
+            action = np.matvec(inverse, np.nan_to_num(way)) * bound
+            spacing = np.clip(np.linalg.norm(inverse, axis=2), 1e-9, 1) * bound
+            aims.append(Scan(action[None], spacing[None], scan.low, scan.high))
         return scan.for_states(count, *aims)
 
     def rewards(self, rows: Rows, actions: Array) -> Array:

@@ -10,7 +10,7 @@ from scipy import ndimage
 from custom_envs.checks import Array
 from custom_envs.oracles.episodes import Episodes
 from custom_envs.oracles.grid.spline import Grid
-from custom_envs.sde import ControlAffineSystem
+from custom_envs.sde import ControlAffineSystem, clipped
 
 SURVEY_POINTS = {1: 100_001, 2: 801}  # along each axis
 PEAKS = 2  # so many of the highest are tried, and as many of the nearest
@@ -26,7 +26,11 @@ class Goal(NamedTuple):
 
 def idle_rate(system: ControlAffineSystem, state: Array) -> Array:
     """r(s, 0)."""
-    return system.reward_rate(state, np.zeros((len(state), system.action_dim)))
+    return system.reward_rate(state, idle_actions(system, state))
+
+
+def idle_actions(system: ControlAffineSystem, state: Array) -> Array:
+    return clipped(system, np.zeros((len(state), system.action_dim)))
 
 
 def goals(system: ControlAffineSystem, found: Episodes, scale: Array, reach: Array) -> list[Goal]:
@@ -48,6 +52,8 @@ def goals(system: ControlAffineSystem, found: Episodes, scale: Array, reach: Arr
         (partial(idle_rate, system), found.states[:-1].reshape(-1, len(start)), system.T),
         (system.terminal_reward, found.states[-1], 1.0),
     ):
+        if not len(visited := visited[np.isfinite(visited).all(axis=1)]):  # every path has exited
+            continue
         gain = duration * (_on_mesh(system, reward, points) - np.median(reward(visited)))
         gain[~np.isfinite(gain)] = -np.inf
         result += _peaks(gain, points, distance, 0.01 * found.swing + 1e-10 * found.size)
@@ -87,11 +93,33 @@ def softening(
         jumps |= change > 4 * beside + 1e-9 * np.abs(values)
     if not (jumps.any() and np.isfinite(values).all()):
         return 0.0
-    modes = ["nearest" if np.isinf(period) else "wrap" for period in system.periods]
-    blurred = ndimage.gaussian_filter(values, BLUR * SUBDIVISIONS, mode=modes)
-    near = ndimage.maximum_filter(jumps, 8 * SUBDIVISIONS + 1, mode=modes)
-    nodes = (slice(None, None, SUBDIVISIONS),) * values.ndim
-    return np.asarray(((blurred - values) * near)[nodes].ravel())
+    near = ndimage.maximum_filter(jumps, 8 * SUBDIVISIONS + 1, mode=_edges(system))
+    return _at_nodes((_blurred(system, values) - values) * near)
+
+
+def exit_shares(system: ControlAffineSystem, grid: Grid) -> tuple[Array, Array]:
+    """How much of the space around each node is an exit, and that share times the exit's reward."""
+
+    def reward(state: Array) -> Array:
+        return np.where(system.exits(state), system.exit_reward(state), 0)
+
+    mesh = grid.subdivided(SUBDIVISIONS)
+    share = _on_mesh(system, lambda state: system.exits(state).astype(np.float64), mesh)
+    return _at_nodes(_blurred(system, share)), _at_nodes(
+        _blurred(system, _on_mesh(system, reward, mesh))
+    )
+
+
+def _edges(system: ControlAffineSystem) -> list[str]:
+    return ["nearest" if np.isinf(period) else "wrap" for period in system.periods]
+
+
+def _blurred(system: ControlAffineSystem, values: Array) -> Array:
+    return np.asarray(ndimage.gaussian_filter(values, BLUR * SUBDIVISIONS, mode=_edges(system)))
+
+
+def _at_nodes(values: Array) -> Array:
+    return values[(slice(None, None, SUBDIVISIONS),) * values.ndim].ravel()
 
 
 def _on_mesh(system: ControlAffineSystem, reward: Callable[[Array], Array], mesh: Array) -> Array:

@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from custom_envs.checks import Array
 from custom_envs.oracles.grid.action_search import Scan
-from custom_envs.oracles.grid.landscape import Goal, idle_rate
+from custom_envs.oracles.grid.landscape import Goal, idle_actions, idle_rate
 from custom_envs.oracles.grid.spline import Axis, Grid, PeriodicAxis
 from custom_envs.oracles.grid.step_law import StepLaw
 from custom_envs.oracles.oracle import NoOracleError
-from custom_envs.sde import ControlAffineSystem
+from custom_envs.sde import ControlAffineSystem, clipped
 
 REFINEMENT = 1.5  # how much each level shrinks the cells
 CELL, CELLS_AROUND = 0.2, 32  # at level 0: in units of `scale`, and around a circle
@@ -43,7 +43,9 @@ class Region:
         at_rest = extent <= 1e-9 * np.abs(centre)
         # A state that rests at 0 has no size of its own, but for how far the actions can take it.
         travel = (
-            np.abs(system.control_matrix(centre[None])[0]).max(axis=1) * system.T * system.u_max
+            np.abs(system.control_matrix(centre[None])[0]).max(axis=1)
+            * system.T
+            * np.max(_largest_action(system))
         )
         unit = np.where((travel > 0) & (travel < 1e15), travel / 20, 1)
         scale[at_rest] = np.where(centre == 0, unit, np.abs(centre) / 10)[at_rest]
@@ -97,16 +99,18 @@ class Region:
         ):
             # Per unit of action. One that moves nothing may still earn a reward.
             weak = np.quantile(crossings[crossings > 0], 0.1) if (crossings > 0).any() else 1e-6
-            bounds.append(min(system.u_max, max(4 / weak, 100 * usual)))
-        bound = np.array(bounds)
+            bounds.append(max(4 / weak, 100 * usual))
+        idle = clipped(system, np.zeros(system.action_dim))
+        low, high = np.maximum(idle - bounds, system.u_min), np.minimum(idle + bounds, system.u_max)
+        bound = np.maximum(high, -low)
         usual = np.where(self.action_scale > 0, self.action_scale, bound / 100)
-        return Scan.up_to(bound, np.clip(usual, bound / 1e9, bound), density=2 + level / 8)
+        return Scan.up_to(low, high, np.clip(usual, bound / 1e9, bound), density=2 + level / 8)
 
     def pushes(self, extents: float) -> Array:
         """The (m,) actions, within the clip, that would move the state by so many extents in T."""
         gain = np.abs(self.system.control_matrix(np.array([self.centre, self.low, self.high])))
         speed = (gain / self._extent[:, None]).max(axis=(0, 1)) * self.system.T
-        return np.minimum(np.where(speed > 0, extents / speed, 0), self.system.u_max)
+        return np.minimum(np.where(speed > 0, extents / speed, 0), _largest_action(self.system))
 
     @property
     def reward_range(self) -> float:
@@ -160,6 +164,14 @@ class Region:
         mesh = np.meshgrid(*np.linspace(box[0], box[1], 17).T)
         state = system.wrap(np.column_stack([coordinate.ravel() for coordinate in mesh]))
         rewards = np.array([system.T * idle_rate(system, state), system.terminal_reward(state)])
-        others = system.drift(state), system.control_matrix(state), system.diffusion_matrix(state)
+        others = (
+            system.drift(state),
+            system.control_matrix(state),
+            system.controlled_diffusion(state, idle_actions(system, state)),
+        )
         defined = all(np.isfinite(values).all() for values in (rewards, *others))
         return rewards if defined else np.full_like(rewards, np.nan)
+
+
+def _largest_action(system: ControlAffineSystem) -> Array:
+    return np.asarray(np.maximum(system.u_max, -system.u_min))

@@ -18,7 +18,8 @@ class StepLaw:
     """It is exact for one Euler step and for linear dynamics.
 
     For substeps of other dynamics, the mean and the covariance are carried through the substeps,
-    to second order in the noise. Then the covariance depends on the action too.
+    to second order in the noise. Then the covariance depends on the action too, as it does under a
+    controlled diffusion.
 
     Attributes:
         unforced: (N, d), the mean at a = 0.
@@ -28,7 +29,8 @@ class StepLaw:
 
     def __init__(self, system: ControlAffineSystem, state: Array) -> None:
         self._system, self._state, self.is_affine = system, state, True
-        if system.takes_one_euler_step:
+        self._is_plain = system.takes_one_euler_step and not system.has_controlled_diffusion
+        if self._is_plain:
             unforced = state + system.drift(state) * system.dt
             self.push = system.control_matrix(state) * system.dt
         elif system.linear_dynamics() is not None:
@@ -46,7 +48,7 @@ class StepLaw:
     def noise(self) -> Array:
         """L, with L L' the covariance at a = 0: (N, d, d), or (1, d, d) if it is a constant."""
         system, state = self._system, self._state
-        if not system.takes_one_euler_step:
+        if not self._is_plain:
             return self._noise
         gain, diffusion = system.control_matrix(state), system.diffusion_matrix(state)
         return merged_diffusion(gain, diffusion, system.exp_noise) * math.sqrt(system.dt)
@@ -95,7 +97,9 @@ def _carry_moments(
         above, below, (centre,) = np.split(points, [m + d, 2 * (m + d)])
         mean = centre + (above + below - 2 * centre)[random].sum(axis=0) / (2 * _REACH**2)
         columns = (above - below) / (2 * _REACH)
-        fresh = math.sqrt(length) * system.diffusion_matrix(flat[-count:]).transpose(2, 0, 1)
+        fresh = math.sqrt(length) * system.controlled_diffusion(flat[-count:], action).transpose(
+            2, 0, 1
+        )
         columns[m:] = _root_of_sum(np.concat([columns[m:], fresh])).transpose(2, 0, 1)
     return mean, _root_of_sum(columns[random]), columns[:m].transpose(1, 2, 0) / probe
 

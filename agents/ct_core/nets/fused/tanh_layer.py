@@ -424,7 +424,8 @@ def closed_loop(
     F: Doubles,
     G: Doubles,
     offsets: Doubles,
-    bound: float,
+    low: Doubles,
+    high: Doubles,
     W: Floats,
     D: Floats,
     C: Floats,
@@ -454,7 +455,7 @@ def closed_loop(
                     states[s, k + 1, i] += states[s, k, j] * F[j, i]
             for j in range(len(G)):
                 actions[s, k, j] += extra[0, 0]
-                applied = max(min(np.float64(actions[s, k, j]), bound), -bound)
+                applied = max(min(np.float64(actions[s, k, j]), high[j]), low[j])
                 for i in range(x.shape[1]):
                     states[s, k + 1, i] += applied * G[j, i]
 
