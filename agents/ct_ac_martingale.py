@@ -8,15 +8,16 @@ the covariation of the exploration noise b with the increments e of the value's 
     grad J = E sum_k exp(-beta t_k) grad pi(s_k, t_k)' b_k A_k dt / exp_noise^2
 
 Each update plays a batch of episodes, fits the critic to v + A, and moves the actor along its
-natural gradient. The step is a fraction of the action's own size, so no setting depends on the
-units of the reward, the state or the action. docs/ct_ac_martingale.md has the derivation.
+natural gradient. The step is a fraction of each action's own size, so no setting depends on the
+units of the reward, the state or the action. It shrinks while the gradient is mostly noise, and is
+taken back if it does harm. docs/ct_ac_martingale.md has the derivation.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import gymnasium as gym
 import numpy as np
@@ -24,14 +25,28 @@ import torch
 from torch import Tensor, nn
 
 import ct_core
+from ct_core.nets import Weights, centred, least_squares, ratio, rms, size_by_step
 
 AGENT = Path(__file__).stem
 
 RESTART_FACTOR = 100  # the critic starts afresh when the rewards have shrunk so many times
 
+TRACE_DECAY, CRITIC_ITERATIONS = 3.0, 20  # the defaults of those flags
+MEMORY = 0.75  # the share of the recent steps that is still recent after an update
+FASTEST, SLOWEST_AFTER_A_GAIN = 1.5, 0.7  # the pace, which multiplies the step
+UNKNOWN = -1e38  # a return that any other beats
+
 WHAT_TO_TRY = (
-    "A noisy gradient needs more --episodes or more --exploration-noise, and a system that runs "
-    "away before the agent can hold it needs a shorter --horizon."
+    "Its gradient was mostly noise: no batch did clearly better than the first. If control can "
+    "help at all, give it more --episodes or more --exploration-noise."
+)
+AFTER_SETBACKS = (
+    "Its steps kept making the system run away, and were taken back. Try a smaller "
+    "--learning-rate, a shorter --horizon or a tighter --u-max."
+)
+AFTER_A_GAIN = (
+    "It improved in training, and so probably fails in rare states, or after T if the problem is "
+    "continuing. Try a larger --batch-size, a wider start (x0_std) or a longer --horizon."
 )
 
 
@@ -49,14 +64,14 @@ class Args(ct_core.CommonArgs):
     """episodes per seed for each update; None means episodes / 400, between 4 and 64"""
     momentum: float | None = None
     """the share of the last gradient that is kept; None means 1 - batch size / 8, at least 0"""
-    trace_decay: float = 5.0
-    """lambda T: at 0 the gradient is unbiased; more relies on the critic, for less noise"""
+    trace_decay: float | None = None
+    """lambda T: at 0 the gradient is unbiased; more leans on the critic; None means 3"""
     damping: float = 0.1
     """mu over the curvature along the gradient; more is nearer to a plain gradient step"""
     actor_iterations: int = 5
     """conjugate-gradient steps for the actor's direction"""
-    critic_iterations: int = 20
-    """conjugate-gradient steps for the critic's fit"""
+    critic_iterations: int | None = None
+    """conjugate-gradient steps for the critic's fit; None means 80 / (d + 2), between 8 and 20"""
     critic_step: float = 0.5
     """the share of the way to each batch's fit that the critic moves"""
     fit_points: int = 1024
@@ -86,16 +101,21 @@ class Args(ct_core.CommonArgs):
             rate = min(2.3 / math.sqrt(math.ceil(episodes / batch_size)), 0.5)
         if momentum is None:  # so that a step rests on 8 episodes or more
             momentum = max(1 - batch_size / 8, 0.0)
-        return replace(
-            self, episodes=episodes, batch_size=batch_size, learning_rate=rate, momentum=momentum
-        )
+        rule: dict[str, Any] = {"trace_decay": TRACE_DECAY}
+        # In many dimensions, a long fit would follow the noise of a batch.
+        rule["critic_iterations"] = min(max(80 // (sizes.state_dim + 2), 8), CRITIC_ITERATIONS)
+        rule = {name: value for name, value in rule.items() if getattr(self, name) is None}
+        rule |= {"episodes": episodes, "batch_size": batch_size}
+        return replace(self, learning_rate=rate, momentum=momentum, **rule)
 
     def weights_per_seed(self, sizes: ct_core.Sizes) -> tuple[str, int]:
-        return f"--width {self.width}", self.width * (5 * sizes.state_dim + sizes.action_dim + 11)
+        return f"--width {self.width}", self.width * (6 * sizes.state_dim + sizes.action_dim + 13)
 
 
 def check_env(env: gym.Env[Any, Any]) -> None:
     """Raise a ValueError unless the env adds white noise to the action, and reports it."""
+    if getattr(env.unwrapped, "has_controlled_diffusion", False):
+        raise ValueError("it has a controlled_diffusion, whose effect this gradient would miss")
     if not (env.has_wrapper_attr("exploration") and env.has_wrapper_attr("exp_noise")):
         raise ValueError("the env must have the attributes exploration and exp_noise")
     reason = "the gradient comes from the white noise that the env adds to the action, so"
@@ -119,9 +139,11 @@ class TangentNetwork(ct_core.Network):
     """
 
     includes_initial_function = False
+    newer_buffers: ClassVar[Mapping[str, float]] = {"clock": 1}
     first_layer: Tensor  # W, (seeds, d + 2, n)
     head: Tensor  # C, (seeds, outputs, n)
     units: Tensor  # (seeds, 1, d + 2)
+    clock: Tensor  # (seeds, 1, 1): 0 for a continuing problem, in which the time does not matter
 
     def __init__(self, name: str, d: int, outputs: int, n: int, seeds: Sequence[int]) -> None:
         super().__init__(n)
@@ -130,14 +152,16 @@ class TangentNetwork(ct_core.Network):
             seeds, f"{name} C", lambda rng: rng.uniform(-1, 1, (outputs, n))
         )
         W[:, :d] /= math.sqrt(d)
+        W[:, :d, : n // 2] *= torch.logspace(-2, 0, n // 2, device="cpu")  # nearly linear in s
         self.register_buffer("first_layer", W)
         self.register_buffer("head", C)
         self.register_buffer("units", W.new_ones(len(seeds), 1, d + 2))
+        self.register_buffer("clock", W.new_ones(len(seeds), 1, 1))
         self.displacement = nn.Parameter(torch.zeros_like(W))
 
     def inputs(self, states: Tensor, times: Tensor) -> Tensor:
         times = times.expand(states.shape[:-1])[..., None]
-        return torch.cat([states, times, torch.ones_like(times)], dim=-1) / self.units
+        return torch.cat([states, times * self.clock, torch.ones_like(times)], dim=-1) / self.units
 
     def forward(self, x: Tensor) -> Tensor:
         """(seeds, points, inputs) -> (seeds, points, outputs)."""
@@ -148,11 +172,28 @@ class TangentNetwork(ct_core.Network):
 class Actor(TangentNetwork):
     """The deterministic policy pi(s, t). The env clips it and adds the exploration noise."""
 
-    gradient_sum: Tensor  # a buffer, so that the momentum survives a resume
+    # All that an update remembers is a buffer, and so survives a resume.
+    gradient_sum: Tensor  # the momentum
+    recent_steps: Tensor  # their fading sum
+    log_pace: Tensor  # (seeds, 1, 2): of the episodes' mean action, and of how they differ
+    last_return: Tensor  # this and the rest are (seeds, 1, 1)
+    return_variance: Tensor  # of a batch's mean
+    return_to_beat: Tensor  # the first batch's, plus its noise; UNKNOWN once it is beaten
+    setbacks: Tensor
+    scalars: ClassVar = dict(
+        last_return=UNKNOWN, return_variance=0, return_to_beat=UNKNOWN, setbacks=0
+    )
+    newer_buffers: ClassVar[Mapping[str, float]] = dict(
+        clock=1, recent_steps=0, log_pace=0, **scalars
+    )
 
     def __init__(self, args: Args, sizes: ct_core.Sizes, seeds: Sequence[int]) -> None:
         super().__init__("actor", sizes.state_dim, sizes.action_dim, args.width, seeds)
-        self.register_buffer("gradient_sum", torch.zeros_like(self.first_layer))
+        for name in ("gradient_sum", "recent_steps"):
+            self.register_buffer(name, torch.zeros_like(self.first_layer))
+        self.register_buffer("log_pace", self.clock.new_zeros(len(seeds), 1, 2))
+        for name, value in self.scalars.items():
+            self.register_buffer(name, torch.full_like(self.clock, value))
 
 
 class Critic(TangentNetwork):
@@ -167,7 +208,7 @@ class Critic(TangentNetwork):
     def restart_if_stale(self, rewards: Tensor) -> None:
         """Once a runaway is tamed, what is left of its huge values would swamp the new slopes."""
         size = rewards.abs().flatten(1).mean(dim=1)[:, None, None]
-        stale = size * RESTART_FACTOR < self.largest_rewards
+        stale = (size > 0) & (size * RESTART_FACTOR < self.largest_rewards)
         self.displacement.masked_fill_(stale, 0)
         self.largest_rewards.copy_(torch.where(stale, size, size.maximum(self.largest_rewards)))
 
@@ -183,7 +224,8 @@ class Batch(NamedTuple):
     rewards: Tensor
     noise: Tensor  # b
     reward_slopes: Tensor  # dr/da
-    played: Tensor | None = None  # 0 after an episode that ended early
+    played: Tensor = torch.ones(())  # 0 after an episode that ended early
+    cut_off: Tensor | None = None  # (seeds, episodes, d): where a continuing problem's stop
 
 
 def rollout(envs: ct_core.EnvBatch, actor: Actor) -> Batch:
@@ -195,7 +237,8 @@ def rollout(envs: ct_core.EnvBatch, actor: Actor) -> Batch:
         state = envs.advance(actions[-1])
     noise, slopes = envs.info("exploration_noise"), envs.info("reward_action_gradient")
     rewards, played = envs.rewards()[..., None], envs.played()[..., None]
-    return Batch(torch.stack(states, 2), torch.stack(actions, 2), rewards, noise, slopes, played)
+    paths = torch.stack(states, 2), torch.stack(actions, 2)
+    return Batch(*paths, rewards, noise, slopes, played, state if envs.continuing else None)
 
 
 def set_units(network: TangentNetwork, batch: Batch, envs: ct_core.EnvBatch) -> None:
@@ -207,6 +250,7 @@ def set_units(network: TangentNetwork, batch: Batch, envs: ct_core.EnvBatch) -> 
     size = torch.where(own > 0, rms(own).clamp(own / 2, own * 6), rms(own))
     network.units[..., :-2] = torch.where(size > 0, size, 1)
     network.units[..., -2] = envs.horizon
+    network.clock.fill_(not envs.continuing)
 
 
 def advantages(batch: Batch, values: Tensor, dt: float, args: Args) -> Tensor:
@@ -216,7 +260,8 @@ def advantages(batch: Batch, values: Tensor, dt: float, args: Args) -> Tensor:
     sums = batch.rewards + cost_of_noise - values
     sums[:, :, :-1] += discount * values[:, :, 1:]
     # Doubling: after each pass, entry k sums twice as many of the increments that follow it.
-    decay, reach = discount * math.exp(-args.trace_decay / steps), 1
+    rate = TRACE_DECAY if args.trace_decay is None else args.trace_decay
+    decay, reach = discount * math.exp(-rate / steps), 1
     while reach < steps:
         sums[:, :, :-reach] += decay**reach * sums[:, :, reach:]
         reach *= 2
@@ -226,60 +271,98 @@ def advantages(batch: Batch, values: Tensor, dt: float, args: Args) -> Tensor:
 def action_gradient(batch: Batch, advantage: Tensor, envs: ct_core.EnvBatch, beta: float) -> Tensor:
     """Estimates dJ/da_k at each step, so that grad J = F' action_gradient."""
     # Less the mean of the other episodes, which know nothing of this one's noise; over N.
-    centred = (advantage - advantage.mean(dim=1, keepdim=True)) / (advantage.shape[1] - 1)
+    surprise = centred(advantage) / (advantage.shape[1] - 1)
     weight = torch.exp(-beta * envs.times)[:, None] * envs.dt / envs.exp_noise**2
-    return weight * centred * batch.noise * (batch.actions == envs.clip(batch.actions))
+    return weight * surprise * batch.noise * (batch.actions == envs.clip(batch.actions))
 
 
-def rms(tensor: Tensor) -> Tensor:
-    """Each seed's root mean square, of shape (seeds, 1, 1)."""
-    return tensor.flatten(1).square().mean(dim=1).sqrt()[:, None, None]
+def take_back_harm(actor: Actor, batch: Batch, envs: ct_core.EnvBatch, beta: float) -> Batch:
+    """Undo the recent steps of a seed whose return has collapsed, and blank its batch."""
+    returns = (
+        (batch.rewards[..., 0] * torch.exp(-beta * envs.times)).sum(dim=2, keepdim=True).double()
+    )
+    mean, variance = (
+        returns.mean(dim=1, keepdim=True),
+        returns.var(dim=1, keepdim=True) / returns.shape[1],
+    )
+    last, usual = actor.last_return, actor.return_variance
+    harmed = (last > UNKNOWN / 2) & ~(mean >= last - 6 * usual.sqrt() - 0.2 * last.abs())
+    variance = variance.clamp(max=1e37).to(usual)
+    usual.copy_(
+        torch.where(harmed, usual, torch.where(usual > 0, usual.lerp(variance, 0.2), variance))
+    )
+    last.copy_(torch.where(harmed, UNKNOWN, mean.clamp(min=UNKNOWN)))
+    if envs.update == 0:
+        actor.return_to_beat.copy_(last + 4 * variance.sqrt())
+    actor.return_to_beat.masked_fill_(last - 4 * variance.sqrt() > actor.return_to_beat, UNKNOWN)
+    if not harmed.any():
+        return batch
+    actor.displacement.sub_(harmed * actor.recent_steps)
+    actor.log_pace.sub_(0.4 * harmed)
+    actor.setbacks.add_(harmed)
+    for memory in (actor.recent_steps, actor.gradient_sum):
+        memory.masked_fill_(harmed, 0)
+    cut_off = None if batch.cut_off is None else batch.cut_off.masked_fill(harmed, 0)
+    return Batch._make([*(part.masked_fill(harmed[..., None], 0) for part in batch[:-1]), cut_off])
 
 
-def dot(a: Tensor, b: Tensor) -> Tensor:
-    return (a * b).sum(dim=(1, 2), keepdim=True)
+def adapt_pace(actor: Actor, x: Tensor, slopes: Tensor) -> Tensor:
+    """Speed up where this batch's gradient agrees with the recent steps, and else slow down."""
+    moves = actor.weight_derivative(x, [actor.recent_steps]).view_as(slopes)
+    parts = moves.mean(dim=1, keepdim=True), centred(moves)
+    gains = torch.stack([(part * slopes).sum(dim=(2, 3)) for part in parts], -1).double()
+    z = ratio(gains.sum(dim=1, keepdim=True), gains.norm(dim=1, keepdim=True)).nan_to_num()
+    # Near an optimum successive gradients disagree, and a learner that has gained must not stall.
+    is_slow = actor.log_pace.amax(dim=-1, keepdim=True) < math.log(SLOWEST_AFTER_A_GAIN)
+    hurry = is_slow & (actor.return_to_beat < UNKNOWN / 2)
+    actor.log_pace.add_(0.05 * (z.clamp(-3, 3) - 0.05 + hurry)).clamp_(-7, math.log(FASTEST))
+    return actor.log_pace.exp()
 
 
-def ratio(a: Tensor, b: Tensor) -> Tensor:
-    """a / b, or 0 where b = 0: a seed with nothing to learn stays where it is."""
-    return torch.where(b == 0, 0, a / b)
-
-
-def least_squares(
-    network: TangentNetwork, x: Tensor, target: Tensor, damping: float, iterations: int
-) -> Tensor:
-    """Conjugate-gradient steps on (F'F + mu) solution = target, for each seed, from 0.
-
-    mu is `damping` times the curvature along `target`, so it has no units of its own.
-    """
-    size = target.abs().amax(dim=(1, 2), keepdim=True)  # divided out, as squares could overflow
-    residual = direction = ratio(target, size)
-    solution, error = torch.zeros_like(target), dot(residual, residual)
-    for iteration in range(iterations):
-        outputs = network.weight_derivative(x, [direction])
-        if iteration == 0:
-            mu = damping * ratio(dot(outputs, outputs), error)
-        image = network.weight_gradient(x, outputs)[0] + mu * direction
-        length = ratio(error, dot(direction, image))
-        solution, residual = solution + length * direction, residual - length * image
-        error, previous = dot(residual, residual), error
-        direction = residual + ratio(error, previous) * direction
-    return solution * size
-
-
-def fit_critic(critic: Critic, x: Tensor, advantage: Tensor, args: Args) -> None:
-    """Move v part of the way to the least-squares fit of v + A."""
-    (target,) = critic.weight_gradient(x, advantage)
-    change = least_squares(critic, x, target, 0.0, args.critic_iterations)
+def fit_critic(
+    critic: Critic, x: Tensor, advantage: Tensor, args: Args, weights: Weights | None = None
+) -> None:
+    """Move v part of the way to the weighted least-squares fit of v + A."""
+    weights = weights or Weights(*x.new_ones(2, 1, 1, 1, 1))
+    (target,) = critic.weight_gradient(x, weights(advantage))
+    iterations = CRITIC_ITERATIONS if args.critic_iterations is None else args.critic_iterations
+    inverse = weights.whitening(x, max(ridge(args), 0.01))
+    change = least_squares(critic, x, target, 0.0, iterations, weights, inverse)
     critic.displacement.add_(args.critic_step * change)
 
 
-def step_actor(actor: Actor, x: Tensor, gradient: Tensor, change: Tensor, args: Args) -> None:
-    """Move along (F'F + mu)^-1 gradient, so far that the actions at x move by `change` in RMS."""
+def step_actor(
+    actor: Actor,
+    x: Tensor,
+    gradient: Tensor,
+    change: Tensor,
+    args: Args,
+    scales: Weights | None = None,
+    weights: Weights | None = None,
+) -> None:
+    """Move along (F'WF + mu)^-1 gradient, until the actions times `scales` move by `change`."""
+    scales = scales or Weights(*x.new_ones(2, 1, 1, 1, 1))
+    weights = weights or scales
     gradient = actor.gradient_sum.mul_(args.momentum or 0).add_(gradient)
     gradient = ratio(gradient, gradient.abs().amax(dim=(1, 2), keepdim=True))
-    natural = least_squares(actor, x, gradient, args.damping, args.actor_iterations)
-    actor.displacement.add_(ratio(change, rms(actor.weight_derivative(x, [natural]))) * natural)
+    inverse = weights.whitening(x, ridge(args))
+    natural = least_squares(
+        actor, x, gradient, args.damping, args.actor_iterations, weights, inverse
+    )
+    step = ratio(change, rms(scales(actor.weight_derivative(x, [natural])))) * natural
+    actor.displacement.add_(step)
+    actor.recent_steps.mul_(MEMORY).add_(step)
+
+
+def action_size(actions: Tensor) -> Tensor:
+    """Of each component at each step: half from that step, and half from the whole episode."""
+    squares = size_by_step(actions).square()
+    return ((squares + squares.mean(dim=2, keepdim=True)) / 2).sqrt()
+
+
+def ridge(args: Args) -> float:
+    """With more episodes, the gradient can be trusted in weaker directions of the state."""
+    return max((4 / (args.batch_size or 4)) ** 3, 1e-4)
 
 
 @torch.no_grad()
@@ -290,35 +373,62 @@ def update(
     if envs.update == 0:  # both are still zero, so new units change neither
         set_units(actor, batch, envs)
         set_units(critic, batch, envs)
+    batch = take_back_harm(actor, batch, envs, args.beta)
     critic.restart_if_stale(batch.rewards)
     _, episodes, steps, _ = batch.states.shape
     points = batch.states.flatten(1, 2), envs.times.repeat(episodes)
-    actor_x, critic_x = actor.inputs(*points), critic.inputs(*points)
-    if batch.played is not None:  # both networks are 0 at x = 0, so such a point counts for nothing
-        actor_x, critic_x = (x * batch.played.flatten(1, 2) for x in (actor_x, critic_x))
+    played = batch.played.expand_as(batch.rewards)  # both networks are 0 at x = 0
+    actor_x, critic_x = (net.inputs(*points) * played.flatten(1, 2) for net in (actor, critic))
+    if batch.cut_off is not None:  # the value of what follows T joins the last reward
+        ahead = (
+            critic.output(critic.inputs(batch.cut_off, envs.times[0])) * ~envs.terminated[..., None]
+        )
+        batch.rewards[:, :, -1] += math.exp(-args.beta * envs.dt) * ahead * played[:, :, -1]
 
     advantage = advantages(batch, critic.output(critic_x).view_as(batch.rewards), envs.dt, args)
     slopes = action_gradient(batch, advantage, envs, args.beta)
     (gradient,) = actor.weight_gradient(actor_x, slopes.flatten(1, 2))
-
-    # While the policy is zero, the noise's mean over an episode gives the action a size.
-    clipped = envs.clip(batch.actions)
-    action_size = rms(clipped) + envs.exp_noise / math.sqrt(envs.horizon)
+    pace = adapt_pace(actor, actor_x, slopes)
+    fastest = pace.amax(dim=-1, keepdim=True)
     assert args.learning_rate is not None
-    change = args.learning_rate * (1 - envs.update / args.updates) * action_size
+    change = args.learning_rate * (1 - envs.update / args.updates) * fastest
 
-    # Neighbouring steps say much the same. A stride coprime to the steps still visits all times.
-    stride = math.ceil(episodes * steps / args.fit_points)
-    while math.gcd(stride, steps) > 1:
-        stride += 1
-    sample = slice(envs.update % stride, None, stride)
-    fit_critic(critic, critic_x[:, sample].contiguous(), advantage.flatten(1, 2)[:, sample], args)
-    step_actor(actor, actor_x[:, sample].contiguous(), gradient, change, args)
+    # The solves visit a grid of episodes and steps, as neighbouring steps say much the same.
+    count = min(episodes, max(8, args.fit_points // steps))
+    stride = min(math.ceil(count * steps / args.fit_points), steps)
+
+    def sampled(tensor: Tensor) -> Tensor:
+        by_step = tensor if tensor.ndim == 4 else tensor.unflatten(1, (episodes, steps))
+        return by_step[:, :count, envs.update % stride :: stride]
+
+    # Steps with little noise get more say, or the first ones' large costs would drown them.
+    noise = size_by_step(ratio(centred(advantage), advantage.abs().amax(dim=(1, 2), keepdim=True)))
+    noise = sampled(ratio(noise, rms(noise)[..., None]) + 0.03)
+    # The gradient needs only how v differs between episodes, so its mean gets little weight.
+    x, targets = sampled(critic_x).flatten(1, 2), sampled(advantage).flatten(1, 2)
+    fit_critic(critic, x, targets, args, Weights(0.03 / noise, 1 / noise))
+
+    # While the policy is zero, the noise's mean over an episode gives an action its size.
+    clipped, least = envs.clip(batch.actions), envs.exp_noise / math.sqrt(envs.horizon)
+    size, spread = (sampled(action_size(a * played)) for a in (clipped, centred(clipped)))
+    # Where the episodes hardly differ, a difference in their actions would be a huge feedback gain.
+    scales = Weights(1 / (size + least), 1 / (spread + 0.03 * size + least))
+    reluctance = noise**0.3 / (pace / fastest).clamp(min=0.1)[:, None]
+    weights = Weights(*(scale * reluctance[..., [part]] for part, scale in enumerate(scales)))
+    step_actor(actor, sampled(actor_x).flatten(1, 2), gradient, change, args, scales, weights)
     return {
         "value_error": advantage.abs(),
-        "action_step": change,
+        "action_step": change * rms(size + least),
         "clipped_fraction": (clipped != batch.actions).float(),
+        "pace": fastest,
     }
+
+
+def advice(actor: Actor) -> str:
+    """What to try after a bad run, by what most of the seeds went through."""
+    if actor.setbacks.median() >= 5:
+        return AFTER_SETBACKS
+    return AFTER_A_GAIN if actor.return_to_beat.median() < UNKNOWN / 2 else WHAT_TO_TRY
 
 
 def train(args: Args) -> list[ct_core.Result]:
@@ -328,7 +438,7 @@ def train(args: Args) -> list[ct_core.Result]:
             with run.next_update():
                 batch = rollout(run.envs, run.actor)
                 run.log(**update(run.actor, run.critic, batch, run.envs, run.args))
-        return run.finish(if_worse_than_zero=WHAT_TO_TRY)
+        return run.finish(if_worse_than_zero=advice(run.actor))
 
 
 if __name__ == "__main__":

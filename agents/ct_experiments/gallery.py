@@ -26,7 +26,7 @@ class Gallery:
     out: Path = Path("docs/images")
     """the folder for the pictures"""
     env_ids: tuple[str, ...] = tuple(BUILT_IN_SYSTEMS)
-    """systems of one or two states and one action"""
+    """the systems to draw"""
 
     def run(self) -> None:
         self.out.mkdir(parents=True, exist_ok=True)
@@ -47,7 +47,20 @@ def draw(env_id: str) -> Figure:
     height, width = frame.shape[:2]
     figure = Figure((1.6 * width / 96, height / 96), dpi=96)
     figure.figimage(frame, zorder=-1)
-    _draw_policy(figure.add_axes((0.68, 0.13, 0.3, 0.78)), system, oracle, np.array(states, float))
+    axes, paths = figure.add_axes((0.68, 0.13, 0.3, 0.78)), np.array(states, float)
+    if system.state_dim <= 2 and system.action_dim == 1 and not system.has_controlled_diffusion:
+        _draw_policy(axes, system, oracle, paths)
+    else:
+        axes.plot(
+            np.arange(len(paths)) * system.dt,
+            np.linalg.norm(paths, axis=2),
+            color="0.15",
+            linewidth=0.6,
+        )
+        axes.set(xlabel="time", ylabel="norm of the state")
+        axes.set_title(
+            f"{PATHS} paths of the yardstick ({oracle.kind.replace('_', ' ')})", fontsize=10
+        )
     return figure
 
 

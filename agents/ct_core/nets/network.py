@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -37,9 +37,11 @@ class Network(nn.Module):
     Attributes:
         includes_initial_function: Which of the kernels' two layers `forward` is: equation 7, or
             equation 7 less its value at D = 0.
+        newer_buffers: Buffers that an older checkpoint may lack, and what to fill each with then.
     """
 
     includes_initial_function = True
+    newer_buffers: ClassVar[Mapping[str, float]] = {}
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -130,15 +132,23 @@ class Network(nn.Module):
         for name, own in self.named_buffers():
             if name in INITIAL_FUNCTION and name in state:
                 own.data = own.new_empty(*own.shape[:-1], state[name].shape[-1])
-        self.load_state_dict(state)
+        self.load_state_dict(self._completed(state))
 
     def set_seeds(self, states: Sequence[State], device: torch.device) -> None:
         """Become the batch of these `seed_state`s, on `device`."""
+        states = [self._completed(state) for state in states]
         self.to(device)
         for name, tensor in self.state_dict(keep_vars=True).items():
             # Only a change of dtype makes autograd forget the old shape, to which it would sum.
             tensor.data = tensor.new_empty(0, dtype=torch.complex64)
             tensor.data = torch.cat([state[name] for state in states]).to(device)
+
+    def _completed(self, state: State) -> State:
+        missing = (name for name in self.newer_buffers if name not in state)
+        return dict(state) | {
+            name: torch.full_like(self.get_buffer(name)[:1], self.newer_buffers[name], device="cpu")
+            for name in missing
+        }
 
     def _chunks(self, x: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
         units = CHUNK_UNITS["cuda" if x.is_cuda else "cpu"]

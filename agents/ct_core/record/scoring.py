@@ -87,13 +87,14 @@ class Scorer:
             return notes
         if oracle.kind == "upper_bound":
             notes.append(
-                f"The yardstick is an upper bound. The optimum lies between {oracle.bounds[0]:.5g} and "
-                f"{oracle.bounds[1]:.5g}, so the true score may be higher and the cost ratio lower."
+                f"The yardstick is an upper bound. The optimum lies between "
+                f"{oracle.bounds[0]:.5g} and {oracle.bounds[1]:.5g}, so the true score may be "
+                "higher and the true cost ratio lower."
             )
         if oracle.kind == "best_known":
             notes.append(
-                "The yardstick is the best known policy, which need not be optimal: a score above 1 "
-                "beats it."
+                "The yardstick is the best known policy, which need not be optimal: a score "
+                "above 1 beats it."
             )
         if oracle.grid_error > 2e-4 * oracle.reward_swing:
             notes.append(f"The yardstick is numerical, and may be off by {oracle.grid_error:.2g}.")

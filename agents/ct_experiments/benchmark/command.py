@@ -1,15 +1,21 @@
 """The flags of `ticks benchmark`, and the suite that each name stands for."""
 
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, Literal
 
 import ct_ac_martingale
 from ct_ac_linearized import Args
 from ct_core.support import as_bad_input, say, waiting
-from ct_experiments.benchmark import env_suites, linearized_suites, martingale_suites
+from ct_experiments.benchmark import (
+    env_suites,
+    linearized_suites,
+    martingale_suites,
+    research_suite,
+)
 from ct_experiments.benchmark.martingale_suites import RACES
 from ct_experiments.benchmark.targets import TARGETS
 from ct_experiments.output import Rows, print_table, require_extra
@@ -24,6 +30,7 @@ Suite = Literal[
     "figure5",
     "limits",
     "solve",
+    "research",
     "memory",
     "peers",
 ]
@@ -40,13 +47,14 @@ class Benchmark:
     envs: the native vector env and SyncVectorEnv; oracles: each built-in env's;
     figure5: scores for d = 1, 2, 8, 32; limits: where the printed rule fails, and its readings;
     solve: the martingale agent on each problem; memory: its peak against the number of updates;
+    research: the same agent on published plants and on wider systems;
     peers: its effort to reach a cost ratio of 1.1, beside PPO's and SAC's"""
     width: int | None = None
-    """the usual width; None means 4096 for Algorithm 1, 1024 for solve and memory, 128 for peers"""
+    """the usual width; None means 4096 for Algorithm 1, 128 for peers, and else 256"""
     num_seeds: int | None = None
-    """the usual seed count; None means 20 for Algorithm 1, 5 for solve and memory, 3 for peers"""
+    """the usual seed count; None means 20 for Algorithm 1, 3 for peers, and else 5"""
     problems: tuple[str, ...] = ()
-    """the rows of solve and peers to measure, by name; none means all"""
+    """the rows of solve, research and peers to measure, by name; none means all"""
     cpu_cap: float = 120.0
     """the CPU seconds after which a seed in peers gives up"""
     episodes: int = 200
@@ -55,6 +63,8 @@ class Benchmark:
     """copies in a timed vector env"""
     repeats: int = 3
     """timed runs of each case, taken in turns; the fastest counts"""
+    plants: Path | None = None
+    """for research: a folder of .mat files that hold A, B2, C1 and D12, as COMPleib's do"""
 
     def run(self) -> None:
         with as_bad_input():
@@ -90,10 +100,15 @@ class Benchmark:
         return linearized_suites.limits(Args(**self._sizes(4096, 20)))
 
     def solve(self) -> Rows:
-        return martingale_suites.solve(self._martingale_args(1024, 5), self.problems)
+        return martingale_suites.solve(self._martingale_args(256, 5), self.problems)
+
+    def research(self) -> Rows:
+        known = research_suite.cases(self.plants)
+        chosen = {name: known[name] for name in self.problems or known}
+        return research_suite.research(self._martingale_args(256, 5), chosen)
 
     def memory(self) -> Rows:
-        return martingale_suites.memory(self._martingale_args(1024, 5), self.episodes)
+        return martingale_suites.memory(self._martingale_args(256, 5), self.episodes)
 
     def peers(self) -> Rows:
         return martingale_suites.peers(self._martingale_args(128, 3), self.problems, self.cpu_cap)
@@ -117,7 +132,13 @@ class Benchmark:
         checks.integer("--repeats", self.repeats, 1)
         checks.integer("--num-envs", self.num_envs, 1, 2**16)
         checks.number("--cpu-cap", self.cpu_cap, positive=True)
-        known = RACES if "peers" in self.suites else TARGETS
+        known: Collection[str] = RACES if "peers" in self.suites else TARGETS
+        if "research" in self.suites:
+            known = [
+                name
+                for name in research_suite.cases(self.plants)
+                if len(self.suites) == 1 or name in known
+            ]
         if unknown := [name for name in self.problems if name not in known]:
             raise ValueError(f"--problems: {unknown[0]!r} is not one of {' '.join(known)}")
         if "peers" in self.suites:

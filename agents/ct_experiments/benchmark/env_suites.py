@@ -23,11 +23,11 @@ def envs(copies: int, repeats: int) -> Rows:
 
 
 def oracles(repeats: int) -> Rows:
-    yield "env", "seconds", "optimum", "grid error"
+    yield "env", "seconds", "optimum", "grid error", "kind"
     for env_id in BUILT_IN_SYSTEMS:
         runs = (timed_oracle(env_id) for _ in range(repeats))
         seconds, oracle = min(runs, key=lambda run: run[0])
-        figures = f"{oracle.expected_return:.5g}", f"{oracle.grid_error:.1g}"
+        figures = f"{oracle.expected_return:.5g}", f"{oracle.grid_error:.1g}", oracle.kind
         yield env_id, f"{seconds:.2g}", *figures
 
 

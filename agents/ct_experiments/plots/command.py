@@ -13,12 +13,12 @@ from ct_experiments.plots.groups import arrange
 
 @dataclass
 class Plot:
-    """Draw learning curves, or policies and values, as PNG and PDF, with their numbers as CSV."""
+    """Draw learning curves, policies or trajectories as PNG and PDF, with their numbers as CSV."""
 
     folders: Folders
     """seed folders, or folders that hold them, such as a sweep's"""
-    figure: Literal["curves", "policy"] = "curves"
-    """learning curves, or the learned policy and value beside the optimal ones"""
+    figure: Literal["curves", "policy", "trajectories"] = "curves"
+    """learning curves; the policy and the value; or an episode's states and actions"""
     out: Path | None = None
     """the files' path, to which .png, .pdf and .csv are added; None means runs/FIGURE"""
     group_by: tuple[str, ...] = ()
@@ -38,11 +38,11 @@ class Plot:
     time: float = 0.0
     """the time at which the policy and the value are drawn"""
     agent_file: Path | None = None
-    """the copy of an agent that trained the runs; only the policy needs it"""
+    """the copy of an agent that trained the runs; the learning curves do not need it"""
 
     def run(self) -> None:
         output.require_extra("ticks plot", "matplotlib", extra="render")
-        from ct_experiments.plots import learning_curves, policies
+        from ct_experiments.plots import learning_curves, policies, trajectories
 
         stem = Path("runs", self.figure) if self.out is None else self.out
         stem = stem.with_suffix("") if stem.suffix in (".png", ".pdf", ".csv") else stem
@@ -55,6 +55,8 @@ class Plot:
         if self.figure == "curves":
             x_column = self.x.replace("-", "_")
             figure, table = learning_curves.draw(arranged, x_column, self.metric, self.scale)
+        elif self.figure == "trajectories":
+            figure, table = trajectories.draw(arranged, self.agent_file)
         else:
             line = policies.Slice(self.coordinate, self.component, self.time)
             figure, table = policies.draw(arranged, line, self.agent_file)

@@ -1,5 +1,6 @@
 """Learned policies and values beside the optimal ones, along one coordinate of the state."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,10 +13,12 @@ from matplotlib.figure import Figure
 import custom_envs
 from ct_core import load_critic, load_policy
 from ct_core.envs import Problem, make_problem
-from ct_core.support import as_bad_input, say
+from ct_core.nets import StateFunction
+from ct_core.support import as_bad_input
 from ct_experiments.intervals import interquartile_mean
 from ct_experiments.plots import style
 from ct_experiments.plots.groups import Group
+from ct_experiments.plots.trajectories import Yardsticks, label_of, play, problem_key
 from custom_envs import Oracle, Policy, checks
 from custom_envs.checks import Array
 
@@ -45,7 +48,8 @@ class Slice:
             visited.append(s[:, self.coordinate])
             return policy(s, t)
 
-        custom_envs.evaluate_policy(problem.env, watched, episodes=100)
+        with contextlib.suppress(custom_envs.DivergenceError):
+            custom_envs.evaluate_policy(problem.env, watched, 1 / (problem.steps * problem.dt), 100)
         low, high = np.quantile(np.concat(visited), [0.001, 0.999])
         margin = 0.15 * (high - low) or 1.0
         space = problem.env.observation_space
@@ -65,35 +69,45 @@ def draw(
     rows: list[Sequence[object]] = [
         ("panel", "group", "function", "state", "learned", "95% low", "95% high", "optimal")
     ]
-    oracles: dict[str, Oracle | None] = {}
-    dimension = 1
+    yardsticks, dimension = Yardsticks(), 1
     for index, (title, groups) in enumerate(arranged.items()):
-        pair, problems = panels[2 * index : 2 * index + 2], set(map(_problem_key, groups))
-        drawn = set()
+        pair, problems = panels[2 * index : 2 * index + 2], {problem_key(g.runs[0]) for g in groups}
+        drawn: dict[str, Oracle | None] = {}
         for group in groups:
-            colour, key = colours[group.label], _problem_key(group)
-            folders = [run.folder for run in group.runs if run.status != "diverged"]
-            if not folders:
+            colour, key = colours[group.label], problem_key(group.runs[0])
+            if not (runs := [run for run in group.runs if run.status != "diverged"]):
                 pair[0].plot([], [], color=colour, label=group.caption())
                 continue
-            states, learned, optimal = _curves(group, folders, line, agent_file, oracles)
+            with as_bad_input(str(runs[0].folder)):
+                problem = make_problem(runs[0].args)
+            policies = [load_policy(run.folder, agent_file) for run in runs]
+            oracle = yardsticks.of(runs[0], problem)
+            with as_bad_input(str(runs[0].folder)):
+                states = line.states(problem, oracle.policy if oracle else policies[0])
+            critics = [load_critic(run.folder, agent_file) for run in runs]
+            learned, optimal = _curves(problem, states, line, policies, critics, oracle)
             x, dimension = states[:, line.coordinate], max(dimension, states.shape[1])
-            for axes, name, curves, best in zip(
-                pair, ("action", "value"), learned, optimal, strict=True
-            ):
-                interval = interquartile_mean(curves)
-                style.band(axes, x, interval, colour, group.caption())
-                if key not in drawn:
-                    axes.plot(
-                        x, best, "--", color=colour if len(problems) > 1 else "k", linewidth=1
+            strategies = _strategies(problem, policies)
+            for number, seeds in enumerate(strategies):
+                which = f"strategy {number + 1}, of {len(seeds)}" if len(strategies) > 1 else ""
+                for axes, name, curves, best in zip(
+                    pair, ("action", "value"), learned, optimal, strict=True
+                ):
+                    interval = interquartile_mean(curves[seeds])
+                    style.band(
+                        axes, x, interval, colour, ": ".join(filter(None, [group.caption(), which]))
                     )
-                points = zip(*(column.tolist() for column in (x, *interval, best)), strict=True)
-                rows += [(title, group.label, name, *point) for point in points]
-            drawn.add(key)
-        for exact in {oracle.exact for key in drawn if (oracle := oracles[key])}:
-            pair[0].plot(
-                [], [], "k--", linewidth=1, label="optimal" if exact else "optimal without the clip"
-            )
+                    axes.lines[-1].set_linestyle(("-", ":", "-.")[number % 3])
+                    if key not in drawn:
+                        axes.plot(
+                            x, best, "--", color=colour if len(problems) > 1 else "k", linewidth=1
+                        )
+                    points = zip(*(column.tolist() for column in (x, *interval, best)), strict=True)
+                    label = ", ".join(filter(None, [group.label, which]))
+                    rows += [(title, label, name, *point) for point in points]
+                drawn[key] = oracle
+        for label in {label_of(oracle) for oracle in drawn.values() if oracle}:
+            pair[0].plot([], [], "k--", linewidth=1, label=label)
         for axes, name in zip(pair, (f"action {line.component}, clipped", "value"), strict=True):
             axes.set(xlabel=f"state {line.coordinate}", ylabel=name)
             style.finish(axes, title, legend=axes is pair[0])
@@ -106,41 +120,41 @@ def draw(
     return figure, rows
 
 
-def _problem_key(group: Group) -> str:
-    config = group.runs[0].config
-    return str([config.get(name) for name in ("env_id", "env_keywords", "beta")])
+def _strategies(problem: Problem, policies: Sequence[Policy]) -> list[list[int]]:
+    """The policies, sorted into those that act alike on the same noise.
+
+    One seed may swing up to the left and another to the right, and their mean would do neither.
+    """
+    if len(policies) == 1:
+        return [[0]]
+    actions = [np.nan_to_num(play(problem, policy, 4).actions).ravel() for policy in policies]
+    strategies: list[list[int]] = []
+    for index, own in enumerate(actions):
+        alike = [seeds for seeds in strategies if own @ actions[seeds[0]] >= 0]
+        if alike:
+            alike[0].append(index)
+        else:
+            strategies.append([index])
+    return strategies
 
 
 def _curves(
-    group: Group,
-    folders: Sequence[Path],
+    problem: Problem,
+    states: Array,
     line: Slice,
-    agent_file: Path | None,
-    oracles: dict[str, Oracle | None],
-) -> tuple[Array, Array, Array]:
-    """The states, the (2, seeds, points) learned actions and values, and the optimal ones."""
-    args, key = group.runs[0].args, _problem_key(group)
-    policies = [load_policy(folder, agent_file) for folder in folders]
-    with as_bad_input(str(folders[0])):
-        problem = make_problem(args)
-        if key not in oracles:
-            try:
-                oracles[key] = solved = custom_envs.optimal_control(problem.env, args.beta)
-                if solved.doubt is not None:
-                    raise custom_envs.NoOracleError(solved.doubt)
-            except custom_envs.NoOracleError as error:
-                oracles[key] = None
-                say(f"No optimal curve for {folders[0]}: {error}.")
-        oracle = oracles[key]
-        states = line.states(problem, oracle.policy if oracle else policies[0])
-
+    policies: Sequence[StateFunction],
+    critics: Sequence[StateFunction],
+    oracle: Oracle | None,
+) -> tuple[Array, Array]:
+    """The (2, seeds, points) learned actions and values, and the (2, points) of the yardstick."""
     space = problem.env.action_space
     assert isinstance(space, gym.spaces.Box)
     actions = [policy(states, line.time).clip(space.low, space.high) for policy in policies]
-    values = [load_critic(folder, agent_file)(states, line.time) for folder in folders]
+    values = [critic(states, line.time) for critic in critics]
     optimal = np.full((2, POINTS), np.nan)
     if oracle is not None:
         known = ((states >= oracle.state_range[0]) & (states <= oracle.state_range[1])).all(axis=1)
         optimal[0, known] = oracle.policy(states[known], line.time)[:, line.component]
-        optimal[1, known] = oracle.value(states[known], line.time)
-    return states, np.array([np.array(actions)[..., line.component], values]), optimal
+        with contextlib.suppress(ValueError):  # it has no value function, or none so far out
+            optimal[1, known] = oracle.value(states[known], line.time)
+    return np.array([np.array(actions)[..., line.component], values]), optimal

@@ -1,0 +1,150 @@
+"""States and actions against time, under the learned policies and under the yardstick's."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import gymnasium as gym
+import numpy as np
+from matplotlib.figure import Figure
+
+import custom_envs
+from ct_core import BadInputError, Result, load_policy
+from ct_core.envs import Problem, make_problem
+from ct_core.support import say
+from ct_experiments.plots import style
+from ct_experiments.plots.groups import Group
+from custom_envs import Oracle, Policy
+from custom_envs.checks import Array
+from custom_envs.rendering.pictures import broken_at_wraps
+
+MOST_STATES, MOST_ACTIONS, MOST_SEEDS = 6, 3, 10
+
+
+class Paths(NamedTuple):
+    """Episodes on fixed noise. The entries after an episode's end are NaN."""
+
+    states: Array  # (episodes, steps, d), each before its step
+    actions: Array  # (episodes, steps, m), clipped
+
+
+class Yardsticks:
+    """Each problem's oracle, solved once."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, Oracle | None] = {}
+
+    def of(self, run: Result, problem: Problem) -> Oracle | None:
+        if (key := problem_key(run)) not in self._known:
+            try:
+                self._known[key] = oracle = custom_envs.optimal_control(problem.env, run.args.beta)
+                if oracle.doubt is not None:
+                    raise custom_envs.NoOracleError(oracle.doubt)
+            except custom_envs.NoOracleError as error:
+                self._known[key] = None
+                say(f"No yardstick for {run.folder}: {error}.")
+        return self._known[key]
+
+
+def problem_key(run: Result) -> str:
+    return str([run.config.get(name) for name in ("env_id", "env_source", "env_keywords", "beta")])
+
+
+def label_of(oracle: Oracle) -> str:
+    names = {"exact": "exact optimum", "upper_bound": "policy of the upper bound"}
+    return names.get(oracle.kind, "best known policy")
+
+
+def play(problem: Problem, policy: Policy, episodes: int) -> Paths:
+    """Episode i has the noise of seed i, whatever the policy."""
+    (d, m), env = problem.sizes, problem.env
+    space = cast(gym.spaces.Box, env.action_space)
+    states, actions = (np.full((episodes, problem.steps, size), np.nan) for size in (d, m))
+    for episode in range(episodes):
+        observation, _ = env.reset(seed=episode)
+        with contextlib.suppress(custom_envs.DivergenceError):
+            for step in range(problem.steps):
+                states[episode, step] = state = observation[:d]
+                action = np.asarray(policy(state[None], step * problem.dt))[0]
+                actions[episode, step] = action = action.clip(space.low, space.high)
+                if not np.isfinite(action).all():
+                    break
+                observation, _, terminated, truncated, _ = env.step(action)
+                if terminated or truncated:
+                    break
+    return Paths(states, actions)
+
+
+def draw(
+    arranged: Mapping[str, Sequence[Group]], agent_file: Path | None = None
+) -> tuple[Figure, list[Sequence[object]]]:
+    """A column for each panel and a row for each coordinate. Each seed has a line of its own."""
+    rows: list[Sequence[object]] = [("panel", "group", "seed", "coordinate", "time", "value")]
+    colours = style.colours([group.label for groups in arranged.values() for group in groups])
+    lines = {title: list(_lines(groups, agent_file)) for title, groups in arranged.items()}
+    names = sorted(
+        {name for panel in lines.values() for line in panel for name in line.curves},
+        key=lambda name: (name[0] == "a", name),
+    )
+    if not names:
+        raise BadInputError("every seed has diverged, so there is no trajectory to draw")
+    figure, panels = style.panels(len(names) * len(lines), columns=len(lines))
+    figure.set_size_inches(max(7, 4.6 * len(lines)), 1.5 * len(names) + 1.2)
+    for index, axes in enumerate(panels):
+        name, (title, panel) = names[index // len(lines)], list(lines.items())[index % len(lines)]
+        legend = set()
+        for label, caption, seed, times, curves in (line for line in panel if name in line.curves):
+            look: dict[str, Any] = {"color": "k", "linestyle": "--"}
+            if seed is not None:
+                look = {"color": colours[label], "alpha": 0.7}
+            axes.plot(
+                times,
+                curves[name],
+                linewidth=1.1,
+                label=None if caption in legend else caption,
+                **look,
+            )
+            legend.add(caption)
+            points = zip(times.tolist(), curves[name].tolist(), strict=True)
+            rows += [
+                (title, label, seed, name, *point) for point in points if not math.isnan(point[1])
+            ]
+        is_top = index < len(lines)
+        axes.set(xlabel="time" if name == names[-1] else "", ylabel=name)
+        style.finish(axes, title if is_top else "", legend=is_top)
+    figure.suptitle("One episode of each policy, all on the same noise", fontsize=9, color="0.3")
+    return figure, rows
+
+
+class _Line(NamedTuple):
+    label: str
+    caption: str
+    seed: int | None  # None for a yardstick
+    times: Array
+    curves: dict[str, Array]  # by coordinate
+
+
+def _lines(groups: Sequence[Group], agent_file: Path | None) -> Iterator[_Line]:
+    yardsticks, drawn = Yardsticks(), set()
+    for group in groups:
+        if not (runs := [run for run in group.runs if run.status != "diverged"][:MOST_SEEDS]):
+            continue
+        policies: list[tuple[str, str, int | None, Policy]] = [
+            (group.label, group.caption(), run.args.seed, load_policy(run.folder, agent_file))
+            for run in runs
+        ]
+        problem = make_problem(runs[0].args)
+        if problem_key(runs[0]) not in drawn and (oracle := yardsticks.of(runs[0], problem)):
+            policies.append((label_of(oracle), label_of(oracle), None, oracle.policy))
+        drawn.add(problem_key(runs[0]))
+        periods = getattr(
+            problem.env.unwrapped, "periods", np.full(problem.sizes.state_dim, np.inf)
+        )
+        for label, caption, seed, policy in policies:
+            (states,), (actions,) = play(problem, policy, 1)
+            states = broken_at_wraps(states, periods)
+            curves = {f"state {i}": x for i, x in enumerate(states.T[:MOST_STATES])}
+            curves |= {f"action {i}": x for i, x in enumerate(actions.T[:MOST_ACTIONS])}
+            yield _Line(label, caption, seed, np.arange(problem.steps) * problem.dt, curves)
