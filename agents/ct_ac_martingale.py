@@ -31,7 +31,8 @@ AGENT = Path(__file__).stem
 
 RESTART_FACTOR = 100  # the critic starts afresh when the rewards have shrunk so many times
 
-TRACE_DECAY, CRITIC_ITERATIONS = 3.0, 20  # the defaults of those flags
+TRACE_DECAY, CRITIC_ITERATIONS = 5.0, 20  # for small batches, and in few dimensions
+FEWEST_FOR_WEIGHTS = 16  # episodes in a batch; fewer cannot give each step a weight of its own
 MEMORY = 0.75  # the share of the recent steps that is still recent after an update
 FASTEST, SLOWEST_AFTER_A_GAIN = 1.5, 0.7  # the pace, which multiplies the step
 UNKNOWN = -1e38  # a return that any other beats
@@ -65,7 +66,7 @@ class Args(ct_core.CommonArgs):
     momentum: float | None = None
     """the share of the last gradient that is kept; None means 1 - batch size / 8, at least 0"""
     trace_decay: float | None = None
-    """lambda T: at 0 the gradient is unbiased; more leans on the critic; None means 3"""
+    """lambda T: at 0 the gradient is unbiased; more leans on the critic; None means 3 or 5"""
     damping: float = 0.1
     """mu over the curvature along the gradient; more is nearer to a plain gradient step"""
     actor_iterations: int = 5
@@ -101,7 +102,9 @@ class Args(ct_core.CommonArgs):
             rate = min(2.3 / math.sqrt(math.ceil(episodes / batch_size)), 0.5)
         if momentum is None:  # so that a step rests on 8 episodes or more
             momentum = max(1 - batch_size / 8, 0.0)
-        rule: dict[str, Any] = {"trace_decay": TRACE_DECAY}
+        rule: dict[str, Any] = {
+            "trace_decay": TRACE_DECAY if batch_size < FEWEST_FOR_WEIGHTS else 3.0
+        }
         # In many dimensions, a long fit would follow the noise of a batch.
         rule["critic_iterations"] = min(max(80 // (sizes.state_dim + 2), 8), CRITIC_ITERATIONS)
         rule = {name: value for name, value in rule.items() if getattr(self, name) is None}
@@ -287,6 +290,9 @@ def take_back_harm(actor: Actor, batch: Batch, envs: ct_core.EnvBatch, beta: flo
     )
     last, usual = actor.last_return, actor.return_variance
     harmed = (last > UNKNOWN / 2) & ~(mean >= last - 6 * usual.sqrt() - 0.2 * last.abs())
+    # Until a batch has beaten the first, the zero policy is the best that is known.
+    astray = mean < actor.return_to_beat - 8 * usual.maximum(variance.to(usual)).sqrt()
+    harmed |= astray
     variance = variance.clamp(max=1e37).to(usual)
     usual.copy_(
         torch.where(harmed, usual, torch.where(usual > 0, usual.lerp(variance, 0.2), variance))
@@ -297,7 +303,7 @@ def take_back_harm(actor: Actor, batch: Batch, envs: ct_core.EnvBatch, beta: flo
     actor.return_to_beat.masked_fill_(last - 4 * variance.sqrt() > actor.return_to_beat, UNKNOWN)
     if not harmed.any():
         return batch
-    actor.displacement.sub_(harmed * actor.recent_steps)
+    actor.displacement.sub_(harmed * actor.recent_steps).masked_fill_(astray, 0)
     actor.log_pace.sub_(0.4 * harmed)
     actor.setbacks.add_(harmed)
     for memory in (actor.recent_steps, actor.gradient_sum):
@@ -323,11 +329,11 @@ def fit_critic(
     critic: Critic, x: Tensor, advantage: Tensor, args: Args, weights: Weights | None = None
 ) -> None:
     """Move v part of the way to the weighted least-squares fit of v + A."""
-    weights = weights or Weights(*x.new_ones(2, 1, 1, 1, 1))
-    (target,) = critic.weight_gradient(x, weights(advantage))
+    weigh = torch.clone if weights is None else weights.times
+    (target,) = critic.weight_gradient(x, weigh(advantage))
     iterations = CRITIC_ITERATIONS if args.critic_iterations is None else args.critic_iterations
-    inverse = weights.whitening(x, max(ridge(args), 0.01))
-    change = least_squares(critic, x, target, 0.0, iterations, weights, inverse)
+    inverse = None if weights is None else weights.whitening(x, max(ridge(args, 1), 0.01))
+    change = least_squares(critic, x, target, 0.0, iterations, weigh, inverse)
     critic.displacement.add_(args.critic_step * change)
 
 
@@ -341,15 +347,12 @@ def step_actor(
     weights: Weights | None = None,
 ) -> None:
     """Move along (F'WF + mu)^-1 gradient, until the actions times `scales` move by `change`."""
-    scales = scales or Weights(*x.new_ones(2, 1, 1, 1, 1))
-    weights = weights or scales
     gradient = actor.gradient_sum.mul_(args.momentum or 0).add_(gradient)
     gradient = ratio(gradient, gradient.abs().amax(dim=(1, 2), keepdim=True))
-    inverse = weights.whitening(x, ridge(args))
-    natural = least_squares(
-        actor, x, gradient, args.damping, args.actor_iterations, weights, inverse
-    )
-    step = ratio(change, rms(scales(actor.weight_derivative(x, [natural])))) * natural
+    weigh, scale = (torch.clone if w is None else w.times for w in (weights, scales))
+    inverse = None if weights is None else weights.whitening(x, ridge(args, actor.head.shape[1]))
+    natural = least_squares(actor, x, gradient, args.damping, args.actor_iterations, weigh, inverse)
+    step = ratio(change, rms(scale(actor.weight_derivative(x, [natural])))) * natural
     actor.displacement.add_(step)
     actor.recent_steps.mul_(MEMORY).add_(step)
 
@@ -360,9 +363,9 @@ def action_size(actions: Tensor) -> Tensor:
     return ((squares + squares.mean(dim=2, keepdim=True)) / 2).sqrt()
 
 
-def ridge(args: Args) -> float:
-    """With more episodes, the gradient can be trusted in weaker directions of the state."""
-    return max((4 / (args.batch_size or 4)) ** 3, 1e-4)
+def ridge(args: Args, outputs: int) -> float:
+    """With more episodes and fewer outputs, a fit can trust weaker directions of the state."""
+    return max((max(4, outputs**2 / 4) / (args.batch_size or 4)) ** 3, 1e-4)
 
 
 @torch.no_grad()
@@ -406,7 +409,10 @@ def update(
     noise = sampled(ratio(noise, rms(noise)[..., None]) + 0.03)
     # The gradient needs only how v differs between episodes, so its mean gets little weight.
     x, targets = sampled(critic_x).flatten(1, 2), sampled(advantage).flatten(1, 2)
-    fit_critic(critic, x, targets, args, Weights(0.03 / noise, 1 / noise))
+    # A fit that bootstraps must weigh all points alike, or it can feed on its own errors.
+    is_small = episodes < FEWEST_FOR_WEIGHTS
+    weights = None if envs.continuing or is_small else Weights(0.03 / noise, 1 / noise)
+    fit_critic(critic, x, targets, args, weights)
 
     # While the policy is zero, the noise's mean over an episode gives an action its size.
     clipped, least = envs.clip(batch.actions), envs.exp_noise / math.sqrt(envs.horizon)
@@ -415,10 +421,14 @@ def update(
     scales = Weights(1 / (size + least), 1 / (spread + 0.03 * size + least))
     reluctance = noise**0.3 / (pace / fastest).clamp(min=0.1)[:, None]
     weights = Weights(*(scale * reluctance[..., [part]] for part, scale in enumerate(scales)))
-    step_actor(actor, sampled(actor_x).flatten(1, 2), gradient, change, args, scales, weights)
+    x, overall = sampled(actor_x).flatten(1, 2), change * (rms(clipped) + least)
+    if is_small:
+        step_actor(actor, x, gradient, overall, args)
+    else:
+        step_actor(actor, x, gradient, change, args, scales, weights)
     return {
         "value_error": advantage.abs(),
-        "action_step": change * rms(size + least),
+        "action_step": overall,
         "clipped_fraction": (clipped != batch.actions).float(),
         "pace": fastest,
     }

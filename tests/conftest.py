@@ -175,7 +175,9 @@ def edited_agent(tmp_path, agent_file):
 def read_metrics():
     def read(folder):
         with (folder / "metrics.csv").open() as stream:
-            return [{key: float(x) for key, x in row.items()} for row in csv.DictReader(stream)]
+            return [
+                {key: float(x) for key, x in row.items() if x} for row in csv.DictReader(stream)
+            ]
 
     return read
 

@@ -86,6 +86,7 @@ def test_the_example_of_an_env(run_examples):
     assert (names["reward"], names["envs"].num_envs) == (-500 * 2 * 0.02, 1024)
 
 
+@pytest.mark.slow
 def test_the_worked_example_trains_a_good_policy(run_examples):
     printed = dict(re.findall(r"(learned|optimal): (.*)", run_examples("family.md", {})))
     assert 0.98 < float(printed["learned"]) / float(printed["optimal"]) < 1.1

@@ -207,9 +207,8 @@ class OneStepLaw:
     @property
     def _unclipped(self) -> Array:
         """c_k."""
-        return (
-            (self._system.u_min < (a := self.variables.action)) & (a < self._system.u_max)
-        ).astype(np.float64)
+        action, system = self.variables.action, self._system
+        return np.where((system.u_min < action) & (action < system.u_max), 1.0, 0.0)
 
     @cached_property
     def _td_errors(self) -> Array:

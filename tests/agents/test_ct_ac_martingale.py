@@ -5,6 +5,7 @@ import gymnasium as gym
 import pytest
 import torch
 
+import ct_ac_martingale
 import ct_ac_martingale as agent
 import ct_core
 import custom_envs
@@ -43,6 +44,7 @@ def fused(network):
 def stabilising_actor(envs):
     """A network near a = -1.5 s. Its four units keep the gradient's dimension low."""
     actor = Actor(Args(width=4), Sizes(1, 1), [0])
+    actor.first_layer[:, 0, 0] *= 100  # so that every unit bends, and the gradient is not tiny
     x = actor.inputs(torch.linspace(-2, 2, len(envs.times))[None, :, None], envs.times)
     (target,) = actor.weight_gradient(x, -1.5 * x[..., :1])
     actor.displacement.data = agent.least_squares(actor, x, target, 1e-3, 10)
@@ -267,7 +269,9 @@ def test_the_command_leaves_curves_a_policy_and_a_critic(command, tmp_path, read
     (folder,) = tmp_path.glob("runs/LQRd-v1__ct_ac_martingale__1__*")
     assert (status, "finished" in out) == (0, True)
     losses = {tag for tag in read_events(folder).Tags()["scalars"] if tag.startswith("losses/")}
-    assert losses == {"losses/value_error", "losses/action_step", "losses/clipped_fraction"}
+    assert losses == {
+        f"losses/{x}" for x in ("value_error", "action_step", "clipped_fraction", "pace")
+    }
     learned = custom_envs.evaluate_policy(gym.make("LQRd-v1"), ct_core.load_policy(folder)).mean
     assert learned == pytest.approx(-13.93, rel=0.05)
     assert ct_core.load_critic(folder)([[1.0]], 0.0) == pytest.approx([learned], rel=0.1)
@@ -328,3 +332,39 @@ def test_what_it_cannot_learn_is_refused_before_any_file(command, tmp_path, flag
     status, _, error = command(*flags, agent=agent)
     assert (status, message in " ".join(error.split())) == (2, True)
     assert not (tmp_path / "runs").exists()
+
+
+def test_a_controlled_diffusion_is_refused_by_name(train):
+    with pytest.raises(ct_core.BadInputError, match="controlled_diffusion"):
+        train(env_id="Merton-v0", exploration_noise=0.1)
+
+
+def test_where_control_can_barely_help_the_step_shrinks_and_does_no_harm(train):
+    (result,) = train(
+        env_id="RadialHJB-v0", data_dim=40, dt=0.25, episodes=4000, batch_size=25, eval_episodes=200
+    )
+    assert result.summary["return"] > 1.01 * result.summary["zero_policy_return"]
+    assert result.curves["pace"][-1] < 0.3
+
+
+@pytest.mark.slow
+def test_a_continuing_problem_gets_a_stationary_policy_that_holds_beyond_T(train):
+    keywords = {"A": 1, "Q": 1, "R": 0.1, "u_max": math.inf, "continuing": True}
+    (result,) = train(env_kwargs=keywords, beta=0.5, episodes=2400)
+    assert result.summary["cost_ratio"] < 1.05
+    assert result.policy([[1.0]], 0) == result.policy([[1.0]], 9)
+
+
+def test_a_step_that_does_harm_is_taken_back(tmp_path):
+    def sabotage(run):
+        if run.episodes == 200 and not run.actor.setbacks:
+            for tensor in (run.actor.recent_steps, run.actor.displacement):
+                tensor.data.add_(-3 * run.actor.displacement.data)
+
+    with ct_core.observing(sabotage):
+        (result,) = ct_ac_martingale.train(
+            ct_ac_martingale.Args(width=32, episodes=240, eval_episodes=8, runs_dir=tmp_path)
+        )
+    before, harmed, after = result.curves["discounted_return"][49:52]
+    assert harmed < 100 * before
+    assert after > 1.5 * before

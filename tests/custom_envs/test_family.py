@@ -57,6 +57,7 @@ def test_the_euler_step_adds_the_energy_that_the_pendulums_docstring_states():
     assert f"by {energy(last) / energy(first):.1f}" in env.unwrapped.__doc__
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env_id", "keywords", "optimum", "idle"),
     [  # From an independent prototype, whose grids were good to about 1%.

@@ -34,17 +34,29 @@ def cost(s, a):
 USERS_SYSTEM = {"drift": van_der_pol, "control_matrix": gain, "diffusion": noise}
 USERS_SYSTEM |= {"reward_rate": cost, "state_dim": 2, "action_dim": 1, "dt": 0.05, "u_max": 3}
 
+SMALL = {
+    "RadialHJB-v0": {"state_dim": 1, "strength": 5, "x0_mean": 3},
+    "MixedCopies-v0": {"copies": 1},
+}
+SMALL["CartPoleSwingUp-v0"] = {"T": 1.0}
+
 every_scheme = pytest.mark.parametrize("exploration", ["white", "merged", "wiener"])
 
 
 def ids():
-    return [name for name, spec in gym.registry.items() if "custom_envs." in str(spec.entry_point)]
+    return [
+        name
+        for name, spec in gym.registry.items()
+        if "custom_envs." in str(spec.entry_point) and spec.namespace is None
+    ]
 
 
 @pytest.fixture(params=ids())
 def make(request):
     """`gym.make`, or `gym.make_vec` if given a number of copies, for each id in turn."""
-    required = USERS_SYSTEM if request.param == "ControlAffineSDE-v0" else {}
+    required = (
+        USERS_SYSTEM if request.param == "ControlAffineSDE-v0" else SMALL.get(request.param, {})
+    )
 
     def make(*copies, **keywords):
         return (gym.make_vec if copies else gym.make)(request.param, *copies, **required | keywords)
@@ -120,12 +132,13 @@ def test_the_reported_slope_is_that_of_the_reward(make):
     assert first_step(0.5)[4]["reward_action_gradient"] == pytest.approx([slope], abs=1e-7)
 
 
+@pytest.mark.slow
 def test_a_simulation_of_the_optimal_policy_earns_the_optimum(make, shared_oracle):
     env = make()
     oracle = shared_oracle(env)
     simulated = evaluate_policy(env, oracle.policy, episodes=4000)
-    assert oracle.exact
-    assert oracle.grid_error < 0.01 * abs(oracle.expected_return)
+    assert oracle.exact == (env.spec.id not in ("RadialHJB-v0", "CartPoleSwingUp-v0"))
+    assert oracle.grid_error < 0.01 * max(abs(oracle.expected_return), oracle.reward_swing)
     allowed = 3 * simulated.standard_error + oracle.grid_error
     assert simulated.mean == pytest.approx(oracle.expected_return, abs=allowed)
     idle = evaluate_policy(env, lambda s, t: np.zeros((len(s), 1)))

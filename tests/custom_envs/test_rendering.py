@@ -50,9 +50,10 @@ def test_a_frame_depends_on_the_episode_alone(env_id):
     unwatched = gym.make(env_id)
     watched.reset(seed=1), unwatched.reset(seed=1), envs.reset(seed=0)
     for action in (1.0, -4.0):
-        assert watched.step([action])[1] == unwatched.step([action])[1]
+        actions = np.full(envs.action_space.shape, action)
+        assert watched.step(actions[0])[1] == unwatched.step(actions[0])[1]
         frame = watched.render()
-        envs.step(np.full((2, 1), action))
+        envs.step(actions)
     assert (frame.shape, frame.dtype) == ((384, 768, 3), np.uint8)
     assert not np.array_equal(frame, first)
     assert np.array_equal(frame, envs.render()[1])

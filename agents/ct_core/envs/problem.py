@@ -83,7 +83,7 @@ def with_env_file_read(args: ArgsT) -> ArgsT:
 
 
 def _no_such_keyword(spec: EnvSpec, keyword: str, known: Iterable[str]) -> str:
-    return f"{spec.id} has no keyword {keyword!r}; it has {', '.join(known)}"
+    return f"{spec.id} has no keyword {keyword!r}; it has {' '.join(known)}"
 
 
 def make_problem(args: CommonArgs) -> Problem:

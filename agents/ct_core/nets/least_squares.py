@@ -47,14 +47,14 @@ class Weights(NamedTuple):
     of_mean: Tensor
     of_difference: Tensor
 
-    def __call__(self, values: Tensor) -> Tensor:
+    def times(self, values: Tensor) -> Tensor:
         values = values.unflatten(1, (-1, self.of_mean.shape[2]))
         mean = values.mean(dim=1, keepdim=True)
         return (self.of_mean * mean + self.of_difference * (values - mean)).flatten(1, 2)
 
     def whitening(self, x: Tensor, ridge: float) -> Tensor:
         roots = Weights(*(weight.mean(dim=-1, keepdim=True).sqrt() for weight in self))
-        return whitening(roots(x), ridge)
+        return whitening(roots.times(x), ridge)
 
 
 def whitening(x: Tensor, ridge: float) -> Tensor:

@@ -93,7 +93,7 @@ def research(usual: Args, chosen: Mapping[str, Case]) -> Rows:
         *("score", "cost ratio", "J / J of zero", "met", "s"),
     )
     for name, case in chosen.items():
-        summaries = measure(replace(usual, **{"episodes": EPISODES} | case.flags)).summaries
+        summaries = measure(replace(replace(usual, episodes=EPISODES), **case.flags)).summaries
         medians, met = case.judge(summaries)
         first, optimum = summaries[0], summaries[0]["optimal_return"]
         yield (

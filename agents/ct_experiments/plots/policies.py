@@ -89,7 +89,9 @@ def draw(
             x, dimension = states[:, line.coordinate], max(dimension, states.shape[1])
             strategies = _strategies(problem, policies)
             for number, seeds in enumerate(strategies):
-                which = f"strategy {number + 1}, of {len(seeds)}" if len(strategies) > 1 else ""
+                which = (
+                    f"strategy {number + 1} ({len(seeds)} of them)" if len(strategies) > 1 else ""
+                )
                 for axes, name, curves, best in zip(
                     pair, ("action", "value"), learned, optimal, strict=True
                 ):

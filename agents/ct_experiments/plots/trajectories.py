@@ -147,4 +147,10 @@ def _lines(groups: Sequence[Group], agent_file: Path | None) -> Iterator[_Line]:
             states = broken_at_wraps(states, periods)
             curves = {f"state {i}": x for i, x in enumerate(states.T[:MOST_STATES])}
             curves |= {f"action {i}": x for i, x in enumerate(actions.T[:MOST_ACTIONS])}
-            yield _Line(label, caption, seed, np.arange(problem.steps) * problem.dt, curves)
+            yield _Line(
+                label,
+                caption,
+                seed,
+                np.arange(problem.steps, dtype=np.float64) * problem.dt,
+                curves,
+            )

@@ -172,7 +172,7 @@ def own_module(tmp_path):
         del gym.registry[env_id]
 
 
-@pytest.mark.parametrize(("d", "scored"), [(1, True), (3, False)])
+@pytest.mark.parametrize(("d", "scored"), [(1, True), (40, False)])
 def test_a_users_subclass_trains_with_or_without_a_score(command, own_module, tmp_path, d, scored):
     flags = ("--env-id", "my_envs:Cubic-v0", "--env-kwargs", '{"stiffness": 2}', "--u-max", 5)
     status, out, _ = command(*QUICK, *flags, "--data-dim", d)

@@ -16,7 +16,7 @@ import torch
 import ct_core
 import custom_envs
 from ct_ac_linearized import Actor, Args, Critic, rollout, update
-from ct_core.record import scoring
+from ct_core.record import oracle_store, scoring
 from ct_core.support import episode_seed, evaluation_seed
 
 
@@ -185,7 +185,7 @@ def test_the_oracle_only_reports(train, read_metrics, monkeypatch, capsys):
     def refuse(env, beta):
         raise custom_envs.NoOracleError("none today")
 
-    monkeypatch.setattr(scoring, "optimal_control", refuse)
+    monkeypatch.setattr(oracle_store, "optimal_control", refuse)
     (unscored,) = train()
     assert "none today" in capsys.readouterr().out
     assert read_metrics(unscored.folder) == read_metrics(scored.folder)
@@ -202,13 +202,13 @@ def test_there_is_no_score_where_control_cannot_help(train, keywords):
 
 def test_an_optimum_that_is_only_a_bound_is_called_one(train, capsys):
     (result,) = train(env_kwargs={"A": [[0, 1, 0], [0, 0, 1], [0, 0, 0]], "B": [0, 0, 1]})
-    assert result.summary["oracle_exact"] is False
-    assert "only an upper bound" in capsys.readouterr().out
+    assert (result.summary["oracle_exact"], result.summary["oracle_kind"]) == (False, "upper_bound")
+    assert "The yardstick is an upper bound" in capsys.readouterr().out
 
 
 def test_the_oracle_is_computed_once_for_a_batch_of_seeds(train, monkeypatch):
-    spy = Mock(wraps=scoring.optimal_control)
-    monkeypatch.setattr(scoring, "optimal_control", spy)
+    spy = Mock(wraps=oracle_store.optimal_control)
+    monkeypatch.setattr(oracle_store, "optimal_control", spy)
     results = train(env_id="DoubleWell-v0", num_seeds=3)
     assert spy.call_count == 1
     for result in results:
@@ -219,7 +219,7 @@ def test_the_oracle_is_computed_once_for_a_batch_of_seeds(train, monkeypatch):
 
 def test_a_coarse_optimum_is_called_one(train, capsys):
     (result,) = train(env_id="StochasticPendulum-v0", horizon=2)
-    assert "The optimum comes from a grid, and may be off by" in capsys.readouterr().out
+    assert "The yardstick is numerical, and may be off by" in capsys.readouterr().out
     assert result.summary["cost_ratio"] is None  # its rewards have either sign
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import ct_ac_martingale
 import ct_core
 from ct_core.envs import make_problem
-from ct_core.record import Scorer, scoring
+from ct_core.record import Scorer, oracle_store, scoring
 from ct_core.support import terminal
 from custom_envs import DivergenceError, LQRdEnv, evaluate_policy, optimal_control, register_system
 
@@ -103,7 +103,7 @@ def test_a_wrong_oracle_is_called_wrong_and_no_seed_keeps_a_score(
             oracle.expected_return += 5
         return oracle
 
-    monkeypatch.setattr(scoring, "optimal_control", wrong)
+    monkeypatch.setattr(oracle_store, "optimal_control", wrong)
     results = train(width=256, episodes=30, num_seeds=2)
     assert "the oracle was wrong" in capsys.readouterr().out
     for folder, summary in results:
@@ -113,7 +113,9 @@ def test_a_wrong_oracle_is_called_wrong_and_no_seed_keeps_a_score(
 
 
 def test_a_score_is_withdrawn_when_a_later_policy_beats_the_oracle(monkeypatch):
-    monkeypatch.setattr(scoring, "optimal_control", lambda *_: optimal_control(LQRdEnv(u_max=1)))
+    monkeypatch.setattr(
+        oracle_store, "optimal_control", lambda *_: optimal_control(LQRdEnv(u_max=1))
+    )
     scorer = Scorer(make_problem(ct_core.CommonArgs()), 0.1, 50)
     first = scorer.scored(1, 0, 0.0, lambda s, t: -s / 2)
     assert 0 < scorer.revised(first)["score"] < 1
@@ -121,6 +123,7 @@ def test_a_score_is_withdrawn_when_a_later_policy_beats_the_oracle(monkeypatch):
     assert scorer.revised(first)["score"] is None
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::custom_envs.ProblemWarning")
 @given(data=st.data())
 def test_a_reported_return_agrees_with_plain_monte_carlo(linear_problems, data):

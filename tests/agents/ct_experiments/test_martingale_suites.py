@@ -6,13 +6,14 @@ from dataclasses import replace
 import gymnasium as gym
 import numpy as np
 import pytest
+import scipy.io
 from stable_baselines3 import SAC
 
 import custom_envs
 from ct_ac_martingale import Args
 from ct_core import BadInputError
 from ct_experiments.benchmark import command as benchmark
-from ct_experiments.benchmark import martingale_suites, measurement, peers, race
+from ct_experiments.benchmark import martingale_suites, measurement, peers, race, research_suite
 from ct_experiments.benchmark.race import Finish
 from ct_experiments.benchmark.targets import TARGETS, Target, Verdict
 
@@ -35,7 +36,8 @@ def test_a_target_needs_its_median_and_every_seed_above_zero(figure, bound, seed
 
 def test_every_built_in_env_has_a_target_that_can_be_posed():
     ids = {gym.make(target.env_id, **target.env_kwargs).spec.id for target in TARGETS.values()}
-    assert ids == set(custom_envs.BUILT_IN_SYSTEMS)
+    ids |= {case.flags.get("env_id") for case in research_suite.CASES.values()}
+    assert set(custom_envs.BUILT_IN_SYSTEMS) - ids == {"Merton-v0"}  # which it refuses
 
 
 @pytest.mark.parametrize(("cap", "episodes", "reached"), [(10, 30, True), (2, 20, False)])
@@ -129,3 +131,18 @@ def test_an_unknown_problem_or_a_missing_extra_is_refused(monkeypatch):
     monkeypatch.setattr(custom_envs.rendering, "find_spec", lambda name: None)
     with pytest.raises(BadInputError, match=r"\[peers\]"):
         benchmark.Benchmark(("peers",)).run()
+
+
+def test_the_research_suite_takes_a_folder_of_plants(tmp_path, monkeypatch, capsys):
+    scipy.io.savemat(tmp_path / "tiny.mat", {"A": -1, "B2": 1, "C1": [[1], [0]], "D12": [[0], [1]]})
+    monkeypatch.setattr(research_suite, "EPISODES", 4)
+    monkeypatch.setattr(
+        research_suite, "measure", lambda args: measurement._measure_here(args, False)
+    )
+    benchmark.Benchmark(
+        ("research",), width=8, num_seeds=1, problems=("tiny",), plants=tmp_path
+    ).run()
+    (row,) = (line.split("|") for line in capsys.readouterr().out.splitlines() if "tiny" in line)
+    env = gym.make("LQRd-v1", A=-1, Q=1, R=1, integrator="exact")
+    assert float(row[3]) == pytest.approx(custom_envs.optimal_control(env).expected_return)
+    assert (row[4].strip(), row[8].strip()) == ("exact", "NO")  # after one update

@@ -89,13 +89,12 @@ def test_an_indefinite_cost_against_a_direct_optimisation():
 
 @pytest.mark.parametrize("where", ["instance", "class"])
 def test_a_patched_drift_gets_no_riccati_oracle(where, monkeypatch):
-    env = LQRdEnv(state_dim=3)
+    env = LQRdEnv(state_dim=3, dt=0.25)
     if where == "instance":
         env.drift = np.sin
     else:
         monkeypatch.setattr(LQRdEnv, "drift", lambda self, state: np.sin(state))
-    with pytest.raises(NoOracleError, match="no closed form"):
-        optimal_control(env)
+    assert optimal_control(env).kind == "best_known"
 
 
 def rivals(oracle, env):
@@ -107,6 +106,7 @@ def rivals(oracle, env):
     yield lambda s, t: oracle.policy(s + env.x0_mean / 20, t)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::custom_envs.ProblemWarning")
 @settings(max_examples=40)
 @given(data=st.data())

@@ -51,6 +51,7 @@ LINEAR_PROBLEMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keywords", LINEAR_PROBLEMS.values(), ids=LINEAR_PROBLEMS)
 def test_a_linear_problem_as_functions(keywords):
     env = LQRdEnv(**keywords)
@@ -160,7 +161,6 @@ def test_beyond_its_range_the_policy_holds_and_the_value_refuses():
         ({"drift": lambda s: s**3, "x0_mean": 3, "u_max": 1}, "runs away"),
         ({"drift": interp1d([0.9, 1.1], [1, -1])}, "on the grid.*drift failed"),
         ({"dt": 1e-5}, "at most 10,000 steps"),
-        ({"action_dim": 5, "control_matrix": everywhere([1] * 5)}, "at most 4 action dimensions"),
         ({"exploration": "wiener"}, "not Markov"),
     ],
 )

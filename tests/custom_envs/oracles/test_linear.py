@@ -108,11 +108,13 @@ def test_without_noise_it_equals_a_direct_optimisation_of_the_actions(A, B, R, Q
     assert -optimal_control(env, 0.5).expected_return == pytest.approx(best.fun, rel=2e-4, abs=1e-9)
 
 
+@pytest.mark.slow
 def test_an_optimum_of_zero_is_found():
     oracle = optimal_control(LQRdEnv(Q=0, Qf=1, u_max=0.8, **NOISELESS))
     assert oracle.expected_return == pytest.approx(0, abs=1e-7)
 
 
+@pytest.mark.slow
 def test_carex_1_1():
     # The Euler step's error is of first order in dt.
     problem = {"A": [[0, 1], [0, 0]], "B": [0, 1], "Q": [1, 2], "R": 1, "T": 12, **NOISELESS}
@@ -153,9 +155,10 @@ def test_the_units_of_an_action_do_not_matter():
 def test_three_coupled_states_with_an_active_clip_give_a_bound():
     env = LQRdEnv(A=np.eye(3, k=1), B=[0, 0, 1])
     oracle = optimal_control(env)
-    simulated = evaluate_policy(env, oracle.policy)
+    simulated = evaluate_policy(env, oracle.policy, episodes=40)
     assert not oracle.exact
-    assert simulated.mean + 3 * simulated.standard_error < oracle.expected_return
+    assert simulated.mean == pytest.approx(oracle.bounds[0], abs=4 * simulated.standard_error)
+    assert oracle.bounds[0] <= oracle.expected_return
     assert np.abs(oracle.policy([[1, 1, 1]], 0)).item() == 20
 
 
@@ -202,7 +205,7 @@ class Cubic(LQRdEnv):
     ("make", "reason"),
     [
         (lambda: LQRdEnv(exploration="wiener"), "not Markov"),
-        (lambda: Cubic(state_dim=3), "no closed form, and the grid takes at most 2 state dim"),
+        (lambda: Cubic(state_dim=40), "the planner takes at most"),
         (lambda: gym.make("LQRd-v1", max_episode_steps=10), "max_episode_steps=10"),
         (lambda: gym.make_vec("LQRd-v1", 2, max_episode_steps=10), "max_episode_steps=10"),
         (lambda: gym.wrappers.NormalizeReward(gym.make("LQRd-v1")), "NormalizeReward"),

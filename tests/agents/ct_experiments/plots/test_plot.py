@@ -7,7 +7,7 @@ from matplotlib.image import imread
 
 import ct_core
 from ct_core import load_runs
-from ct_experiments.plots import exploration, learning_curves
+from ct_experiments.plots import exploration, learning_curves, policies
 from ct_experiments.plots.command import Plot
 from ct_experiments.plots.groups import Group, arrange
 
@@ -80,7 +80,7 @@ def test_diverged_and_unfinished_seeds_are_counted_on_the_figure(train, tmp_path
 
     figure, (_, *rows) = learning_curves.draw(arrange(load_runs(*[tmp_path]), [], []))
     legend = [text.get_text() for text in figure.axes[0].get_legend().get_texts()]
-    assert legend == ["4 seeds, 1 diverged, 1 unfinished", "optimum"]
+    assert legend == ["4 seeds, 1 diverged, 1 unfinished", "exact optimum"]
     assert [row[-1] for row in rows] == [0, 0, 1, 1]
     assert rows[-1][3] == pytest.approx(np.sort(returns[1:, 3])[:2].mean())
     lines = {line.get_marker() + line.get_linestyle(): line for line in figure.axes[0].lines[::-1]}
@@ -162,3 +162,28 @@ def test_a_run_from_before_the_integrators_pools_with_a_new_one(train, tmp_path)
         del config[name], config["env_keywords"][name]
     file.write_text(json.dumps(config))
     assert captions(tmp_path / "runs") == {"": ["2 seeds"]}
+
+
+def test_trajectories_beside_the_yardsticks(train, plot):
+    (run,) = train(u_max=np.inf, env_kwargs={"Sigma": 0, "exp_noise": 0})
+    curves = {}
+    for row in plot(figure="trajectories"):
+        curves.setdefault((row["group"], row["coordinate"]), []).append(float(row["value"]))
+    assert curves["exact optimum", "state 0"] == pytest.approx([1, 0, 0, 0])  # dead-beat
+    assert curves["exact optimum", "action 0"] == pytest.approx([-3.5, 0, 0, 0])
+    action = run.policy([[1.0]], 0).item()
+    assert curves["", "state 0"][:2] == pytest.approx([1, 1 + 0.25 * (action - 0.5)])
+
+
+def test_seeds_that_learned_mirror_images_are_not_averaged(train, plot, monkeypatch):
+    sides = {
+        run.folder.name: side for run, side in zip(train(num_seeds=3), (1, -1, 1), strict=True)
+    }
+    monkeypatch.setattr(
+        policies, "load_policy", lambda folder, _: lambda s, t: np.full_like(s, sides[folder.name])
+    )
+    rows = [row for row in plot(figure="policy") if row["function"] == "action"]
+    assert {(row["group"], row["learned"]) for row in rows} == {
+        ("strategy 1 (2 of them)", "1.0"),
+        ("strategy 2 (1 of them)", "-1.0"),
+    }

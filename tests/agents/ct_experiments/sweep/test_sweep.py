@@ -10,6 +10,7 @@ import time
 import pytest
 import torch
 
+import custom_envs
 from ct_core import BadInputError
 from ct_experiments.sweep import command
 from ct_experiments.sweep.command import Sweep
@@ -341,3 +342,14 @@ def test_more_cells_than_an_array_holds_go_into_several(tmp_path, monkeypatch):
     assert [words[1] for words in arrays] == ["1001", "4"]
     scripts = "".join(file.read_text() for file in tmp_path.rglob("*_submission.sh"))
     assert f"--dependency=afterany:{arrays[0][-1].rstrip('.')}" in scripts
+
+
+def test_a_sweep_solves_each_problem_once(in_process, monkeypatch, tmp_path):
+    solved = []
+    solve = lambda env, beta: solved.append(beta) or custom_envs.optimal_control(env, beta)  # noqa: E731
+    monkeypatch.setattr("ct_core.record.oracle_store.optimal_control", solve)
+    assert sweep(
+        "--width", 8, 16, "--beta", 0.1, 0.2, "--episodes", 2, "--eval-episodes", 2, "--dt", 0.25
+    ).run()
+    assert sorted(solved) == [0.1, 0.2]
+    assert not list(tmp_path.glob("runs/sweep/*.oracles"))
