@@ -16,7 +16,7 @@ import torch
 import ct_core
 import custom_envs
 from ct_ac_linearized import Actor, Args, Critic, rollout, update
-from ct_core.record import oracle_store, scoring
+from ct_core.record import oracle_store
 from ct_core.support import episode_seed, evaluation_seed
 
 
