@@ -10,7 +10,8 @@ the covariation of the exploration noise b with the increments e of the value's 
 Each update plays a batch of episodes, fits the critic to v + A, and moves the actor along its
 natural gradient. The step is a fraction of each action's own size, so no setting depends on the
 units of the reward, the state or the action. It shrinks while the gradient is mostly noise, and is
-taken back if it does harm. docs/ct_ac_martingale.md has the derivation.
+taken back if it does harm. Where the env explores too little, the agent adds a dither to b.
+docs/ct_ac_martingale.md has the derivation.
 """
 
 import math
@@ -35,6 +36,8 @@ TRACE_DECAY, CRITIC_ITERATIONS = 5.0, 20  # for small batches, and in few dimens
 FEWEST_FOR_WEIGHTS = 16  # episodes in a batch; fewer cannot give each step a weight of its own
 MEMORY = 0.75  # the share of the recent steps that is still recent after an update
 FASTEST, SLOWEST_AFTER_A_GAIN = 1.5, 0.7  # the pace, which multiplies the step
+DITHER = 0.2  # the most noise over an episode, as a share of the action
+CALM = 0.08  # advantages below this share of the return leave room for more noise
 UNKNOWN = -1e38  # a return that any other beats
 
 WHAT_TO_TRY = (
@@ -72,7 +75,7 @@ class Args(ct_core.CommonArgs):
     actor_iterations: int = 5
     """conjugate-gradient steps for the actor's direction"""
     critic_iterations: int | None = None
-    """conjugate-gradient steps for the critic's fit; None means 80 / (d + 2), between 8 and 20"""
+    """conjugate-gradient steps for the critic's fit; None means between 8 and 20"""
     critic_step: float = 0.5
     """the share of the way to each batch's fit that the critic moves"""
     fit_points: int = 1024
@@ -102,14 +105,17 @@ class Args(ct_core.CommonArgs):
             rate = min(2.3 / math.sqrt(math.ceil(episodes / batch_size)), 0.5)
         if momentum is None:  # so that a step rests on 8 episodes or more
             momentum = max(1 - batch_size / 8, 0.0)
-        rule: dict[str, Any] = {
-            "trace_decay": TRACE_DECAY if batch_size < FEWEST_FOR_WEIGHTS else 3.0
-        }
-        # In many dimensions, a long fit would follow the noise of a batch.
-        rule["critic_iterations"] = min(max(80 // (sizes.state_dim + 2), 8), CRITIC_ITERATIONS)
-        rule = {name: value for name, value in rule.items() if getattr(self, name) is None}
-        rule |= {"episodes": episodes, "batch_size": batch_size}
-        return replace(self, learning_rate=rate, momentum=momentum, **rule)
+        return replace(
+            self, episodes=episodes, batch_size=batch_size, learning_rate=rate, momentum=momentum
+        )
+
+    def with_critic_defaults(self, state_dim: int, continuing: bool) -> Self:
+        is_plain = self.episodes_per_update < FEWEST_FOR_WEIGHTS and not continuing
+        # A long fit would follow the noise of many dimensions, or its own errors beyond T.
+        iterations = 8 if continuing else min(max(80 // (state_dim + 2), 8), CRITIC_ITERATIONS)
+        rule = {"trace_decay": TRACE_DECAY if is_plain else 3.0, "critic_iterations": iterations}
+        unset: dict[str, Any] = {k: value for k, value in rule.items() if getattr(self, k) is None}
+        return replace(self, **unset)
 
     def weights_per_seed(self, sizes: ct_core.Sizes) -> tuple[str, int]:
         return f"--width {self.width}", self.width * (6 * sizes.state_dim + sizes.action_dim + 13)
@@ -179,15 +185,14 @@ class Actor(TangentNetwork):
     gradient_sum: Tensor  # the momentum
     recent_steps: Tensor  # their fading sum
     log_pace: Tensor  # (seeds, 1, 2): of the episodes' mean action, and of how they differ
+    dither: Tensor  # (seeds, 1, m): the strength of the agent's own white noise
     last_return: Tensor  # this and the rest are (seeds, 1, 1)
-    return_variance: Tensor  # of a batch's mean
-    return_to_beat: Tensor  # the first batch's, plus its noise; UNKNOWN once it is beaten
+    usual_error: Tensor  # the standard error of a batch's return
+    return_to_beat: Tensor  # the first batch's; UNKNOWN once it is clearly beaten
     setbacks: Tensor
-    scalars: ClassVar = dict(
-        last_return=UNKNOWN, return_variance=0, return_to_beat=UNKNOWN, setbacks=0
-    )
+    scalars: ClassVar = dict(last_return=UNKNOWN, usual_error=0, return_to_beat=UNKNOWN, setbacks=0)
     newer_buffers: ClassVar[Mapping[str, float]] = dict(
-        clock=1, recent_steps=0, log_pace=0, **scalars
+        clock=1, recent_steps=0, log_pace=0, dither=0, **scalars
     )
 
     def __init__(self, args: Args, sizes: ct_core.Sizes, seeds: Sequence[int]) -> None:
@@ -195,6 +200,7 @@ class Actor(TangentNetwork):
         for name in ("gradient_sum", "recent_steps"):
             self.register_buffer(name, torch.zeros_like(self.first_layer))
         self.register_buffer("log_pace", self.clock.new_zeros(len(seeds), 1, 2))
+        self.register_buffer("dither", self.clock.new_zeros(len(seeds), 1, sizes.action_dim))
         for name, value in self.scalars.items():
             self.register_buffer(name, torch.full_like(self.clock, value))
 
@@ -228,20 +234,24 @@ class Batch(NamedTuple):
     noise: Tensor  # b
     reward_slopes: Tensor  # dr/da
     played: Tensor = torch.ones(())  # 0 after an episode that ended early
+    dither: Tensor = torch.zeros(())  # c, the agent's own noise, which is added before the clip
     cut_off: Tensor | None = None  # (seeds, episodes, d): where a continuing problem's stop
 
 
-def rollout(envs: ct_core.EnvBatch, actor: Actor) -> Batch:
+def rollout(envs: ct_core.EnvBatch, actor: Actor, draws: Tensor | None = None) -> Batch:
+    """Play a batch. The dither comes from `draws`, standard normals in the shape of its actions."""
+    draws = torch.zeros(1, 1, len(envs.times), 1).to(envs.times) if draws is None else draws
+    dither = draws * actor.dither[:, None] / math.sqrt(envs.dt)
     states, actions = [], []
     state = envs.reset()  # (seeds, episodes, d)
-    for time in envs.times:
+    for time, own_noise in zip(envs.times, dither.unbind(2), strict=True):
         states.append(state)
         actions.append(actor.output(actor.inputs(state, time)))
-        state = envs.advance(actions[-1])
+        state = envs.advance(actions[-1] + own_noise)
     noise, slopes = envs.info("exploration_noise"), envs.info("reward_action_gradient")
     rewards, played = envs.rewards()[..., None], envs.played()[..., None]
     paths = torch.stack(states, 2), torch.stack(actions, 2)
-    return Batch(*paths, rewards, noise, slopes, played, state if envs.continuing else None)
+    return Batch(*paths, rewards, noise, slopes, played, dither, state if envs.continuing else None)
 
 
 def set_units(network: TangentNetwork, batch: Batch, envs: ct_core.EnvBatch) -> None:
@@ -271,40 +281,63 @@ def advantages(batch: Batch, values: Tensor, dt: float, args: Args) -> Tensor:
     return sums
 
 
-def action_gradient(batch: Batch, advantage: Tensor, envs: ct_core.EnvBatch, beta: float) -> Tensor:
+def value_ahead(critic: Critic, batch: Batch, envs: ct_core.EnvBatch, beta: float) -> Tensor:
+    """The value of what follows T in a continuing problem, discounted to the last step."""
+    assert batch.cut_off is not None
+    x = critic.inputs(batch.cut_off, envs.times[0])
+    held = batch.rewards / (beta * envs.dt)  # the value if a step's reward went on for ever
+    worst, best = held.flatten(1).aminmax(dim=1)
+    value = critic.output(x).clamp(worst[:, None, None], best[:, None, None])
+    # Beyond its data any value fits the critic, even one by which a runaway pays.
+    seen = batch.states[:, :, : 3 * len(envs.times) // 4 + 1] / critic.units[:, None, :, :-2]
+    is_new = x[..., :-2].norm(dim=-1, keepdim=True) > seen.norm(dim=-1).amax((1, 2))[:, None, None]
+    value = torch.where(is_new, held[:, :, -1], value)
+    return math.exp(-beta * envs.dt) * value * ~envs.terminated[..., None]
+
+
+def action_gradient(
+    batch: Batch, advantage: Tensor, envs: ct_core.EnvBatch, beta: float, dither: Tensor | float = 0
+) -> Tensor:
     """Estimates dJ/da_k at each step, so that grad J = F' action_gradient."""
     # Less the mean of the other episodes, which know nothing of this one's noise; over N.
     surprise = centred(advantage) / (advantage.shape[1] - 1)
-    weight = torch.exp(-beta * envs.times)[:, None] * envs.dt / envs.exp_noise**2
-    return weight * surprise * batch.noise * (batch.actions == envs.clip(batch.actions))
+    weight = torch.exp(-beta * envs.times)[:, None] * envs.dt / (envs.exp_noise**2 + dither**2)
+    sent = batch.actions + batch.dither  # b comes after the clip, and so tells nothing beyond it
+    return weight * surprise * (batch.noise * (sent == envs.clip(sent)) + batch.dither)
+
+
+def adapt_dither(
+    actor: Actor, batch: Batch, advantage: Tensor, envs: ct_core.EnvBatch, remaining: float
+) -> None:
+    """Top up the env's noise to a fading share of the action, unless the returns get noisy."""
+    squares = envs.clip(batch.actions).square().mean(dim=(1, 2))[:, None]
+    wanted = (DITHER * remaining) ** 2 * squares * envs.horizon
+    ceiling = (wanted - envs.exp_noise**2).clamp(min=0).sqrt()
+    usual_return = batch.rewards.sum(dim=2).abs().mean(dim=1, keepdim=True)
+    is_calm = advantage.abs().mean(dim=(1, 2))[:, None] < CALM * usual_return
+    dither = torch.where(is_calm, 1.1 * actor.dither + 0.01 * ceiling, 0.8 * actor.dither)
+    actor.dither.copy_(dither.minimum(ceiling))
 
 
 def take_back_harm(actor: Actor, batch: Batch, envs: ct_core.EnvBatch, beta: float) -> Batch:
     """Undo the recent steps of a seed whose return has collapsed, and blank its batch."""
-    returns = (
-        (batch.rewards[..., 0] * torch.exp(-beta * envs.times)).sum(dim=2, keepdim=True).double()
-    )
-    mean, variance = (
-        returns.mean(dim=1, keepdim=True),
-        returns.var(dim=1, keepdim=True) / returns.shape[1],
-    )
-    last, usual = actor.last_return, actor.return_variance
-    harmed = (last > UNKNOWN / 2) & ~(mean >= last - 6 * usual.sqrt() - 0.2 * last.abs())
+    returns = (batch.rewards[..., 0] * torch.exp(-beta * envs.times)).sum(dim=2, keepdim=True)
+    mean = returns.mean(dim=1, keepdim=True)
+    error = returns.double().std(dim=1, keepdim=True).to(mean) / math.sqrt(returns.shape[1])
+    last, usual = actor.last_return, actor.usual_error
+    harmed = (last > UNKNOWN / 2) & ~(mean >= last - 6 * usual - 0.2 * last.abs())
     # Until a batch has beaten the first, the zero policy is the best that is known.
-    astray = mean < actor.return_to_beat - 8 * usual.maximum(variance.to(usual)).sqrt()
+    astray = mean < actor.return_to_beat - 4 * usual.maximum(error)
     harmed |= astray
-    variance = variance.clamp(max=1e37).to(usual)
-    usual.copy_(
-        torch.where(harmed, usual, torch.where(usual > 0, usual.lerp(variance, 0.2), variance))
-    )
+    usual.copy_(torch.where(harmed, usual, torch.where(usual > 0, usual.lerp(error, 0.2), error)))
     last.copy_(torch.where(harmed, UNKNOWN, mean.clamp(min=UNKNOWN)))
     if envs.update == 0:
-        actor.return_to_beat.copy_(last + 4 * variance.sqrt())
-    actor.return_to_beat.masked_fill_(last - 4 * variance.sqrt() > actor.return_to_beat, UNKNOWN)
+        actor.return_to_beat.copy_(last)
+    actor.return_to_beat.masked_fill_(last - 8 * usual > actor.return_to_beat, UNKNOWN)
     if not harmed.any():
         return batch
     actor.displacement.sub_(harmed * actor.recent_steps).masked_fill_(astray, 0)
-    actor.log_pace.sub_(0.4 * harmed)
+    actor.log_pace.sub_(0.4 * harmed + 0.2 * astray)
     actor.setbacks.add_(harmed)
     for memory in (actor.recent_steps, actor.gradient_sum):
         memory.masked_fill_(harmed, 0)
@@ -378,23 +411,23 @@ def update(
         set_units(critic, batch, envs)
     batch = take_back_harm(actor, batch, envs, args.beta)
     critic.restart_if_stale(batch.rewards)
-    _, episodes, steps, _ = batch.states.shape
+    _, episodes, steps, state_dim = batch.states.shape
+    args = args.with_critic_defaults(state_dim, envs.continuing)
     points = batch.states.flatten(1, 2), envs.times.repeat(episodes)
     played = batch.played.expand_as(batch.rewards)  # both networks are 0 at x = 0
     actor_x, critic_x = (net.inputs(*points) * played.flatten(1, 2) for net in (actor, critic))
     if batch.cut_off is not None:  # the value of what follows T joins the last reward
-        ahead = (
-            critic.output(critic.inputs(batch.cut_off, envs.times[0])) * ~envs.terminated[..., None]
-        )
-        batch.rewards[:, :, -1] += math.exp(-args.beta * envs.dt) * ahead * played[:, :, -1]
+        batch.rewards[:, :, -1] += value_ahead(critic, batch, envs, args.beta)
 
     advantage = advantages(batch, critic.output(critic_x).view_as(batch.rewards), envs.dt, args)
-    slopes = action_gradient(batch, advantage, envs, args.beta)
+    slopes = action_gradient(batch, advantage, envs, args.beta, actor.dither[:, None])
     (gradient,) = actor.weight_gradient(actor_x, slopes.flatten(1, 2))
     pace = adapt_pace(actor, actor_x, slopes)
     fastest = pace.amax(dim=-1, keepdim=True)
     assert args.learning_rate is not None
-    change = args.learning_rate * (1 - envs.update / args.updates) * fastest
+    remaining = 1 - envs.update / args.updates
+    change = args.learning_rate * remaining * fastest
+    adapt_dither(actor, batch, advantage, envs, remaining)
 
     # The solves visit a grid of episodes and steps, as neighbouring steps say much the same.
     count = min(episodes, max(8, args.fit_points // steps))
@@ -409,9 +442,8 @@ def update(
     noise = sampled(ratio(noise, rms(noise)[..., None]) + 0.03)
     # The gradient needs only how v differs between episodes, so its mean gets little weight.
     x, targets = sampled(critic_x).flatten(1, 2), sampled(advantage).flatten(1, 2)
-    # A fit that bootstraps must weigh all points alike, or it can feed on its own errors.
     is_small = episodes < FEWEST_FOR_WEIGHTS
-    weights = None if envs.continuing or is_small else Weights(0.03 / noise, 1 / noise)
+    weights = None if is_small and not envs.continuing else Weights(0.03 / noise, 1 / noise)
     fit_critic(critic, x, targets, args, weights)
 
     # While the policy is zero, the noise's mean over an episode gives an action its size.
@@ -431,6 +463,7 @@ def update(
         "action_step": overall,
         "clipped_fraction": (clipped != batch.actions).float(),
         "pace": fastest,
+        "dither": actor.dither,
     }
 
 
@@ -446,7 +479,8 @@ def train(args: Args) -> list[ct_core.Result]:
     with ct_core.Run(args, AGENT, networks=NETWORKS, check_env=check_env) as run:
         while run.training:
             with run.next_update():
-                batch = rollout(run.envs, run.actor)
+                shape = run.args.episodes_per_update, len(run.envs.times), run.actor.head.shape[1]
+                batch = rollout(run.envs, run.actor, run.normal(*shape))
                 run.log(**update(run.actor, run.critic, batch, run.envs, run.args))
         return run.finish(if_worse_than_zero=advice(run.actor))
 

@@ -51,14 +51,14 @@ def stabilising_actor(envs):
     return fused(actor)
 
 
-def gradient_estimates(actor, envs, args, count, critic=None):
+def gradient_estimates(actor, envs, args, count, critic=None, draws=lambda: None):
     estimates = []
     for envs.update in range(count):
-        batch = agent.rollout(envs, actor)
+        batch = agent.rollout(envs, actor, draws())
         x = actor.inputs(batch.states.flatten(1, 2), envs.times.repeat(batch.states.shape[1]))
         values = (critic.output(x) if critic else 0 * x[..., :1]).view_as(batch.rewards)
         advantage = agent.advantages(batch, values, envs.dt, args)
-        slopes = agent.action_gradient(batch, advantage, envs, args.beta)
+        slopes = agent.action_gradient(batch, advantage, envs, args.beta, actor.dither)
         estimates.append(actor.weight_gradient(x, slopes.flatten(1, 2))[0].flatten())
     return torch.stack(estimates), batch
 
@@ -68,7 +68,8 @@ def gradient_through_the_simulation(actor, dt, u_max, paths=100_000):
     plant = types.SimpleNamespace(**PLANT)
     state, total = torch.ones(1, paths, 1), 0
     for time in torch.arange(round(1 / dt)) * dt:
-        action = actor(actor.inputs(state, time)).clamp(-u_max, u_max)
+        dither = actor.dither / math.sqrt(dt) * torch.randn(state.shape, generator=normal)
+        action = (actor(actor.inputs(state, time)) + dither).clamp(-u_max, u_max)
         total = total - torch.exp(-BETA * time) * (plant.Q * state**2 + plant.R * action**2) * dt
         spread = math.hypot(plant.B * plant.exp_noise, plant.Sigma) * math.sqrt(dt)
         noise = spread * torch.randn(state.shape, generator=normal)
@@ -77,13 +78,17 @@ def gradient_through_the_simulation(actor, dt, u_max, paths=100_000):
     return torch.autograd.grad(total.mean(), actor.displacement)[0].flatten()
 
 
-@pytest.mark.parametrize("u_max", [math.inf, 0.9])
-def test_at_lambda_0_the_mean_gradient_is_exact_whatever_the_critic(u_max):
+@pytest.mark.parametrize(("u_max", "dither"), [(math.inf, 0), (0.9, 0), (0.9, 0.2)])
+def test_at_lambda_0_the_mean_gradient_is_exact_whatever_the_critic(u_max, dither):
     args = Args(env_kwargs=PLANT, dt=0.125, u_max=u_max, beta=BETA, trace_decay=0)
     envs = envs_for(args, [0], 1000)
     actor, critic = stabilising_actor(envs), Critic(Args(width=4), Sizes(1, 1), [0])
     critic.displacement.data.fill_(0.5)
-    estimates, batch = gradient_estimates(actor, envs, args, 40, critic)
+    actor.dither.fill_(dither)
+    normal = torch.Generator().manual_seed(1)
+    estimates, batch = gradient_estimates(
+        actor, envs, args, 40, critic, lambda: torch.randn(1, 1000, 8, 1, generator=normal)
+    )
     exact = gradient_through_the_simulation(actor, args.dt, u_max)
 
     clipped_share = float((batch.actions.abs() > u_max).float().mean())
@@ -270,7 +275,7 @@ def test_the_command_leaves_curves_a_policy_and_a_critic(command, tmp_path, read
     assert (status, "finished" in out) == (0, True)
     losses = {tag for tag in read_events(folder).Tags()["scalars"] if tag.startswith("losses/")}
     assert losses == {
-        f"losses/{x}" for x in ("value_error", "action_step", "clipped_fraction", "pace")
+        f"losses/{x}" for x in ("value_error", "action_step", "clipped_fraction", "pace", "dither")
     }
     learned = custom_envs.evaluate_policy(gym.make("LQRd-v1"), ct_core.load_policy(folder)).mean
     assert learned == pytest.approx(-13.93, rel=0.05)
