@@ -427,7 +427,6 @@ def update(
     assert args.learning_rate is not None
     remaining = 1 - envs.update / args.updates
     change = args.learning_rate * remaining * fastest
-    adapt_dither(actor, batch, advantage, envs, remaining)
 
     # The solves visit a grid of episodes and steps, as neighbouring steps say much the same.
     count = min(episodes, max(8, args.fit_points // steps))
@@ -458,6 +457,7 @@ def update(
         step_actor(actor, x, gradient, overall, args)
     else:
         step_actor(actor, x, gradient, change, args, scales, weights)
+        adapt_dither(actor, batch, advantage, envs, remaining)
     return {
         "value_error": advantage.abs(),
         "action_step": overall,

@@ -114,6 +114,11 @@ class Result(_FolderAndSummary):
         """The critic as critic(s, t): (N, d) states -> (N,) values."""
         return load_function("critic", self.folder, self.agent)
 
+    @cached_property
+    def model(self) -> Any:
+        """A model-based run's dynamics: `drift(s)`, `control_matrix(s)` and the matrix `sigma`."""
+        return self.network("model")
+
     def network(self, name: str) -> nn.Module:
         """Any of the run's networks, as a torch module with its stored weights."""
         return load_network(name, self.folder, self.agent)[0]

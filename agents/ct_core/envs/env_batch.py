@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from functools import cached_property
 from types import MethodType
 from typing import Any, NamedTuple, cast
 
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ct_core.envs.gym_lockstep import WHOLE_EPISODES, GymLockstep
+from ct_core.envs.known_rewards import KnownRewards
 from ct_core.envs.problem import Problem
 from ct_core.nets import Network
 from ct_core.nets.fused import FusedLayer
@@ -89,6 +91,11 @@ class EnvBatch:
     def continuing(self) -> bool:
         """Whether the problem goes on for ever, so that an episode is only truncated at its end."""
         return self._problem.continuing
+
+    @cached_property
+    def known_rewards(self) -> KnownRewards:
+        """The env's reward functions. An agent that calls them is no longer model-free."""
+        return KnownRewards(self._problem.env, self._problem.sizes.state_dim)
 
     @property
     def bounds(self) -> tuple[Tensor, Tensor]:

@@ -111,7 +111,7 @@ def make_problem(args: CommonArgs) -> Problem:
     except (ValueError, TypeError, AssertionError, gym.error.Error) as error:
         raise BadInputError(f"{culprits}: {error}") from error
     with as_bad_input(f"--env-id {args.env_id}"):
-        sizes, dt, steps = _measure(env)
+        sizes, dt, steps = measure(env)
     if isinstance(system := env.unwrapped, custom_envs.ControlAffineEnv) and system.continuing:
         with as_bad_input("--beta"):
             time_constant(system, args.beta)
@@ -160,7 +160,7 @@ def _look_up(args: CommonArgs) -> tuple[EnvSpec, dict[str, Any], bool]:
     return spec, defaults, True
 
 
-def _measure(env: gym.Env[Any, Any]) -> tuple[Sizes, float, int]:
+def measure(env: gym.Env[Any, Any]) -> tuple[Sizes, float, int]:
     """The env's sizes, time step and the most steps in an episode."""
     shapes = []
     for kind, space in (("observation", env.observation_space), ("action", env.action_space)):

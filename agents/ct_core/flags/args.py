@@ -169,7 +169,7 @@ class CommonArgs(_KnowsItsGivenFlags):
     cuda: bool = False
     """run the torch backend on a GPU"""
     threads: int | None = None
-    """the most threads that torch and Numba use; None means one per core"""
+    """the most threads that torch, Numba and NumPy use; None means one per core"""
 
     @property
     def episodes_per_update(self) -> int:

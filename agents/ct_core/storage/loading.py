@@ -19,7 +19,12 @@ from ct_core.storage.config import stored_args
 from ct_core.storage.run_folder import RunFolder
 from ct_core.support import BadInputError, as_bad_input
 
-BUILT_IN_AGENTS = ("ct_ac_linearized", "ct_ac_martingale", "ct_ac_infinite_width")
+BUILT_IN_AGENTS = (
+    "ct_ac_linearized",
+    "ct_ac_martingale",
+    "ct_ac_model_based",
+    "ct_ac_infinite_width",
+)
 
 
 class Blueprint(NamedTuple):

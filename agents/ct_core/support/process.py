@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import numba
 import torch
+from threadpoolctl import threadpool_limits
 
 from ct_core.support.errors import BadInputError
 
@@ -41,14 +42,15 @@ def stop_requests() -> Iterator[threading.Event]:
 
 @contextlib.contextmanager
 def thread_limit(limit: int | None) -> Iterator[None]:
-    """Give torch and Numba `limit` threads, at most one per core; None leaves torch's choice."""
+    """Give torch, Numba and NumPy `limit` threads, at most one per core. None leaves their own."""
     # In this order: Numba's first call resets the OpenMP runtime that it shares with torch.
     torch_before, numba_before = torch.get_num_threads(), numba.get_num_threads()
     threads = min(limit or torch_before, numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
     try:
         numba.set_num_threads(threads)
         torch.set_num_threads(threads)
-        yield
+        with threadpool_limits(threads, "blas") if limit else contextlib.nullcontext():
+            yield
     finally:
         numba.set_num_threads(numba_before)
         torch.set_num_threads(torch_before)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import ct_ac_martingale
+import ct_ac_model_based
 from ct_ac_linearized import Args
 from ct_core.support import as_bad_input, say, waiting
 from ct_experiments.benchmark import (
@@ -31,6 +32,7 @@ Suite = Literal[
     "limits",
     "solve",
     "research",
+    "model",
     "memory",
     "peers",
 ]
@@ -48,13 +50,14 @@ class Benchmark:
     figure5: scores for d = 1, 2, 8, 32; limits: where the printed rule fails, and its readings;
     solve: the martingale agent on each problem; memory: its peak against the number of updates;
     research: the same agent on published plants and on wider systems;
-    peers: its effort to reach a cost ratio of 1.1, beside PPO's and SAC's"""
+    peers: its effort to reach a cost ratio of 1.1, beside PPO's and SAC's;
+    model: the model-based agent, in a few episodes of each problem"""
     width: int | None = None
     """the usual width; None means 4096 for Algorithm 1, 128 for peers, and else 256"""
     num_seeds: int | None = None
     """the usual seed count; None means 20 for Algorithm 1, 3 for peers, and else 5"""
     problems: tuple[str, ...] = ()
-    """the rows of solve, research and peers to measure, by name; none means all"""
+    """the rows of solve, research, model and peers to measure, by name; none means all"""
     cpu_cap: float = 120.0
     """the CPU seconds after which a seed in peers gives up"""
     episodes: int = 200
@@ -64,7 +67,7 @@ class Benchmark:
     repeats: int = 3
     """timed runs of each case, taken in turns; the fastest counts"""
     plants: Path | None = None
-    """for research: a folder of .mat files that hold A, B2, C1 and D12, as COMPleib's do"""
+    """for research and model: a folder of .mat files with A, B2, C1 and D12, as in COMPleib"""
 
     def run(self) -> None:
         with as_bad_input():
@@ -105,7 +108,14 @@ class Benchmark:
     def research(self) -> Rows:
         known = research_suite.cases(self.plants)
         chosen = {name: known[name] for name in self.problems or known}
-        return research_suite.research(self._martingale_args(256, 5), chosen)
+        return research_suite.research(
+            self._martingale_args(256, 5), chosen, research_suite.EPISODES
+        )
+
+    def model(self) -> Rows:
+        known = research_suite.cases(self.plants, research_suite.FEW_EPISODES)
+        chosen = {name: known[name] for name in self.problems or known}
+        return research_suite.research(ct_ac_model_based.Args(**self._sizes(256, 5)), chosen, 10)
 
     def memory(self) -> Rows:
         return martingale_suites.memory(self._martingale_args(256, 5), self.episodes)
@@ -132,14 +142,14 @@ class Benchmark:
         checks.integer("--repeats", self.repeats, 1)
         checks.integer("--num-envs", self.num_envs, 1, 2**16)
         checks.number("--cpu-cap", self.cpu_cap, positive=True)
-        known: Collection[str] = RACES if "peers" in self.suites else TARGETS
-        if "research" in self.suites:
-            known = [
-                name
-                for name in research_suite.cases(self.plants)
-                if len(self.suites) == 1 or name in known
-            ]
-        if unknown := [name for name in self.problems if name not in known]:
-            raise ValueError(f"--problems: {unknown[0]!r} is not one of {' '.join(known)}")
+        rows: dict[str, Collection[str]] = {
+            "solve": TARGETS,
+            "peers": RACES,
+            "research": research_suite.cases(self.plants),
+            "model": research_suite.cases(self.plants, research_suite.FEW_EPISODES),
+        }
+        for known in [rows[suite] for suite in self.suites if suite in rows] or [TARGETS]:
+            if unknown := [name for name in self.problems if name not in known]:
+                raise ValueError(f"--problems: {unknown[0]!r} is not one of {' '.join(known)}")
         if "peers" in self.suites:
             require_extra("--suites peers", "stable_baselines3", extra="peers")

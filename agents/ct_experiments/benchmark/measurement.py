@@ -14,14 +14,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-import ct_ac_infinite_width
 import ct_ac_linearized
-import ct_ac_martingale
-from ct_core import Summary
+from ct_core import CommonArgs, Summary
 from ct_experiments.benchmark.baseline import Baseline
 
 T = TypeVar("T")
-AgentArgs = ct_ac_linearized.Args | ct_ac_martingale.Args | ct_ac_infinite_width.Args
 
 
 class Measurement(NamedTuple):
@@ -30,7 +27,7 @@ class Measurement(NamedTuple):
     summaries: list[Summary]
 
 
-def measure(args: AgentArgs, *, baseline: bool = False) -> Measurement:
+def measure(args: CommonArgs, *, baseline: bool = False) -> Measurement:
     """Run the agent that `args` belongs to, or Algorithm 1's baseline."""
     return in_fresh_process(_measure_here, args, baseline)
 
@@ -57,7 +54,7 @@ def without_a_trace() -> Iterator[Path]:
         yield Path(folder)
 
 
-def _measure_here(args: AgentArgs, baseline: bool) -> Measurement:
+def _measure_here(args: CommonArgs, baseline: bool) -> Measurement:
     with without_a_trace() as folder:
         if baseline and isinstance(args, ct_ac_linearized.Args):
             torch.set_num_threads(args.threads or torch.get_num_threads())

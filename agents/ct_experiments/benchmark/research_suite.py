@@ -1,4 +1,4 @@
-"""The martingale agent on problems that researchers bring: published plants, and wider systems."""
+"""An agent on problems that researchers bring: published plants, and wider systems."""
 
 import math
 import statistics
@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import custom_envs
-from ct_ac_martingale import Args
-from ct_core import Summary
+from ct_core import CommonArgs, Summary
 from ct_experiments.benchmark.measurement import measure
 from ct_experiments.output import Rows
 
@@ -77,23 +76,43 @@ CASES = {
 }
 
 
-def cases(plants: Path | None) -> dict[str, Case]:
-    """A case for each .mat file in the folder `plants`, by its name, and then `CASES`."""
+def _within(episodes: int, **flags: Any) -> dict[str, Any]:
+    return flags | {"episodes": episodes}
+
+
+FEW_EPISODES = {  # for the model-based agent
+    "paper": Case(_within(3), None, 1.02),
+    "B=-1": Case(_within(3, env_kwargs={"B": -1}), None, 1.02),
+    "dt=0.002": Case(_within(3, dt=0.002), None, 1.02),
+    "d=8": Case(_within(5, data_dim=8), None, 1.02),
+    "d=32": Case(_within(10, data_dim=32), None, 1.02),
+    "runaway": Case(_within(5, env_kwargs={"A": 2, "T": 5}), None, 1.05),
+    "ModulatedGain-v0": Case(_within(20, env_id="ModulatedGain-v0"), 0.95),
+    "ConverseHJB-v0": Case(_within(20, env_id="ConverseHJB-v0"), 0.95),
+    "StochasticPendulum-v0": Case(_within(20, env_id="StochasticPendulum-v0"), 0.95),
+    "DoubleWell-v0": Case(_within(50, env_id="DoubleWell-v0"), 0.9),
+    "cart-pole": Case(_within(30, env_id="CartPoleSwingUp-v0"), 0.9),
+}
+
+
+def cases(plants: Path | None, others: Mapping[str, Case] = CASES) -> dict[str, Case]:
+    """A case for each .mat file in the folder `plants`, by its name, and then the `others`."""
     files = [] if plants is None else sorted(plants.glob("*.mat"))
     if plants is not None and not files:
         raise ValueError(f"--plants {plants}: it holds no .mat file")
     flags = {"env_keys": PLANT_KEYS, "integrator": "exact", "u_max": math.inf}
     bounds = LEAST_SCORE, LARGEST_COST_RATIO
-    return {file.stem: Case(flags | {"env_file": file}, *bounds) for file in files} | CASES
+    return {file.stem: Case(flags | {"env_file": file}, *bounds) for file in files} | dict(others)
 
 
-def research(usual: Args, chosen: Mapping[str, Case]) -> Rows:
+def research(usual: CommonArgs, chosen: Mapping[str, Case], episodes: int) -> Rows:
+    """`episodes` is the budget of each case that has none of its own."""
     yield (
         *("problem", "episodes", "yardstick", "kind"),
-        *("score", "cost ratio", "J / J of zero", "met", "s"),
+        *("score", "cost ratio", "J / J of zero", "met", "s per seed"),
     )
     for name, case in chosen.items():
-        summaries = measure(replace(replace(usual, episodes=EPISODES), **case.flags)).summaries
+        summaries = measure(replace(replace(usual, episodes=episodes), **case.flags)).summaries
         medians, met = case.judge(summaries)
         first, optimum = summaries[0], summaries[0]["optimal_return"]
         yield (
@@ -103,7 +122,7 @@ def research(usual: Args, chosen: Mapping[str, Case]) -> Rows:
             first["oracle_kind"],
             *(None if median is None else f"{median:.4f}" for median in medians),
             "yes" if met else "NO",
-            f"{max(summary['train_seconds'] for summary in summaries):.0f}",
+            f"{max(summary['train_seconds'] for summary in summaries) / len(summaries):.0f}",
         )
 
 
