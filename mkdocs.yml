@@ -6,7 +6,7 @@ nav:
   - tutorial.md
   - terms.md
   - Problems: [environments.md, family.md, oracles.md]
-  - Agents: [ct_ac_martingale.md, ct_ac_linearized.md, ct_ac_infinite_width.md, your_agent.md, recorder.md]
+  - Agents: [ct_ac_martingale.md, ct_ac_model_based.md, ct_ac_linearized.md, ct_ac_infinite_width.md, your_agent.md, recorder.md]
   - Experiments: [runs.md, studies.md]
   - The paper: [theory.md, figures.md]
   - api.md

@@ -170,7 +170,7 @@ class Model(ArrayModule):
 
 
 NETWORKS: dict[str, Any] = {
-    "actor": lambda args, sizes: KernelNetwork(args.width, *sizes, curved=0.1),
+    "actor": lambda args, sizes: KernelNetwork(args.width, sizes[0], sizes[1], curved=0.1),
     "critic": lambda args, sizes: KernelNetwork(args.width, sizes.state_dim, 1),
     "model": Model,
 }
@@ -209,8 +209,11 @@ class World:
             len(envs.times), envs.dt, self.d + self.m, envs.continuing
         )
         self.horizon = np.inf if envs.continuing else envs.horizon
-        self.times, self.discount = np.arange(self.steps) * self.dt, math.exp(-args.beta * self.dt)
-        self.discounts = np.exp(-args.beta * self.times)
+        self.times: Array = np.arange(self.steps, dtype=float) * self.dt
+        self.discount, self.discounts = (
+            math.exp(-args.beta * self.dt),
+            np.exp(-args.beta * self.times),
+        )
         self.noise = envs.exp_noise / math.sqrt(self.dt)  # of b
         self.weights = model.weights[None]  # the models of the paths that were played last
 
@@ -339,11 +342,11 @@ def improve(world: World, actor: KernelNetwork, critic: KernelNetwork) -> None:
         targets[rewards.clip(wanted) == rewards.clip(paths.actions)] = 0  # beyond the same bound
         return world.fit(actor, paths, targets, weights, ridges)
 
+    def each(states: Array, k: int) -> Array:
+        return actor.output(states, world.times[k], variants)
+
     for iteration in range(world.args.iterations + 1):
-        tried = world.play(
-            lambda s, k, each=variants: actor.output(s, world.times[k], each),  # type: ignore[misc]
-            len(variants),
-        )
+        tried = world.play(each, len(variants))
         means = tried.returns.mean(axis=1)
         actor.displacement, paths = variants[best := means.argmax()], tried.chosen(best)
         failures += iteration > 0 and not means[best] - means[0] > 1e-3 * abs(means[best])

@@ -12,6 +12,7 @@ import pytest
 import ct_ac_infinite_width
 import ct_ac_linearized
 import ct_ac_martingale
+import ct_ac_model_based
 from ct_core.storage import import_agent
 from ct_experiments.benchmark.command import Benchmark
 from ct_experiments.evaluate import Evaluate
@@ -101,7 +102,12 @@ def test_links_and_flags_exist(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
-    commands = [ct_ac_linearized.Args, ct_ac_martingale.Args, ct_ac_infinite_width.Args]
+    commands = [
+        ct_ac_linearized.Args,
+        ct_ac_martingale.Args,
+        ct_ac_infinite_width.Args,
+        ct_ac_model_based.Args,
+    ]
     commands += [Benchmark, CheckTheory, Evaluate, Plot, Reproduce, Sweep]
     known = {field.name.replace("_", "-") for cls in commands for field in fields(cls)}
     assert set(re.findall(r"(?<![\w-])--([a-z][\w-]*)", text)) <= known | {

@@ -121,6 +121,7 @@ def test_the_wheel_holds_the_packages_the_agents_and_the_command(site, shell):
         "ct_ac_infinite_width.py",
         "ct_ac_linearized.py",
         "ct_ac_martingale.py",
+        "ct_ac_model_based.py",
     }
     assert "sweep" in shell("ticks", "--help")
 

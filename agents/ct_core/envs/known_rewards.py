@@ -46,7 +46,7 @@ class KnownRewards:
 
     def clip(self, actions: Array) -> Array:
         """(..., m) actions, brought within the bounds."""
-        return np.minimum(np.maximum(actions, self.low), self.high)
+        return np.asarray(np.minimum(np.maximum(actions, self.low), self.high))
 
     def wrapped(self, states: Array) -> Array:
         """States, or their differences, with each angle within half a period of 0."""

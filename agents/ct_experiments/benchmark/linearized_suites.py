@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 import ct_ac_infinite_width
 from ct_ac_linearized import Args
-from ct_core import Summary
+from ct_core import CommonArgs, Summary
 from ct_core.envs import make_problem
 from ct_experiments.benchmark import floor
 from ct_experiments.benchmark.measurement import (
-    AgentArgs,
+    CommonArgs,
     Measurement,
     in_fresh_process,
     measure,
@@ -75,7 +75,7 @@ def infinite(usual: Args, repeats: int) -> Rows:
     wide = replace(usual, width=16 * usual.width, episodes=max(1, usual.updates // 10))
     limit = ct_ac_infinite_width.Args(width=wide.width, threads=1, eval_episodes=2)
     for seeds in (usual.num_seeds, 1):
-        cases: list[tuple[str, AgentArgs]] = [
+        cases: list[tuple[str, CommonArgs]] = [
             (f"width {wide.width}", replace(wide, num_seeds=seeds)),
             ("limit", replace(limit, num_seeds=seeds, episodes=usual.updates)),
             ("limit", replace(limit, num_seeds=seeds, episodes=10 * usual.updates)),

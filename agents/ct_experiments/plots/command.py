@@ -13,12 +13,12 @@ from ct_experiments.plots.groups import arrange
 
 @dataclass
 class Plot:
-    """Draw learning curves, policies or trajectories as PNG and PDF, with their numbers as CSV."""
+    """Draw curves, policies, trajectories or models as PNG and PDF, with their numbers as CSV."""
 
     folders: Folders
     """seed folders, or folders that hold them, such as a sweep's"""
-    figure: Literal["curves", "policy", "trajectories"] = "curves"
-    """learning curves; the policy and the value; or an episode's states and actions"""
+    figure: Literal["curves", "policy", "trajectories", "model"] = "curves"
+    """learning curves; the policy and the value; an episode's states and actions; the drift"""
     out: Path | None = None
     """the files' path, to which .png, .pdf and .csv are added; None means runs/FIGURE"""
     group_by: tuple[str, ...] = ()
@@ -32,7 +32,7 @@ class Plot:
     scale: Literal["auto", "linear", "log"] = "auto"
     """the curves' y axis; auto is log for values of one sign that span a factor of 10"""
     coordinate: int = 0
-    """the coordinate of the state along which the policy is drawn; the others are 0"""
+    """the coordinate of the state along which a policy or a model is drawn"""
     component: int = 0
     """the component of the action that is drawn"""
     time: float = 0.0
@@ -42,7 +42,7 @@ class Plot:
 
     def run(self) -> None:
         output.require_extra("ticks plot", "matplotlib", extra="render")
-        from ct_experiments.plots import learning_curves, policies, trajectories
+        from ct_experiments.plots import learning_curves, models, policies, trajectories
 
         stem = Path("runs", self.figure) if self.out is None else self.out
         stem = stem.with_suffix("") if stem.suffix in (".png", ".pdf", ".csv") else stem
@@ -50,13 +50,17 @@ class Plot:
             raise BadInputError(f"--out {stem}: add a name for the files")
         with as_bad_input():
             check_path("--out", stem.with_name(f"{stem.name}.png"))
-        runs = load_runs(*self.folders, with_curves=self.figure == "curves")
+        runs = load_runs(
+            *self.folders, agent_file=self.agent_file, with_curves=self.figure == "curves"
+        )
         arranged = arrange(runs, self.group_by, self.panels)
         if self.figure == "curves":
             x_column = self.x.replace("-", "_")
             figure, table = learning_curves.draw(arranged, x_column, self.metric, self.scale)
         elif self.figure == "trajectories":
             figure, table = trajectories.draw(arranged, self.agent_file)
+        elif self.figure == "model":
+            figure, table = models.draw(arranged, self.coordinate)
         else:
             line = policies.Slice(self.coordinate, self.component, self.time)
             figure, table = policies.draw(arranged, line, self.agent_file)
