@@ -210,10 +210,8 @@ class World:
         )
         self.horizon = np.inf if envs.continuing else envs.horizon
         self.times: Array = np.arange(self.steps, dtype=float) * self.dt
-        self.discount, self.discounts = (
-            math.exp(-args.beta * self.dt),
-            np.exp(-args.beta * self.times),
-        )
+        self.discount = math.exp(-args.beta * self.dt)
+        self.discounts = np.exp(-args.beta * self.times)
         self.noise = envs.exp_noise / math.sqrt(self.dt)  # of b
         self.weights = model.weights[None]  # the models of the paths that were played last
 

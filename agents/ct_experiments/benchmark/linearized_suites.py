@@ -12,7 +12,6 @@ from ct_core import CommonArgs, Summary
 from ct_core.envs import make_problem
 from ct_experiments.benchmark import floor
 from ct_experiments.benchmark.measurement import (
-    CommonArgs,
     Measurement,
     in_fresh_process,
     measure,
