@@ -112,7 +112,7 @@ class Args(ct_core.CommonArgs):
     def with_critic_defaults(self, state_dim: int, continuing: bool) -> Self:
         is_plain = self.episodes_per_update < FEWEST_FOR_WEIGHTS and not continuing
         # A long fit would follow the noise of many dimensions, or its own errors beyond T.
-        iterations = 8 if continuing else min(max(80 // (state_dim + 2), 8), CRITIC_ITERATIONS)
+        iterations = 8 if continuing else min(max(120 // (state_dim + 2), 8), CRITIC_ITERATIONS)
         rule = {"trace_decay": TRACE_DECAY if is_plain else 3.0, "critic_iterations": iterations}
         unset: dict[str, Any] = {k: value for k, value in rule.items() if getattr(self, k) is None}
         return replace(self, **unset)
