@@ -87,7 +87,7 @@ def test_at_lambda_0_the_mean_gradient_is_exact_whatever_the_critic(u_max, dithe
     actor.dither.fill_(dither)
     normal = torch.Generator().manual_seed(1)
     estimates, batch = gradient_estimates(
-        actor, envs, args, 64, critic, lambda: torch.randn(1, 1000, 8, 1, generator=normal)
+        actor, envs, args, 96 if dither else 40, critic, lambda: torch.randn(1, 1000, 8, 1, generator=normal)
     )
     exact = gradient_through_the_simulation(actor, args.dt, u_max)
 

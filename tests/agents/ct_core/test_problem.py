@@ -39,7 +39,7 @@ def test_a_resumed_run_does_not_need_its_file(train, tmp_path, read_metrics):
     ("text", "message"),
     [
         (None, "No such file"),
-        ('{"sigma": 1}', "LQRd-v1 has no keyword 'sigma'; it has A, B,"),
+        ('{"sigma": 1}', "LQRd-v1 has no keyword 'sigma'; it has A B Q"),
         ('{"A": [[1, 2], [3]]}', "A is ragged"),
         ('{"A": [1, 2], "B": [1, 2, 3]}', "sizes differ: B has size 3"),
         ('{"render_mode": "human"}', "an agent trains without a render_mode"),

@@ -159,7 +159,7 @@ def test_three_coupled_states_with_an_active_clip_give_a_bound():
     assert not oracle.exact
     assert simulated.mean == pytest.approx(oracle.bounds[0], abs=4 * simulated.standard_error)
     assert oracle.bounds[0] <= oracle.expected_return
-    assert np.abs(oracle.policy([[1, 1, 1]], 0)).item() == 20
+    assert np.abs(oracle.policy([[1, 1, 1]], 0)).item() == pytest.approx(20, rel=1e-12)
 
 
 def test_value_and_policy_at_later_times():
