@@ -144,6 +144,7 @@ def test_figure_5_at_a_smaller_size(train, d, width):
     assert np.median([result.summary["score"] for result in results]) >= 0.98
 
 
+@pytest.mark.slow
 def test_curves_of_different_widths_coincide_in_gradient_time(train, read_metrics):
     def mean_return_at_gradient_time_2(width):
         results = train(width=width, num_seeds=24, episodes=2 * math.isqrt(width), eval_episodes=2)

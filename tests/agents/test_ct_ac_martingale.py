@@ -79,6 +79,7 @@ def gradient_through_the_simulation(actor, dt, u_max, paths=100_000):
 
 
 @pytest.mark.parametrize(("u_max", "dither"), [(math.inf, 0), (0.9, 0), (0.9, 0.2)])
+@pytest.mark.slow
 def test_at_lambda_0_the_mean_gradient_is_exact_whatever_the_critic(u_max, dither):
     args = Args(env_kwargs=PLANT, dt=0.125, u_max=u_max, beta=BETA, trace_decay=0)
     envs = envs_for(args, [0], 1000)
@@ -87,7 +88,12 @@ def test_at_lambda_0_the_mean_gradient_is_exact_whatever_the_critic(u_max, dithe
     actor.dither.fill_(dither)
     normal = torch.Generator().manual_seed(1)
     estimates, batch = gradient_estimates(
-        actor, envs, args, 96 if dither else 40, critic, lambda: torch.randn(1, 1000, 8, 1, generator=normal)
+        actor,
+        envs,
+        args,
+        96 if dither else 40,
+        critic,
+        lambda: torch.randn(1, 1000, 8, 1, generator=normal),
     )
     exact = gradient_through_the_simulation(actor, args.dt, u_max)
 

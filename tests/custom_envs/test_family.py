@@ -76,6 +76,7 @@ def test_the_optimum_and_the_zero_policy_at_the_defaults(
     assert zero.mean == pytest.approx(idle, abs=0.003 * abs(idle) + 3 * zero.standard_error)
 
 
+@pytest.mark.slow
 def test_the_double_well_of_nuesken_and_richter():
     # 2.2427 is by finite differences, in continuous time.
     oracle = optimal_control(gym.make("DoubleWell-v0", dt=0.004, Sigma=1, exp_noise=0), beta=0)

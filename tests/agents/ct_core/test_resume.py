@@ -43,6 +43,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
+@pytest.mark.slow
 def test_a_signal_loses_nothing(
     start_process, command, train, tmp_path, read_metrics, assert_same_run, name
 ):

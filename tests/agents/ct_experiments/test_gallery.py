@@ -5,6 +5,7 @@ from matplotlib.image import imread
 from ct_experiments import gallery
 
 
+@pytest.mark.slow
 def test_the_colours_are_the_optimal_action():
     # Primbs's optimal action is -3 s2, which the Euler step moves by a few percent.
     (mesh,) = gallery.draw("ConverseHJB-v0").axes[0].collections

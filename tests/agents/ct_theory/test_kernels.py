@@ -45,6 +45,7 @@ def test_reference_values(pair, coordinate, expected):
     assert np.ravel(actual) == pytest.approx(expected, rel=0, abs=1e-9)
 
 
+@pytest.mark.slow
 def test_random_pairs_of_norm_up_to_100_against_adaptive_quadrature():
     assert errors_on_random_pairs(8, seed=1).max() < 1e-8
 

@@ -128,6 +128,7 @@ def test_a_reward_that_no_idle_path_sees_is_found():
     assert optimal_control(env, beta=0).expected_return == pytest.approx(expected, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_two_coupled_states_with_an_active_clip():
     problem = {"A": [[0, 1], [0, 0]], "B": [0, 1], "Q": [1, 0], "R": 0.001, "T": 5, "dt": 0.1}
     env = LQRdEnv(u_max=1, **problem)
