@@ -240,7 +240,7 @@ class Batch(NamedTuple):
 
 def rollout(envs: ct_core.EnvBatch, actor: Actor, draws: Tensor | None = None) -> Batch:
     """Play a batch. The dither comes from `draws`, standard normals in the shape of its actions."""
-    draws = torch.zeros(1, 1, len(envs.times), 1).to(envs.times) if draws is None else draws
+    draws = envs.times.new_zeros(1, 1, len(envs.times), 1) if draws is None else draws
     dither = draws * actor.dither[:, None] / math.sqrt(envs.dt)
     states, actions = [], []
     state = envs.reset()  # (seeds, episodes, d)
@@ -480,7 +480,8 @@ def train(args: Args) -> list[ct_core.Result]:
         while run.training:
             with run.next_update():
                 shape = run.args.episodes_per_update, len(run.envs.times), run.actor.head.shape[1]
-                batch = rollout(run.envs, run.actor, run.normal(*shape))
+                draws = run.normal(*shape) if run.actor.dither.any() else None
+                batch = rollout(run.envs, run.actor, draws)
                 run.log(**update(run.actor, run.critic, batch, run.envs, run.args))
         return run.finish(if_worse_than_zero=advice(run.actor))
 

@@ -99,6 +99,11 @@ def check_env(args: Args, env: gym.Env[Any, Any]) -> None:
         raise ValueError(f"--paths {paths} of {steps} steps are too many for this d and --width")
 
 
+def usual_size(values: Array) -> Array:
+    """Of each column: its median size, which a runaway does not move, kept above 0."""
+    return np.asarray(np.median(np.abs(values), axis=0) + 1e-3 * size_of(values))
+
+
 class Model(ArrayModule):
     """g(s) + h(s) u = features(s, u) weights, with a Gaussian posterior for each output's weights.
 
@@ -157,7 +162,7 @@ class Model(ArrayModule):
         self.first_layer = np.vstack([-(layer * centres).sum(axis=0), layer])
         self.factors = rng.integers(1, inputs.shape[1] + 1, shape[1]) * (np.arange(shape[1]) % 2)
         # A runaway's states are huge, and so are their rounding errors.
-        usual = np.median(np.abs(self.states), axis=0) + 1e-3 * size_of(self.states)
+        usual = usual_size(self.states)
         trust = 1 / np.median(np.abs(self.states) / usual / 30, axis=1, keepdims=True).clip(1)
         linear = 1 + inputs.shape[1] + x.shape[1]
         kept, self.weights, self.roots, noise = regress(
@@ -250,8 +255,8 @@ class World:
     def expand(self, paths: Paths) -> Expansion:
         model, rewards, d = self.model, self.rewards, self.d
         z = np.concatenate([paths.states[:, :-1], rewards.clip(paths.actions)], axis=-1)
-        sizes = np.median(np.abs(seen := np.hstack([model.states, model.inputs])), axis=0)
-        sizes = np.minimum(sizes + 1e-3 * size_of(seen), np.append(model.periods, rewards.widths))
+        sizes = usual_size(np.hstack([model.states, model.inputs]))
+        sizes = np.minimum(sizes, np.append(model.periods, rewards.widths))
 
         def ahead(z: Array) -> Array:
             rates = model.features(z[..., :d], z[..., d:]) @ self.weights

@@ -12,6 +12,7 @@ from ct_experiments.plots.groups import Group
 from ct_experiments.plots.trajectories import problem_key
 from custom_envs import ControlAffineEnv
 from custom_envs.checks import Array
+from custom_envs.sde import mean_step
 
 MOST_COMPONENTS, MOST_SEEDS, POINTS = 6, 10, 101
 
@@ -70,9 +71,5 @@ def _curves(groups: Sequence[Group], coordinate: int) -> list[tuple[str, int | N
 
 def _drift_of_a_step(system: ControlAffineEnv, states: Array) -> Array:
     """(s' - s) / dt without action or noise. That is what is learned, and g under Euler's step."""
-    if system.integrator == "exact":
-        return np.asarray((states @ system.exact_step().F.T - states) / system.dt)
-    moved = states
-    for _ in range(system.substeps):
-        moved = moved + system.drift(system.wrap(moved.copy())) * system.dt / system.substeps
-    return np.asarray((moved - states) / system.dt)
+    moved = mean_step(system, states, np.zeros((len(states), system.action_dim)))
+    return np.asarray(system.wrap(moved - states) / system.dt)
