@@ -62,6 +62,8 @@ class Args(ct_core.CommonArgs):
     is the first step's share of the action's size; it falls linearly to 0.
     """
 
+    needs_exploration_noise: ClassVar[bool] = True
+
     exp_name: str = AGENT
     """the name of this experiment, used in the names of its run folders"""
     batch_size: int | None = None
@@ -125,8 +127,10 @@ def check_env(env: gym.Env[Any, Any]) -> None:
     """Raise a ValueError unless the env adds white noise to the action, and reports it."""
     if getattr(env.unwrapped, "has_controlled_diffusion", False):
         raise ValueError("it has a controlled_diffusion, whose effect this gradient would miss")
-    if not (env.has_wrapper_attr("exploration") and env.has_wrapper_attr("exp_noise")):
-        raise ValueError("the env must have the attributes exploration and exp_noise")
+    if not env.has_wrapper_attr("exploration"):
+        raise ValueError(
+            "an env with an exp_noise must name its scheme in an attribute exploration"
+        )
     reason = "the gradient comes from the white noise that the env adds to the action, so"
     if (scheme := env.get_wrapper_attr("exploration")) != "white":
         raise ValueError(f"{reason} exploration must be 'white', not {scheme!r}")
@@ -134,7 +138,8 @@ def check_env(env: gym.Env[Any, Any]) -> None:
         raise ValueError(f"{reason} exp_noise (--exploration-noise) must be above 0")
     env.reset(seed=0)
     *_, info = env.step(np.zeros_like(env.action_space.sample()))
-    for key in ("exploration_noise", "reward_action_gradient"):
+    is_free = not env.has_wrapper_attr("noise_precedes_clip")  # else the reward includes b's cost
+    for key in ["exploration_noise"] + ["reward_action_gradient"] * is_free:
         if key not in info or np.shape(info[key]) != env.action_space.shape:
             raise ValueError(f"each step's info must hold {key!r}, in the shape of the action")
 
@@ -248,7 +253,8 @@ def rollout(envs: ct_core.EnvBatch, actor: Actor, draws: Tensor | None = None) -
         states.append(state)
         actions.append(actor.output(actor.inputs(state, time)))
         state = envs.advance(actions[-1] + own_noise)
-    noise, slopes = envs.info("exploration_noise"), envs.info("reward_action_gradient")
+    noise = envs.info("exploration_noise")
+    slopes = 0 * noise if envs.noise_precedes_clip else envs.info("reward_action_gradient")
     rewards, played = envs.rewards()[..., None], envs.played()[..., None]
     paths = torch.stack(states, 2), torch.stack(actions, 2)
     return Batch(*paths, rewards, noise, slopes, played, dither, state if envs.continuing else None)
@@ -302,8 +308,9 @@ def action_gradient(
     # Less the mean of the other episodes, which know nothing of this one's noise; over N.
     surprise = centred(advantage) / (advantage.shape[1] - 1)
     weight = torch.exp(-beta * envs.times)[:, None] * envs.dt / (envs.exp_noise**2 + dither**2)
-    sent = batch.actions + batch.dither  # b comes after the clip, and so tells nothing beyond it
-    return weight * surprise * (batch.noise * (sent == envs.clip(sent)) + batch.dither)
+    sent = batch.actions + batch.dither  # a b that comes after the clip tells nothing beyond it
+    is_felt = (sent == envs.clip(sent)) | envs.noise_precedes_clip
+    return weight * surprise * (batch.noise * is_felt + batch.dither)
 
 
 def adapt_dither(

@@ -13,6 +13,7 @@ from custom_envs.converse_hjb_env import ConverseHJBEnv
 from custom_envs.double_well_env import DoubleWellEnv
 from custom_envs.env_file import read_env_file
 from custom_envs.interfaces import (
+    ContinuousTime,
     ControlAffineEnv,
     ControlAffineVectorEnv,
     Evaluation,
@@ -35,6 +36,7 @@ __all__ = [
     "CartPoleSwingUpEnv",
     "CoefficientError",
     "ConstantDriftEnv",
+    "ContinuousTime",
     "ControlAffineEnv",
     "ControlAffineSDEEnv",
     "ControlAffineVectorEnv",

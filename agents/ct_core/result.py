@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -11,12 +12,13 @@ import gymnasium as gym
 import numpy as np
 from torch import nn
 
-from ct_core.envs import make_problem
+from ct_core.envs import make_env, make_problem
 from ct_core.flags import CommonArgs
 from ct_core.nets import StateFunction
 from ct_core.storage import (
     FIRST_COLUMNS,
     RUN_FILES,
+    SCORE_COLUMNS,
     YARDSTICKS,
     AgentSource,
     Blueprint,
@@ -28,12 +30,13 @@ from ct_core.storage import (
     env_keywords,
     load_function,
     load_network,
+    read_scores,
     read_summary,
     states_in,
     stored_args,
 )
 from ct_core.support import BadInputError, evaluation_seed, say
-from custom_envs import Evaluation, evaluate_policy
+from custom_envs import Evaluation, episode_steps, evaluate_policy
 from custom_envs.checks import Array
 from custom_envs.rendering import require
 
@@ -93,6 +96,28 @@ class Result(_FolderAndSummary):
             )
         return dict(zip(header, rows.T, strict=True))
 
+    @cached_property
+    def scores(self) -> dict[str, Array]:
+        """Each column of scores.csv: the effort and the policy's result at some of the updates."""
+        rows = np.array(read_scores(self._files), float).reshape(-1, len(SCORE_COLUMNS))
+        columns = dict(zip(SCORE_COLUMNS, rows.T, strict=True))
+        if self.summary["return"] is not None and self.summary["score"] is None:
+            columns["score"].fill(np.nan)  # the last evaluation may have refuted the oracle
+        return columns
+
+    def series(self, metric: str, x: str = "episode") -> tuple[Array, Array]:
+        """The x and the metric of the updates that have it.
+
+        Either may be a column of `curves`. The metric may also be "score" or "return", from
+        `scores`, and x may be "step" or "cpu_seconds".
+        """
+        updates, values = self._by_update(metric)
+        known_updates, known_x = self._by_update(x)
+        if not len(known_x):
+            return known_x, known_x
+        is_known = updates <= known_updates[-1]
+        return np.interp(updates[is_known], [0, *known_updates], [0, *known_x]), values[is_known]
+
     @property
     def yardstick_of_curve(self) -> tuple[float, str] | None:
         """What its `discounted_return` should approach, and which kind of yardstick that is.
@@ -135,7 +160,7 @@ class Result(_FolderAndSummary):
         """
         problem = make_problem(self.args)
         problem.env.close()
-        return gym.make(problem.spec, **problem.given_keywords | changes)
+        return make_env(problem.spec, problem.given_keywords | changes)
 
     def evaluate(
         self,
@@ -157,15 +182,13 @@ class Result(_FolderAndSummary):
     def plot(
         self, metric: str = "discounted_return", x: str = "episode", axes: "Axes | None" = None
     ) -> Any:
-        """Draw one of `curves` on `axes`, or on a new pyplot figure. Returns the figure."""
+        """Draw a `series` on `axes`, or on a new pyplot figure. Returns the figure."""
         require("plot()", "matplotlib")
         from matplotlib import pyplot
 
-        for name in (name for name in (metric, x) if name not in self.curves):
-            raise BadInputError(f"there is no curve {name!r}; there are {', '.join(self.curves)}")
+        points = self.series(metric, x)
         axes = axes or pyplot.subplots(layout="constrained")[1]
-        known = ~np.isnan(self.curves[metric])
-        axes.plot(self.curves[x][known], self.curves[metric][known], label=f"seed {self.args.seed}")
+        axes.plot(*points, label=f"seed {self.args.seed}")
         if metric == "discounted_return" and (yardstick := self.yardstick_of_curve) is not None:
             optimum, name = yardstick
             is_new = name not in axes.get_legend_handles_labels()[1]
@@ -174,6 +197,30 @@ class Result(_FolderAndSummary):
         axes.set_ylabel(metric.replace("_", " "), parse_math=False)
         axes.legend()
         return axes.figure
+
+    def _by_update(self, name: str) -> tuple[Array, Array]:
+        """The updates that have this number, and its values. A column of the agent's own wins."""
+        table = self.curves
+        if name not in table:
+            table = {**table, "step": self._steps()} if name == "step" else self.scores
+        values = table.get(name, np.full_like(table["update"], np.nan))
+        if not (known := ~np.isnan(values)).any() and len(self.curves["update"]):
+            if self.status != "finished" and name in SCORE_COLUMNS:
+                return np.empty(0), np.empty(0)
+            columns = {**self.scores, **self.curves}
+            logged = [key for key, column in columns.items() if not np.isnan(column).all()]
+            raise BadInputError(f"{self.folder} has no {name}; it has {', '.join(logged)}")
+        return table["update"][known], values[known]
+
+    def _steps(self) -> Array:
+        """The env's steps up to each update. An episode of no logged length was a whole one."""
+        keywords, episodes = self.config["env_keywords"], np.diff(self.curves["episode"], prepend=0)
+        whole = math.nan
+        if keywords.get("T") and keywords.get("dt"):
+            limit = max(keywords.get("max_episode_steps") or 0, 0) or math.inf
+            whole = min(episode_steps(keywords["T"], keywords["dt"]), limit)
+        lengths = self.curves.get("episodic_length", np.full_like(episodes, np.nan))
+        return np.asarray(np.cumsum(episodes * np.where(np.isnan(lengths), whole, lengths)).round())
 
     @property
     def _files(self) -> RunFolder:
@@ -208,7 +255,8 @@ def load_runs(
     """The runs in `folders`, or at any depth below them, each once.
 
     A run that cannot be read is an error if it was named, and is reported and left out if it was
-    found. With `with_curves`, that holds for its metrics.csv too.
+    found. With `with_curves`, that holds for its CSV files too. Any other folder that is found
+    with files in it, such as another library's log, is reported as well.
     """
     if not folders:
         raise BadInputError("name at least one run folder")
@@ -217,12 +265,14 @@ def load_runs(
         if not path.is_dir():
             raise BadInputError(f"{path} is not a folder")
         named, found = any((path / name).exists() for name in RUN_FILES), []
-        below = (file.parent for name in RUN_FILES for file in path.rglob(name))
-        for folder in [path] if named else sorted(set(below)):
+        candidates, strangers = ([path], []) if named else _search(path)
+        for folder in strangers:
+            say(f"Left out {folder}: it is not a run folder{_hint(folder)}.")
+        for folder in candidates:
             try:
                 run = load_run(folder, agent_file)
                 if with_curves:
-                    _ = run.curves
+                    _ = run.curves, run.scores
             except BadInputError as error:
                 if named:
                     raise
@@ -234,3 +284,22 @@ def load_runs(
         for run in sorted(found, key=lambda run: (run.folder.parent, run.args.seed)):
             runs.setdefault(run.folder.resolve(), run)
     return list(runs.values())
+
+
+def _search(top: Path) -> tuple[list[Path], list[Path]]:
+    """The folders below `top` with a run's files, and the highest ones with only other files."""
+    walked = {Path(folder): files for folder, _, files in os.walk(top)}
+    runs = {folder for folder, files in walked.items() if not set(RUN_FILES).isdisjoint(files)}
+    above = {top, *(parent for run in runs for parent in run.parents)}
+    strangers = set()
+    for folder in (folder for folder, files in walked.items() if files and folder not in above):
+        highest = next(f for f in (folder, *folder.parents) if f.parent in above)
+        is_plumbing = highest.name == "slurm" or highest.name.startswith(".")
+        if highest not in runs and not is_plumbing:
+            strangers.add(highest)
+    return sorted(runs), sorted(strangers)
+
+
+def _hint(folder: Path) -> str:
+    is_foreign_log = any(any(folder.rglob(name)) for name in ("*tfevents*", "*monitor.csv"))
+    return " (ct_core.sb3.RecordRun or ct_core.Recorder would make one)" * is_foreign_log

@@ -149,7 +149,7 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
 
     @property
     def training(self) -> bool:
-        """Whether a seed has updates left, and nobody asked to stop."""
+        """Whether a seed has updates and CPU time left, and nobody asked to stop."""
         return not self._recording.stop.is_set() and bool(self._batch.due())
 
     @property
@@ -241,6 +241,7 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
             self._is_announced = True
             for observer in self._observers:
                 observer(self)
+            self._recording.start_cpu_clock()
         if (due := batch.due()) != batch.members:
             batch.regroup(due)
         batch.envs.update, self._metrics, self._generators = due[0].update, {}, []

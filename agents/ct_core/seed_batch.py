@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -13,7 +14,7 @@ from ct_core.envs import EnvBatch, Problem, check_limits, check_room
 from ct_core.flags import CommonArgs
 from ct_core.nets import Builder, Network, PerSeed, as_function, build, reader, share_seed
 from ct_core.nets.fused import choose_backend, compile_for
-from ct_core.record import SeedLog, refuse_to_drop
+from ct_core.record import Policies, SeedLog, refuse_to_drop
 from ct_core.storage import (
     Checkpoint,
     Networks,
@@ -25,6 +26,7 @@ from ct_core.storage import (
 )
 from ct_core.support import BadInputError, as_bad_input, stream_seed, torch_seeded, waiting
 from custom_envs import Policy
+from custom_envs.checks import Array
 
 Initialiser = Callable[[Any, int, Networks], None]  # args, a seed, and its new networks
 
@@ -85,7 +87,7 @@ class SeedBatch:
         """See `Run.keep`."""
         if name in self._builders or name in self._makers:
             raise BadInputError(f"something is already kept as {name!r}")
-        is_maker = callable(thing) and not hasattr(thing, "state_dict")
+        is_maker = isinstance(thing, type) or (callable(thing) and not hasattr(thing, "state_dict"))
         self._refuse_sharing(name, not is_maker, "the seed's networks")
         self._makers[name], self._lists[name] = thing if is_maker else lambda _: thing, []
         for member in self.members:
@@ -126,6 +128,21 @@ class SeedBatch:
         actor = self._one_seed(member)["actor"]
         return as_function(actor, *self._actor_sizes(torch.device("cpu")))
 
+    def present_policies(self) -> Policies | None:
+        if "actor" not in self._builders:
+            return None
+        if (actor := self._batched.get("actor")) is None:
+            each = [
+                as_function(own, *self._actor_sizes(self.device)) for own in self._lists["actor"]
+            ]
+            return lambda states, t: np.stack([f(s, t) for f, s in zip(each, states, strict=True)])
+
+        def policies(states: Array, t: float) -> Array:
+            s = torch.tensor(states, dtype=torch.float32, device=self.device)
+            return actor.output(actor.inputs(s, s.new_full(s.shape[:2], t))).numpy(force=True)
+
+        return policies
+
     def check(self, stored: Checkpoint, folder: Path) -> None:
         restore(stored, self._single, folder)
         self._unclaimed[folder] = states_in(stored).keys() - self._builders.keys()
@@ -145,8 +162,12 @@ class SeedBatch:
 
     def due(self) -> list[SeedLog]:
         """The unfinished seeds that are furthest behind."""
-        total = self._args.updates
-        unfinished = [log for log in self._logs if log.summary is None and log.update < total]
+        total, limit = self._args.updates, self._args.cpu_limit
+        unfinished = [
+            log
+            for log in self._logs
+            if log.summary is None and log.update < total and not log.has_used(limit)
+        ]
         least = min((log.update for log in unfinished), default=0)
         return [log for log in unfinished if log.update == least]
 

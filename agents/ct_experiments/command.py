@@ -12,6 +12,10 @@ SUBCOMMANDS = {
     "sweep": ("sweep.command:Sweep", "train a grid of runs, on this machine or on Slurm"),
     "plot": ("plots.command:Plot", "draw learning curves or policies, with intervals"),
     "evaluate": ("evaluate:Evaluate", "score stored policies, on their own env or a changed one"),
+    "leaderboard": (
+        "leaderboard.command:Leaderboard",
+        "compare agents on a fixed suite of problems",
+    ),
     "reproduce": ("reproduce:Reproduce", "draw the paper's figures"),
     "check-theory": ("theory_checks.check:CheckTheory", "measure the claims of the theory"),
     "benchmark": ("benchmark.command:Benchmark", "measure speed, memory and results"),

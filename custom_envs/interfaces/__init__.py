@@ -1,5 +1,6 @@
 """A system as a Gymnasium `Env` or `VectorEnv`, and what takes such an env."""
 
+from custom_envs.interfaces.continuous_time import ContinuousTime
 from custom_envs.interfaces.evaluation import (
     ONLY_UNTIL_T,
     Evaluation,
@@ -14,6 +15,7 @@ from custom_envs.interfaces.vector_env import ControlAffineVectorEnv
 __all__ = [
     "ONLY_UNTIL_T",
     "AnyEnv",
+    "ContinuousTime",
     "ControlAffineEnv",
     "ControlAffineVectorEnv",
     "Evaluation",

@@ -21,6 +21,8 @@ from custom_envs.sde import DivergenceError, ProblemWarning, time_constant
 Policy = Callable[[Array, float], ArrayLike]
 """policy(s, t): states (N, d) at time t -> actions (N, m)."""
 
+Copies = list[gym.Env[Any, Any]]
+
 DEFAULT_BETA = 0.1
 MAX_EPISODES = 10_000_000
 # A continuing env is played in windows of 1 / beta, until one has a negligible share of the return.
@@ -33,9 +35,10 @@ _BATCH, _BATCH_NORMALS = 1000, 2**25
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """The discounted `returns` of independent episodes."""
+    """The discounted `returns` of independent episodes, and the plain `sums` of their rewards."""
 
     returns: Array
+    sums: Array | None = None
 
     @property
     def mean(self) -> float:
@@ -52,7 +55,11 @@ class Evaluation:
 
 
 def evaluate_policy(
-    env: AnyEnv, policy: Policy, beta: float | None = None, episodes: int = 1000, seed: int = 0
+    env: AnyEnv | Copies,
+    policy: Policy,
+    beta: float | None = None,
+    episodes: int = 1000,
+    seed: int = 0,
 ) -> Evaluation:
     """Estimate J = E sum_k exp(-beta t_k) reward_k, with the env's exploration noise on.
 
@@ -66,6 +73,7 @@ def evaluate_policy(
 
     A plain env of this package is simulated in batches and left untouched. Any other single env
     with a `dt`, or one under a wrapper that may alter it, is itself stepped, episode by episode.
+    A list of copies of such an env is quicker, as each call of the policy then serves them all.
     """
     if beta is None:
         beta, owner = DEFAULT_BETA, getattr(policy, "__self__", None)
@@ -84,7 +92,7 @@ def evaluate_policy(
 
 
 def evaluate_on_observations(
-    env: AnyEnv,
+    env: AnyEnv | Copies,
     policy: Callable[[NDArray[Any]], ArrayLike],
     beta: float = DEFAULT_BETA,
     episodes: int = 1000,
@@ -98,18 +106,24 @@ def evaluate_on_observations(
 
 
 def _evaluate(
-    env: AnyEnv, act: Callable[[Any, float, bool], ArrayLike], beta: float, episodes: int, seed: int
+    given: AnyEnv | Copies,
+    act: Callable[[Any, float, bool], ArrayLike],
+    beta: float,
+    episodes: int,
+    seed: int,
 ) -> Evaluation:
     beta, seed = checks.number("beta", beta), checks.integer("seed", seed, 0)
     episodes = checks.integer("episodes", episodes, 1, MAX_EPISODES)
+    env = given[0] if isinstance(given, list) else given
     envs: gym.vector.VectorEnv[Any, Any, Any]
     try:
         system = plain_system(env)
     except NotPlainError:
         if isinstance(env, gym.vector.VectorEnv):
             raise
-        single = env
-        envs, dt = gym.vector.SyncVectorEnv([lambda: single]), env.get_wrapper_attr("dt")
+        copies = given[:episodes] if isinstance(given, list) else [env]
+        envs = gym.vector.SyncVectorEnv([lambda copy=copy: copy for copy in copies])
+        dt = env.get_wrapper_attr("dt")
         has_time, window = getattr(env.unwrapped, "observe_time", False), None
         if getattr(env.unwrapped, "continuing", False):
             warnings.warn(ONLY_UNTIL_T, ProblemWarning, stacklevel=3)
@@ -120,10 +134,11 @@ def _evaluate(
         envs, dt = ControlAffineVectorEnv(system, math.ceil(episodes / batches)), system.dt
         has_time = system.observe_time
 
-    returns = []
+    returns, sums = [], []
     for first_seed in range(seed, seed + episodes, envs.num_envs):
         observation, _ = envs.reset(seed=first_seed)
         total, running = np.zeros(envs.num_envs), np.ones(envs.num_envs, bool)
+        sums.append(np.zeros(envs.num_envs))
         sizes = [0.0]  # of each window's discounted rewards
         for step in itertools.count():
             action = np.asarray(act(observation, step * dt, has_time))
@@ -133,6 +148,7 @@ def _evaluate(
                 )
             observation, reward, terminated, truncated, _ = envs.step(action)
             total += (earned := math.exp(-beta * step * dt) * reward * running)
+            sums[-1] += reward * running
             running &= ~(terminated | truncated)  # a vector env starts such a copy again
             if window:
                 sizes[-1] += np.abs(earned).sum()
@@ -142,7 +158,7 @@ def _evaluate(
             if not running.any():
                 break
         returns.append(total)
-    return Evaluation(np.concat(returns)[:episodes])
+    return Evaluation(np.concat(returns)[:episodes], np.concat(sums)[:episodes])
 
 
 def _has_converged(sizes: list[float]) -> bool:

@@ -46,7 +46,7 @@ class Lockstep:
 
     def reset(self, seeds: Sequence[int]) -> Array:
         """The first states, as after the vector env's `reset(seed=seeds)`."""
-        system, self._step = self._system, 0
+        system = self._system
         d, m = system.state_dim, system.action_dim
         draws = np.empty((len(seeds), d + system.steps * system.normals_per_step))
         for seed, row in zip(seeds, draws, strict=True):
@@ -57,8 +57,14 @@ class Lockstep:
             np.cumsum(math.sqrt(system.dt) * xi[:-1], axis=0, out=wiener[1:])
         self._noise = exploration_noise(system, xi, wiener)
         self._dw = math.sqrt(system.dt) * normals[..., m:]
-        self._states[0] = self._state = system.first_states(draws[:, :d])
-        self._exit_steps = np.zeros(len(seeds), np.intp) if system.has_exits else None
+        self._starts = system.first_states(draws[:, :d])
+        return self.rewind()
+
+    def rewind(self) -> Array:
+        """Begin the same episodes again, with the same noise."""
+        self._states[0] = self._state = self._starts
+        self._exit_steps = np.zeros(len(self._state), np.intp) if self._system.has_exits else None
+        self._step = 0
         return self._state
 
     @np.errstate(all="ignore")

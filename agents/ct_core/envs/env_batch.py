@@ -63,11 +63,7 @@ class EnvBatch:
         self.times = torch.tensor(self._times, dtype=torch.float32, device=device)
         self._count, self._step = len(seeds) * copies, 0
         self._known: tuple[NDArray[np.float64], dict[str, Any]] | None = None
-        self._envs: Lockstep | GymLockstep
-        try:
-            self._envs = Lockstep(plain_system(problem.env), self._count)
-        except NotPlainError:
-            self._envs = GymLockstep(problem, self._count, whole_episodes)
+        self._envs = lockstep_for(problem, self._count, whole_episodes)
         self._may_end_early = self._envs.may_end_early and not whole_episodes
         if whole_episodes and getattr(problem.env.unwrapped, "has_exits", False):
             raise BadInputError(f"--env-id {problem.spec.id}: it has exits, and {WHOLE_EPISODES}")
@@ -85,7 +81,20 @@ class EnvBatch:
     @property
     def exp_noise(self) -> float:
         """The strength of the env's exploration noise."""
-        return float(self._problem.env.get_wrapper_attr("exp_noise"))
+        return self._problem.added_noise or float(self._problem.env.get_wrapper_attr("exp_noise"))
+
+    @property
+    def noise_precedes_clip(self) -> bool:
+        """Whether the env gets clip(a + b), and charges for it, as under `ContinuousTime`."""
+        return self._problem.env.has_wrapper_attr("noise_precedes_clip")
+
+    @cached_property
+    def periods(self) -> Tensor:
+        """The period of each coordinate of the state, (d,). It is inf unless that is an angle."""
+        periods, d = getattr(self._problem.env.unwrapped, "periods", ()), self._problem.sizes[0]
+        return self._tensor(
+            np.asarray(periods) if np.shape(periods) == (d,) else np.full(d, np.inf)
+        )
 
     @property
     def continuing(self) -> bool:
@@ -261,6 +270,16 @@ class EnvBatch:
     def _tensor(self, array: NDArray[Any]) -> Tensor:
         tensor = torch.from_numpy(array.astype(np.float32, order="C"))
         return tensor if self._on_cpu else tensor.to(self._device)  # even an idle .to() is slow
+
+
+def lockstep_for(
+    problem: Problem, count: int, whole_episodes: bool = False
+) -> Lockstep | GymLockstep:
+    """`count` copies of the env: as one array if it is a plain system, and else one by one."""
+    try:
+        return Lockstep(plain_system(problem.env), count)
+    except NotPlainError:
+        return GymLockstep(problem, count, whole_episodes)
 
 
 def interaction_loop(envs: EnvBatch, actor: Network) -> Tensor:

@@ -25,13 +25,17 @@ class GymLockstep:
 
     def __init__(self, problem: Problem, count: int, whole_episodes: bool = False) -> None:
         self._problem, self._whole_episodes = problem, whole_episodes
-        self._copies = [_Copy(problem.make_env(), row) for row in range(count)]
+        self._copies = [_Copy(problem.make_training_env(), row) for row in range(count)]
         self._envs = gym.vector.SyncVectorEnv([lambda env=env: env for env in self._copies])
 
     def reset(self, seeds: Sequence[int]) -> NDArray[Any]:
+        self._seeds = list(seeds)
+        return self.rewind()
+
+    def rewind(self) -> NDArray[Any]:
         self._rewards: list[Array] = []
         self._infos: list[dict[str, Any]] = []
-        return self._states(self._envs.reset(seed=list(seeds))[0])
+        return self._states(self._envs.reset(seed=list(self._seeds))[0])
 
     def advance(self, actions: NDArray[Any]) -> NDArray[Any]:
         observations, rewards, _, _, info = self._envs.step(actions)

@@ -55,14 +55,21 @@ def too_large(args: CommonArgs, problem: Problem, amount: str = "more") -> BadIn
     )
 
 
-def _episode_values(args: CommonArgs, problem: Problem) -> int:
+def values_per_episode(problem: Problem) -> int:
     per_step = getattr(problem.env.unwrapped, "normals_per_step", sum(problem.sizes))
-    return args.num_seeds * args.episodes_per_update * problem.steps * int(per_step)
+    return problem.steps * int(per_step)
+
+
+def _episode_values(args: CommonArgs, problem: Problem) -> int:
+    episodes = max(args.episodes_per_update, args.score_episodes or 0)
+    return args.num_seeds * episodes * values_per_episode(problem)
 
 
 def _episode_flags(args: CommonArgs, problem: Problem) -> str:
     text, flags = f"{problem.steps} steps", ["--horizon / --dt"]
-    if (count := args.episodes_per_update) > 1:
+    if (args.score_episodes or 0) > (count := args.episodes_per_update):
+        text, flags = f"{args.score_episodes} episodes of {text}", ["--score-episodes", *flags]
+    elif count > 1:
         text = f"{count} episodes of {text}"
         flags = ["--batch-size"] * hasattr(args, "batch_size") + flags
     if (substeps := getattr(problem.env.unwrapped, "substeps", 1)) > 1:

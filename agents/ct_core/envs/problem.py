@@ -1,16 +1,20 @@
 """From the env flags to the env that a run trains on."""
 
+import contextlib
 import functools
 import inspect
 import json
+import math
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
+from numpy.typing import ArrayLike, NDArray
 
 import custom_envs
 from ct_core.envs.env_id import env_source, find_spec
@@ -19,7 +23,9 @@ from ct_core.support import BadInputError, as_bad_input, flag
 from custom_envs.env_file import UnknownKeyError
 from custom_envs.sde import euler_instability, time_constant
 
+MOST_COPIES = 50
 _GYM_KEYWORDS = {"max_episode_steps", "disable_env_checker"}
+_OF_THE_WRAPPER = {"dt", "T", "exp_noise"}  # `ContinuousTime` takes those that the env does not
 _UNKNOWN = inspect.Parameter.empty  # a default that only the env's attribute of that name shows
 
 
@@ -35,9 +41,28 @@ class Problem:
     dt: float
     steps: int
     origin: str = ""  # tells apart two files or modules that register one id
+    added_noise: float | None = None  # what training adds to an env that has no noise of its own
 
     def make_env(self, **keywords: Any) -> gym.Env[Any, Any]:
-        return _make(self.spec, self.given_keywords | keywords)
+        """The env on which a policy is scored. Another library's env has no noise added."""
+        with warnings.catch_warnings(action="ignore", category=custom_envs.ProblemWarning):
+            return make_env(self.spec, self.given_keywords | keywords)
+
+    def make_training_env(self, **keywords: Any) -> gym.Env[Any, Any]:
+        noise = {"exp_noise": self.added_noise} if self.is_foreign else {}
+        return self.make_env(**noise | keywords)
+
+    @contextlib.contextmanager
+    def envs_to_score(self, episodes: int) -> Iterator[gym.Env[Any, Any] | list[gym.Env[Any, Any]]]:
+        """For `evaluate_policy`, which batches our own envs, and others by their copies."""
+        with contextlib.ExitStack() as stack:
+            count = math.ceil(episodes / math.ceil(episodes / MOST_COPIES)) * self.is_foreign
+            yield [stack.enter_context(self.make_env()) for _ in range(count)] or self.env
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether it is an ordinary Gymnasium env, which `ContinuousTime` has adapted."""
+        return self.added_noise is not None
 
     @property
     def continuing(self) -> bool:
@@ -55,9 +80,29 @@ class Problem:
         return isinstance(system, custom_envs.ControlAffineEnv) and bool(euler_instability(system))
 
 
-def _make(spec: EnvSpec, keywords: dict[str, Any]) -> gym.Env[Any, Any]:
-    with warnings.catch_warnings(action="ignore", category=custom_envs.ProblemWarning):
-        return gym.make(spec, **keywords)
+def make_env(spec: EnvSpec, keywords: dict[str, Any]) -> gym.Env[Any, Any]:
+    """`gym.make`, and then `ContinuousTime` unless the env has exploration noise of its own."""
+    return _made(spec, keywords)[0]
+
+
+def _made(spec: EnvSpec, keywords: dict[str, Any]) -> tuple[gym.Env[Any, Any], bool]:
+    """The env, and whether it had to be wrapped."""
+    defaults, open_ended = _keywords_of(spec)
+    own = {
+        name: value
+        for name, value in keywords.items()
+        if open_ended or name in defaults or name not in _OF_THE_WRAPPER
+    }
+    rest = {name: value for name, value in keywords.items() if name not in own}
+    if "T" in rest and spec.max_episode_steps:
+        own.setdefault("max_episode_steps", -1)  # the horizon takes the place of the usual limit
+    env = gym.make(spec, **own)
+    if not env.has_wrapper_attr("exp_noise"):
+        dt = keywords.get("dt") if not env.has_wrapper_attr("dt") else None
+        return custom_envs.ContinuousTime(env, **{"dt": dt, "exp_noise": 0.0} | rest), True
+    for name in rest:
+        raise ValueError(_no_such_keyword(spec, name, defaults))
+    return env, False
 
 
 def with_env_file_read(args: ArgsT) -> ArgsT:
@@ -98,7 +143,7 @@ def make_problem(args: CommonArgs) -> Problem:
         if (value := getattr(args, name)) is not None:
             keywords[keyword], sources[keyword] = value, f"{flag(name)} {value}"
     for keyword, source in sources.items():
-        if not (open_ended or keyword in defaults or keyword in _GYM_KEYWORDS):
+        if not (open_ended or keyword in {*defaults, *_GYM_KEYWORDS, *_OF_THE_WRAPPER}):
             raise BadInputError(f"{source}: {_no_such_keyword(spec, keyword, defaults)}")
 
     culprits = " ".join(dict.fromkeys(sources.values())) or f"--env-id {args.env_id}"
@@ -107,7 +152,8 @@ def make_problem(args: CommonArgs) -> Problem:
             f"{sources['render_mode']}: an agent trains without a render_mode; see --capture-video"
         )
     try:
-        env = _make(spec, keywords)
+        with warnings.catch_warnings(action="ignore", category=custom_envs.ProblemWarning):
+            env, is_foreign = _made(spec, keywords)
     except (ValueError, TypeError, AssertionError, gym.error.Error) as error:
         raise BadInputError(f"{culprits}: {error}") from error
     with as_bad_input(f"--env-id {args.env_id}"):
@@ -116,11 +162,20 @@ def make_problem(args: CommonArgs) -> Problem:
         with as_bad_input("--beta"):
             time_constant(system, args.beta)
 
+    added_noise = None
+    if isinstance(env, custom_envs.ContinuousTime) and is_foreign:
+        if args.needs_exploration_noise and "exp_noise" not in keywords:
+            env.exp_noise = custom_envs.ContinuousTime(env.env, env.dt, env.T).exp_noise
+        added_noise, env.exp_noise = env.exp_noise, 0.0
+        keywords = {name: value for name, value in keywords.items() if name != "exp_noise"}
+
     resolved = {
         name: getattr(env.unwrapped, name, default) if default is _UNKNOWN else default
         for name, default in defaults.items()
         if name not in getattr(env.unwrapped, "replaced_keywords", ())
     }
+    if is_foreign:
+        resolved |= {"dt": dt, "T": steps * dt, "exp_noise": added_noise}
     resolved |= spec.kwargs | keywords
     resolved |= {name: size for name, size in sizes._asdict().items() if name in resolved}
     storable = {name: value for name, value in resolved.items() if _is_storable(value)}
@@ -133,6 +188,7 @@ def make_problem(args: CommonArgs) -> Problem:
         dt,
         steps,
         (env_source(args) or {}).get("sha256", args.env_id),
+        added_noise,
     )
 
 
@@ -140,11 +196,14 @@ def _look_up(args: CommonArgs) -> tuple[EnvSpec, dict[str, Any], bool]:
     """The env's spec, its keywords' defaults, and whether it takes further keywords."""
     try:
         spec = find_spec(args)
-        entry = spec.entry_point
-        creator = load_env_creator(entry) if isinstance(entry, str) else entry
+        return spec, *_keywords_of(spec)
     except (gym.error.Error, ImportError, ValueError, TypeError) as error:
         raise BadInputError(f"--env-id {args.env_id}: {error}") from error
 
+
+def _keywords_of(spec: EnvSpec) -> tuple[dict[str, Any], bool]:
+    entry = spec.entry_point
+    creator = load_env_creator(entry) if isinstance(entry, str) else entry
     # A constructor that takes **keywords hands them on to its parent's, with defaults of its own.
     functions = [creator]
     if isinstance(creator, type):
@@ -156,8 +215,8 @@ def _look_up(args: CommonArgs) -> tuple[EnvSpec, dict[str, Any], bool]:
         for parameter in (p for p in named if p.name != "self"):
             defaults.setdefault(parameter.name, _UNKNOWN if depth else parameter.default)
         if not any(p.kind is p.VAR_KEYWORD for p in parameters):
-            return spec, defaults, False
-    return spec, defaults, True
+            return defaults, False
+    return defaults, True
 
 
 def measure(env: gym.Env[Any, Any]) -> tuple[Sizes, float, int]:
@@ -186,3 +245,13 @@ def _is_storable(value: object) -> bool:
     except (AttributeError, TypeError):
         return False
     return True
+
+
+def finite_bounds(low: ArrayLike, high: ArrayLike, limit: float) -> NDArray[np.float32]:
+    """The (2, m) bounds for an agent that needs some: -limit to limit where there are none.
+
+    An action with one bound gets a range of at least twice the limit.
+    """
+    low = np.where(np.isfinite(low), low, np.minimum(high, limit) - 2 * limit)
+    high = np.where(np.isfinite(high), high, np.maximum(low, -limit) + 2 * limit)
+    return np.array([low, high], np.float32)

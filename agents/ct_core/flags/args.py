@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import (
     Annotated,
     Any,
+    ClassVar,
     Literal,
     NamedTuple,
     Self,
@@ -97,6 +98,9 @@ class _KnowsItsGivenFlags:
 class CommonArgs(_KnowsItsGivenFlags):
     """An agent's `Args` subclasses this, adds its own flags and fills in the defaults."""
 
+    # Whether `ContinuousTime` adds its usual noise to an env that has none, if no flag sets it.
+    needs_exploration_noise: ClassVar[bool] = False
+
     exp_name: str = "experiment"
     """the name of this experiment, used in the names of its run folders"""
     seed: int = 1
@@ -139,7 +143,7 @@ class CommonArgs(_KnowsItsGivenFlags):
     u_max: float | None = None
     """the clip on each component of the action; may be inf"""
     dt: float | None = None
-    """the time step"""
+    """the time step; for another library's env without one, the time that its step takes"""
     horizon: float | None = None
     """the length of an episode in time (keyword T)"""
     integrator: Literal["euler", "exact"] | None = field(default=None, kw_only=True)
@@ -154,7 +158,11 @@ class CommonArgs(_KnowsItsGivenFlags):
     checkpoint_seconds: float = 30.0
     """the time between checkpoints"""
     eval_episodes: int = 1000
-    """fresh episodes on which the final policy is scored"""
+    """fresh episodes on which the final policy is scored; another library's env gets 100"""
+    score_episodes: int | None = field(default=None, kw_only=True)
+    """episodes for each score during training, or 0; None means 16, or 4 under a wrapper"""
+    cpu_limit: float | None = field(default=None, kw_only=True)
+    """end a seed's training early, and score it, once it has taken this many CPU seconds"""
     capture_video: bool = False
     """save a video of each seed's policy after 0, 10, 100, ... updates, and at the end"""
     track: bool = False
@@ -201,12 +209,13 @@ class CommonArgs(_KnowsItsGivenFlags):
 
     def each_seed(self) -> list[Self]:
         """The flags of each seed, or of each folder to resume, for a loop that takes one seed."""
-        if not self.resume:
+        if self.resume:
+            singles = [replace(self, resume=[folder], num_seeds=1) for folder in self.resume]
+        else:
             with as_bad_input():
                 self.validate()
             seeds = range(self.seed, self.seed + self.num_seeds)
-            return [replace(self, seed=seed, num_seeds=1) for seed in seeds]
-        singles = [replace(self, resume=[folder], num_seeds=1) for folder in self.resume]
+            singles = [replace(self, seed=seed, num_seeds=1) for seed in seeds]
         for single in singles:
             single.given_flags = self.given_flags
         return singles
@@ -232,6 +241,8 @@ class CommonArgs(_KnowsItsGivenFlags):
         self.check_integer("data_dim", 1, checks.MAX_DIMENSION)
         self.check_integer("action_dim", 1, checks.MAX_DIMENSION)
         self.check_integer("eval_episodes", 2, 10**6)
+        self.check_integer("score_episodes", 0, 10**4)
+        self.check_number("cpu_limit", positive=True, finite=False)
         self.check_integer("substeps", 1, checks.MAX_SUBSTEPS)
         self.check_integer("threads", 1, 2**16)
         for name in ("learning_rate", "beta", "reward_scale", "process_noise", "exploration_noise"):

@@ -3,6 +3,7 @@
 from ct_core.record.dashboards import EventFile
 from ct_core.record.learner import refuse_to_drop
 from ct_core.record.oracle_store import sharing_oracles
+from ct_core.record.progress import Policies
 from ct_core.record.recorder import Recorder
 from ct_core.record.recording import Recording
 from ct_core.record.scoring import Scorer
@@ -12,6 +13,7 @@ from ct_core.record.video import is_filmed
 __all__ = [
     "FULL_LOG_EVERY",
     "EventFile",
+    "Policies",
     "Recorder",
     "Recording",
     "Scorer",

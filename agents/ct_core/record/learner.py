@@ -8,6 +8,7 @@ from typing import Protocol
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from ct_core.record.progress import Policies
 from ct_core.record.seed_log import SeedLog
 from ct_core.storage import Checkpoint
 from ct_core.support import BadInputError, warn
@@ -35,6 +36,9 @@ class Learner(Protocol):
 
     def checkpoint(self, member: SeedLog) -> Checkpoint | None:
         """None if a weight is not finite."""
+
+    def present_policies(self) -> Policies | None:
+        """The members' policies as they are now. Calling them changes nothing."""
 
     def final_policy(self, log: SeedLog) -> Policy | None: ...
 

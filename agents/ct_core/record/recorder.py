@@ -13,6 +13,7 @@ import numpy as np
 from ct_core.envs import Problem
 from ct_core.flags import ArgsT, CommonArgs
 from ct_core.record.learner import refuse_to_drop
+from ct_core.record.progress import Policies
 from ct_core.record.recording import Recording
 from ct_core.record.seed_log import SeedLog, as_numbers
 from ct_core.result import Result
@@ -94,8 +95,9 @@ class Recorder(Generic[ArgsT]):
 
     @property
     def training(self) -> bool:
-        """False once `args.episodes` are played, the seed has diverged, or a signal says stop."""
+        """False once its episodes or CPU time are used, it has diverged, or a signal says stop."""
         is_open = self._log.summary is None and not self._recording.stop.is_set()
+        is_open &= not self._log.has_used(self.args.cpu_limit)
         return is_open and self.episodes < (self.args.episodes or math.inf)
 
     @property
@@ -106,7 +108,7 @@ class Recorder(Generic[ArgsT]):
 
     def make_env(self, **changes: Any) -> gym.Env[Any, Any]:
         """A new copy of the env that the flags name, with any of its keywords changed."""
-        return self._recording.problem.make_env(**changes)
+        return self._recording.problem.make_training_env(**changes)
 
     def keep(self, name: str, thing: T) -> T:
         """Put `thing` in every checkpoint, and return it. In a resumed run it is restored at once.
@@ -116,6 +118,14 @@ class Recorder(Generic[ArgsT]):
         """
         self._kept.add(name, thing)
         return thing
+
+    def follow(self, policy: Policy) -> None:
+        """Score `policy(s, t)` now and then while the loop improves it, and again at the end.
+
+        Call this just before the loop: the seed's CPU time counts from here.
+        """
+        self._kept.policy = policy
+        self._recording.start_cpu_clock()
 
     def log(
         self, rewards: Iterable[Any] | None = None, *, episodes: int | None = None, **numbers: Any
@@ -147,13 +157,18 @@ class Recorder(Generic[ArgsT]):
         if self._recording.stop.is_set():
             self.finish()
 
+    def diverge(self, reason: str) -> None:
+        """Mark the seed as diverged, as when its env has raised `DivergenceError`."""
+        self._recording.diverge(self._log, reason)
+
     def finish(self, policy: Policy | None = None) -> Result:
         """Write the last checkpoint, score `policy(s, t)`, and print the closing table.
 
-        The policy maps (N, d) states at the time t to (N, m) actions. If this is never called, the
-        end of the `with` block finishes the run without a score.
+        The policy maps (N, d) states at the time t to (N, m) actions. By default it is the one
+        given to `follow`. If this is never called, the end of the `with` block does so.
         """
         if self._result is None:
+            policy = self._kept.policy if policy is None else policy
             self._kept.policy, self._is_finished = policy, True
             (self._result,) = self._recording.finish()
             if policy is not None:
@@ -221,6 +236,11 @@ class _KeptThings:
         if not all(map(has_finite_weights, self._things.values())):
             return None
         return snapshot(self._agent, self._sizes, member.update, {}, self._things)
+
+    def present_policies(self) -> Policies | None:
+        if (policy := self.policy) is None:
+            return None
+        return lambda states, t: np.asarray(policy(states[0], t))
 
     def final_policy(self, log: SeedLog) -> Policy | None:
         return self.policy

@@ -3,7 +3,8 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 import gymnasium as gym
@@ -13,6 +14,7 @@ from ct_core.envs import Problem, is_out_of_memory, make_problem, too_large
 from ct_core.flags import ArgsT
 from ct_core.record import startup
 from ct_core.record.learner import Learner, OptimizerWatch
+from ct_core.record.progress import Progress
 from ct_core.record.report import print_results
 from ct_core.record.scoring import Scorer
 from ct_core.record.seed_log import SeedLog, charts_of
@@ -36,6 +38,7 @@ from custom_envs import DivergenceError, Policy
 
 FLUSH_SECONDS = 1.0
 REDRAW_SECONDS = 0.2
+FOREIGN_EVAL_EPISODES = 100  # such an env is stepped copy by copy
 
 LearnerT = TypeVar("LearnerT", bound=Learner)
 
@@ -71,6 +74,11 @@ class Recording(Generic[ArgsT, LearnerT]):
             self._heartbeat = self._cleanup.enter_context(Heartbeat("Training", first=30))
             self._flushed_at = self._saved_at = self._drawn_at = self._clock = time.perf_counter()
             self._cleanup, self._has_begun = self._cleanup.pop_all(), True
+        self.start_cpu_clock()
+
+    def start_cpu_clock(self) -> None:
+        """What the process has done since the last update was not training."""
+        self._cpu_clock = time.process_time()
 
     def close(self, *failure: Any) -> None:
         try:
@@ -96,6 +104,12 @@ class Recording(Generic[ArgsT, LearnerT]):
         log.record(episodes, numbers, self._charts(discounted) | scalars if in_full else scalars)
 
     def between_updates(self) -> None:
+        members, cpu_now = self.learner.members, time.process_time()
+        for member in members:
+            member.cpu_seconds += (cpu_now - self._cpu_clock) / len(members)
+        self._cpu_clock = cpu_now
+        if any(map(self._scores.is_due, members)) and not self.stop.is_set():
+            self._score_members()
         now = time.perf_counter()
         if now >= self._saved_at + self.args.checkpoint_seconds:
             self._save_members()
@@ -113,14 +127,13 @@ class Recording(Generic[ArgsT, LearnerT]):
         """Every video of a seed has the same noise. The time is not counted as training."""
         if self._camera is None or self.stop.is_set():
             return
-        began = time.perf_counter()
-        try:
-            mp4 = self._camera.film(policy, evaluation_seed(log.seed))
-        except OSError as error:  # ffmpeg failed, or it got the Ctrl-C too: training goes on
-            say(f"No video of seed {log.seed}: {' '.join(str(error).split())}")
-        else:
-            log.record_video(mp4)
-        self._clock += time.perf_counter() - began
+        with self._untimed():
+            try:
+                mp4 = self._camera.film(policy, evaluation_seed(log.seed))
+            except OSError as error:  # ffmpeg failed, or it got the Ctrl-C too: training goes on
+                say(f"No video of seed {log.seed}: {' '.join(str(error).split())}")
+            else:
+                log.record_video(mp4)
 
     def diverge(self, log: SeedLog, reason: str) -> None:
         log.conclude(self._unscored(log, "diverged"))
@@ -139,7 +152,7 @@ class Recording(Generic[ArgsT, LearnerT]):
         self._progress.stop()
         self._heartbeat.stop()
         for log in self.logs:
-            is_trained = self.learner.updates in (None, log.update)
+            is_trained = self.learner.updates in (None, log.update) or self._is_cut_short(log)
             if log.summary is None and is_trained and not self.stop.is_set():
                 self._score(log)
             if log.summary is None:
@@ -164,8 +177,13 @@ class Recording(Generic[ArgsT, LearnerT]):
         self.problem = problem = make_problem(args)
         cleanup.callback(problem.env.close)
         if check_env is not None:
-            with problem.make_env() as env, as_bad_input(f"{agent} cannot learn {args.env_id}"):
+            with (
+                problem.make_training_env() as env,
+                as_bad_input(f"{agent} cannot learn {args.env_id}"),
+            ):
                 check_env(env)
+        if problem.is_foreign and not folders and "eval_episodes" not in self.args.requested():
+            args = replace(args, eval_episodes=FOREIGN_EVAL_EPISODES)
         self.args = args = args.with_defaults(problem.sizes)
         self._camera = Camera(problem) if args.capture_video else None
         if self._camera is not None:
@@ -175,6 +193,8 @@ class Recording(Generic[ArgsT, LearnerT]):
             self.learner = make_learner(args, problem)
             cleanup.callback(self.learner.close)
             self._scorer = Scorer(problem, args.beta, args.eval_episodes)
+        self._scores = Progress(problem, args, self._scorer)
+        cleanup.callback(self._scores.close)
         for note in self._scorer.warnings:
             say(note)
 
@@ -213,9 +233,30 @@ class Recording(Generic[ArgsT, LearnerT]):
             if (checkpoint := self.learner.checkpoint(member)) is None:
                 self.diverge(member, "its weights are not finite")
             else:
+                member.record_point()
                 member.flush(sync=True)  # first, so that metrics.csv is never behind the checkpoint
                 member.folder.write_checkpoint(checkpoint)
         self._optimizers.after_checkpoint()
+
+    @contextlib.contextmanager
+    def _untimed(self) -> Iterator[None]:
+        began, cpu_began = time.perf_counter(), time.process_time()
+        yield
+        self._clock += time.perf_counter() - began
+        self._cpu_clock += time.process_time() - cpu_began
+
+    def _score_members(self) -> None:
+        members = self.learner.members
+        with self._untimed():
+            if (policies := self.learner.present_policies()) is not None:
+                points = self._scores.measure([member.seed for member in members], policies)
+                for member, point in zip(members, points, strict=True):
+                    if member.summary is None:
+                        member.record_point(*point)
+                        member.chart_point(*point)
+
+    def _is_cut_short(self, log: SeedLog) -> bool:
+        return log.has_used(self.args.cpu_limit) and log.episodes < (self.args.episodes or math.inf)
 
     def _score(self, log: SeedLog) -> None:
         """Conclude a seed that has made all its updates, unless a request to stop comes first."""
@@ -238,6 +279,8 @@ class Recording(Generic[ArgsT, LearnerT]):
         except InterruptedError:
             pass
         else:
+            if self._is_cut_short(log):
+                summary["notes"].append(f"Training ended at --cpu-limit {self.args.cpu_limit:g}.")
             log.conclude(summary)
 
     def _advice(self, usual: str) -> str:

@@ -59,6 +59,9 @@ class Scorer:
         self._why_no_score: str | None = None
         self._zero_return: float | None = None
         self._oracle_is_unfit = False
+        if problem.is_foreign:
+            self._why_no_score = "There is no score, as the optimum of this env is not known."
+            return
         try:
             self.oracle = oracle_for(problem, beta)
         except NoOracleError as error:
@@ -125,6 +128,8 @@ class Scorer:
             summary["notes"].append(f"Seed {seed}: {remark}.")
         if zero is not None:
             summary["zero_policy_return"] = self._sharpened(zero, optimal)[0][0]
+            if self._problem.is_foreign and self._beta:
+                summary["notes"].append(f"Seed {seed}: {_without_discount(played, zero)}.")
         summary["score"] = self._score(learned[0], summary["zero_policy_return"])
         oracle = self.oracle
         if (
@@ -237,7 +242,7 @@ class _Player:
     def __init__(
         self, problem: Problem, beta: float, episodes: int, seed: int, watch: Watcher | None = None
     ) -> None:
-        self._env, self._arguments, self._watch = problem.env, (beta, episodes, seed), watch
+        self._problem, self._arguments, self._watch = problem, (beta, episodes, seed), watch
         steps = (
             math.ceil(10 / (beta * problem.dt)) if problem.continuing and beta else problem.steps
         )
@@ -252,8 +257,11 @@ class _Player:
                 return np.asarray(action)
             raise DivergenceError("the state or the action is not finite")
 
-        with warnings.catch_warnings(action="ignore", category=ProblemWarning):  # a note says it
-            result = evaluate_policy(self._env, checked, *self._arguments)
+        with (
+            warnings.catch_warnings(action="ignore", category=ProblemWarning),  # a note says it
+            self._problem.envs_to_score(self._arguments[1]) as envs,
+        ):
+            result = evaluate_policy(envs, checked, *self._arguments)
         with np.errstate(over="ignore", invalid="ignore"):
             if not math.isfinite(result.standard_error):
                 raise DivergenceError("the return is not finite")
@@ -285,6 +293,17 @@ def _objection(oracle: Oracle, sample: _Sample) -> str | None:
     if abs(optimal.mean - optimum) > _noise(optimal) + slack:
         return f"{wrong} its own policy earns {optimal.mean:.5g} +- {optimal.standard_error:.2g}"
     return None
+
+
+def _without_discount(learned: Evaluation, zero: Evaluation) -> str:
+    """Other libraries report the plain sum of an episode's rewards."""
+    assert learned.sums is not None
+    assert zero.sums is not None
+    sums = Evaluation(learned.sums)
+    return (
+        f"without the discount, its return is {sums.mean:.5g} +- {sums.standard_error:.2g}, and "
+        f"the zero policy's is {zero.sums.mean():.5g}"
+    )
 
 
 def _noise(sample: Evaluation) -> float:

@@ -1,4 +1,4 @@
-"""One seed's progress, and its way into metrics.csv, TensorBoard and wandb."""
+"""One seed's progress, and its way into its CSV files, TensorBoard and wandb."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,7 +11,17 @@ from torch import Tensor
 
 from ct_core.record.dashboards import EventFile
 from ct_core.record.tracking import Tracker
-from ct_core.storage import FIRST_COLUMNS, Config, RunFolder, Summary, append, read_summary
+from ct_core.storage import (
+    FIRST_COLUMNS,
+    Config,
+    Point,
+    RunFolder,
+    Summary,
+    append,
+    read_scores,
+    read_summary,
+    write_scores,
+)
 from ct_core.support import BadInputError
 from custom_envs import checks
 from custom_envs.checks import Array
@@ -26,13 +36,18 @@ class SeedLog:
         update, episodes, env_steps: The updates made, and the episodes and steps that they played.
         summary: Set once the seed has finished or diverged.
         earlier_seconds: The training time of the commands before this one.
+        cpu_seconds: This seed's share of the CPU time that its batches have trained for.
+        scored_at: The episodes at the last score in scores.csv.
     """
 
     def __init__(self, folder: RunFolder, config: Config, episode_steps: int) -> None:
         self.folder, self.config, self._episode_steps = folder, config, episode_steps
         self.seed: int = config["seed"]
         self.update, self.episodes, self.env_steps, self.earlier_seconds = 0, 0, 0, 0.0
+        self.cpu_seconds, self.scored_at = 0.0, 0
         self.summary: Summary | None = None
+        self._points: list[Point] = []
+        self._has_new_points = False
         self._columns: dict[str, None] = {}  # an ordered set
         self._lines: list[str] = []
         self._events: EventFile | None = None
@@ -55,6 +70,10 @@ class SeedLog:
         stored = read_summary(self.folder)
         for _ in self._replay():
             pass
+        self._points = [point for point in read_scores(self.folder) if point.update <= update]
+        for point in self._points:
+            self.cpu_seconds = point.cpu_seconds
+            self.scored_at = self.scored_at if point.discounted_return is None else point.episode
         if stored is not None:
             self.earlier_seconds = stored["train_seconds"]
             done = may_be_done and (stored["status"], stored["episodes"]) == (
@@ -75,7 +94,7 @@ class SeedLog:
             tracker.start(self.folder.path, self.config, self.env_steps, history)
         self.folder.write_json(self.folder.config, self.config)
         self.folder.replace_metrics(self._lines)
-        self._lines = []
+        self._lines, self._has_new_points = [], self.folder.scores.exists()
         self._events = EventFile(
             self.folder.path, self.env_steps and self.env_steps + 1, self.config
         )
@@ -94,6 +113,27 @@ class SeedLog:
         if self._tracker is not None:
             self._tracker.log(self.folder.path, self.env_steps, scalars)
 
+    def has_used(self, cpu_limit: float | None) -> bool:
+        return cpu_limit is not None and self.cpu_seconds >= cpu_limit
+
+    def record_point(
+        self, discounted_return: float | None = None, score: float | None = None
+    ) -> None:
+        """Give this update a row of scores.csv. Without a return, it only notes the effort."""
+        if self._points and self._points[-1].update == self.update:
+            if discounted_return is None:
+                return
+            self._points.pop()
+        effort = self.update, self.episodes, self.env_steps, round(self.cpu_seconds, 4)
+        self._points.append(Point(*effort, discounted_return, score))
+        self._has_new_points = True
+        self.scored_at = self.scored_at if discounted_return is None else self.episodes
+
+    def chart_point(self, discounted_return: float | None, score: float | None) -> None:
+        assert self._events is not None
+        scalars = {"eval/return": discounted_return, "eval/score": score}
+        self._events.log(self.env_steps, {tag: x for tag, x in scalars.items() if x is not None})
+
     def record_video(self, mp4: bytes) -> None:
         file = self.folder.write_video(self.episodes, mp4)
         if self._tracker is not None:
@@ -106,8 +146,13 @@ class SeedLog:
             append(self.folder.metrics, data, sync=sync)
             self._lines.clear()
             self._events.flush()
+            if self._has_new_points:
+                write_scores(self.folder, self._points)
+                self._has_new_points = False
 
     def conclude(self, summary: Summary) -> None:
+        if self.update:
+            self.record_point(summary["return"], summary["score"])
         self.flush()
         self.folder.write_json(self.folder.summary, summary)
         self.summary = summary

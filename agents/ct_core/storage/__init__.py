@@ -19,6 +19,7 @@ from ct_core.storage.loading import (
     load_policy,
 )
 from ct_core.storage.run_folder import FIRST_COLUMNS, RUN_FILES, RunFolder, append, plain
+from ct_core.storage.scores import SCORE_COLUMNS, Point, read_scores, write_scores
 from ct_core.storage.states import as_it_was, has_finite_weights, state_of
 from ct_core.storage.summary import YARDSTICKS, Status, Summary, blank_summary, read_summary
 
@@ -27,12 +28,14 @@ __all__ = [
     "FIRST_COLUMNS",
     "ROLES",
     "RUN_FILES",
+    "SCORE_COLUMNS",
     "YARDSTICKS",
     "AgentSource",
     "Blueprint",
     "Checkpoint",
     "Config",
     "Networks",
+    "Point",
     "RunFolder",
     "Status",
     "Summary",
@@ -48,6 +51,7 @@ __all__ = [
     "load_policy",
     "new_configs",
     "plain",
+    "read_scores",
     "read_summary",
     "restore",
     "resumed_args",
@@ -55,4 +59,5 @@ __all__ = [
     "state_of",
     "states_in",
     "stored_args",
+    "write_scores",
 ]

@@ -17,7 +17,14 @@ Config = dict[str, Any]
 # What a resumed run may change: how long and where it runs, but not what it computes.
 ADJUSTABLE = (
     *("episodes", "eval_episodes", "checkpoint_seconds", "backend", "cuda", "threads"),
-    *("capture_video", "track", "wandb_project_name", "wandb_entity"),
+    *(
+        "capture_video",
+        "track",
+        "wandb_project_name",
+        "wandb_entity",
+        "score_episodes",
+        "cpu_limit",
+    ),
 )
 # What may differ between the folders of one batch.
 _PER_FOLDER = ("seed", "num_seeds", "exp_name", "runs_dir", "resume", "env_file", "env_source")

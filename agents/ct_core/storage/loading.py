@@ -19,12 +19,15 @@ from ct_core.storage.config import stored_args
 from ct_core.storage.run_folder import RunFolder
 from ct_core.support import BadInputError, as_bad_input
 
-BUILT_IN_AGENTS = (
-    "ct_ac_linearized",
-    "ct_ac_martingale",
-    "ct_ac_model_based",
-    "ct_ac_infinite_width",
-)
+BUILT_IN_AGENTS = {  # and each one's file, below the source root
+    "ct_ac_linearized": "ct_ac_linearized.py",
+    "ct_ac_martingale": "ct_ac_martingale.py",
+    "ct_ac_model_based": "ct_ac_model_based.py",
+    "ct_ac_infinite_width": "ct_ac_infinite_width.py",
+    "ct_q_learning": "ct_q_learning.py",
+    "ppo": "ct_peers/ppo.py",
+    "sac": "ct_peers/sac.py",
+}
 
 
 class Blueprint(NamedTuple):
@@ -98,14 +101,18 @@ def load_network(name: str, path: Path, agent: AgentSource) -> tuple[nn.Module, 
 def import_agent(name_or_file: str | Path) -> ModuleType:
     """A built-in agent by its name, or the agent in a file."""
     file = Path(name_or_file)
-    if name_or_file in BUILT_IN_AGENTS:
+    if isinstance(name_or_file, str) and name_or_file in BUILT_IN_AGENTS:
         # By path: an import by name could find another file in the working directory.
-        file = Path(__file__).parents[2] / f"{name_or_file}.py"
+        file = Path(__file__).parents[2] / BUILT_IN_AGENTS[name_or_file]
     spec = importlib.util.spec_from_file_location(f"_loaded_agent_{file.stem}", file)
     if not file.is_file() or spec is None or spec.loader is None:
         raise BadInputError(f"agent_file {file} is not a Python file")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)  # dataclasses look here
-    spec.loader.exec_module(module)
+    try:
+        spec.loader.exec_module(module)
+    except ModuleNotFoundError as error:
+        extra = ': install "ticks-to-flows[peers]"' * (error.name == "stable_baselines3")
+        raise BadInputError(f"{file.name} needs {error.name}, which is missing{extra}") from error
     if not hasattr(module, "Args"):
         raise BadInputError(f"agent_file {file} does not define Args")
     return module

@@ -17,7 +17,7 @@ import torch
 from ct_core.storage.checkpoint import Checkpoint, checked
 from ct_core.support import BadInputError, StorageError, as_bad_input
 
-# Of the whole folder. config.json carries it for metrics.csv too.
+# Of the whole folder. config.json carries it for the CSV files too.
 FORMAT_VERSION = 2
 
 RUN_FILES = ("config.json", "metrics.csv", "checkpoint.pt", "summary.json")
@@ -29,6 +29,7 @@ class RunFolder:
         self.path = path
         self.config = path / "config.json"
         self.metrics = path / "metrics.csv"
+        self.scores = path / "scores.csv"
         self.checkpoint = path / "checkpoint.pt"
         self.summary = path / "summary.json"
 
@@ -53,19 +54,19 @@ class RunFolder:
         text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2, default=plain)
         # JSON has no Infinity, but every reader takes 1e999 for it. Strings are passed over.
         text = re.sub(r'("(?:\\.|[^"\\])*")|Infinity', lambda match: match[1] or "1e999", text)
-        _replace(file, (text + "\n").encode())
+        replace_file(file, (text + "\n").encode())
 
     def read_json(self, file: Path) -> dict[str, Any]:
-        with _reading(file):
+        with reading(file):
             return _of_known_format(json.loads(file.read_bytes()))[0]
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
         buffer = io.BytesIO()  # on a file, torch.save would hide the cause of a failed write
         torch.save({"format_version": FORMAT_VERSION, **checkpoint}, buffer)
-        _replace(self.checkpoint, buffer.getbuffer())
+        replace_file(self.checkpoint, buffer.getbuffer())
 
     def read_checkpoint(self) -> Checkpoint:
-        with _reading(self.checkpoint):
+        with reading(self.checkpoint):
             stream = io.BytesIO(self.checkpoint.read_bytes())
             try:
                 content = torch.load(stream, map_location="cpu", weights_only=True)
@@ -77,7 +78,7 @@ class RunFolder:
         """The header of metrics.csv and the lines of its first `updates`, or of all if None."""
         if updates == 0:
             return []
-        with _reading(self.metrics), self.metrics.open(encoding="utf-8-sig", newline="") as stream:
+        with reading(self.metrics), self.metrics.open(encoding="utf-8-sig", newline="") as stream:
             rows = ([cell.strip() for cell in row] for row in csv.reader(stream))
             lines = list(itertools.islice(filter(any, rows), updates and updates + 1))
             lines = lines[:-1] if last_may_be_torn else lines
@@ -101,11 +102,11 @@ class RunFolder:
         file = self.path / "videos" / f"episode-{episodes}.mp4"
         with _writing(file):
             file.parent.mkdir(exist_ok=True)
-        _replace(file, mp4)
+        replace_file(file, mp4)
         return file
 
     def replace_metrics(self, lines: Sequence[str]) -> None:
-        _replace(self.metrics, "".join(line + "\n" for line in lines).encode())
+        replace_file(self.metrics, "".join(line + "\n" for line in lines).encode())
 
 
 def plain(value: Any) -> Any:
@@ -127,14 +128,15 @@ def append(file: Path, data: bytes, *, sync: bool = False) -> None:
             raise
 
 
-def _replace(file: Path, data: bytes | memoryview) -> None:
+def replace_file(file: Path, data: bytes | memoryview, *, sync: bool = True) -> None:
     partial = file.with_name(file.name + ".partial")
     with _writing(file):
         try:
             with partial.open("wb") as stream:
                 stream.write(data)
-                stream.flush()
-                os.fsync(stream.fileno())
+                if sync:
+                    stream.flush()
+                    os.fsync(stream.fileno())
             partial.replace(file)
         finally:
             partial.unlink(missing_ok=True)
@@ -149,7 +151,7 @@ def _writing(file: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _reading(file: Path) -> Iterator[None]:
+def reading(file: Path) -> Iterator[None]:
     try:
         with as_bad_input(f"cannot read {file}"):
             yield

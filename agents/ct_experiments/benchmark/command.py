@@ -50,10 +50,10 @@ class Benchmark:
     figure5: scores for d = 1, 2, 8, 32; limits: where the printed rule fails, and its readings;
     solve: the martingale agent on each problem; memory: its peak against the number of updates;
     research: the same agent on published plants and on wider systems;
-    peers: its effort to reach a cost ratio of 1.1, beside PPO's and SAC's;
+    peers: four rows of `ticks leaderboard`, for that agent, PPO and SAC;
     model: the model-based agent, in a few episodes of each problem"""
     width: int | None = None
-    """the usual width; None means 4096 for Algorithm 1, 128 for peers, and else 256"""
+    """the usual width; None means 4096 for Algorithm 1, and else 256"""
     num_seeds: int | None = None
     """the usual seed count; None means 20 for Algorithm 1, 3 for peers, and else 5"""
     problems: tuple[str, ...] = ()

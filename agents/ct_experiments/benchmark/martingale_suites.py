@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ct_ac_martingale import Args
-from ct_core.envs import make_problem
-from ct_experiments.benchmark import race
-from ct_experiments.benchmark.measurement import in_fresh_process, measure
+from ct_experiments.benchmark.measurement import measure, without_a_trace
 from ct_experiments.benchmark.targets import TARGETS
+from ct_experiments.leaderboard import standings
+from ct_experiments.leaderboard.command import Leaderboard
 from ct_experiments.output import Rows
 
 RACES = ("paper", "d=8", "d=32", "dt=0.002")
@@ -41,46 +41,11 @@ def memory(usual: Args, episodes: int) -> Rows:
 
 
 def peers(usual: Args, problems: Sequence[str], cpu_cap: float) -> Rows:
-    """The median seed of each. If it did not reach the goal, its effort is a lower bound."""
-    from ct_experiments.benchmark.peers import ppo, sac
-
-    yield "problem", "agent", "reached", "episodes", "CPU s", "speed-up on PPO", "best cost ratio"
-    for name in problems or RACES:
-        args = _posed(name, usual)
-        # Our step is annealed over the budget, so a smaller budget is also a bolder start.
-        budget = args.with_defaults(make_problem(args).sizes).episodes or 0
-        entrants: dict[str, tuple[race.Entrant, Args]] = {
-            "PPO": (ppo, args),
-            "SAC": (sac, args),
-            "ours": (race.martingale, args),
-            f"ours, --episodes {budget // 10}": (
-                race.martingale,
-                replace(args, episodes=budget // 10),
-            ),
-        }
-        results = {
-            agent: in_fresh_process(_race_each_seed, *entrant, cpu_cap)
-            for agent, entrant in entrants.items()
-        }
-        ppo_median = race.median(results["PPO"])
-        for agent, finishes in results.items():
-            median = race.median(finishes)
-            over = "" if median.reached else "> "
-            speed_up = f"{ppo_median.cpu_seconds / median.cpu_seconds:.1f}"
-            yield (
-                name,
-                agent,
-                f"{sum(finish.reached for finish in finishes)} of {len(finishes)}",
-                f"{over}{median.episodes:,}",
-                f"{over}{median.cpu_seconds:.3g}",
-                ("" if ppo_median.reached else "> ") + speed_up if median.reached else "-",
-                f"{median.best_cost_ratio:.2f}",
-            )
-
-
-def _race_each_seed(learner: race.Entrant, args: Args, cpu_cap: float) -> list[race.Finish]:
-    seeds = range(args.seed, args.seed + args.num_seeds)
-    return [race.race(learner, replace(args, seed=seed, num_seeds=1), cpu_cap) for seed in seeds]
+    """The leaderboard's rows for this agent, PPO and SAC."""
+    with without_a_trace() as folder:
+        agents, chosen = ("ct_ac_martingale", "ppo", "sac"), tuple(problems or RACES)
+        board = Leaderboard((), agents, chosen, num_seeds=usual.num_seeds, cpu_limit=cpu_cap)
+        return standings.as_text(replace(board, out=folder).standings())
 
 
 def _posed(problem: str, args: Args) -> Args:

@@ -1,4 +1,7 @@
-"""The episodes and CPU time that a learner takes to come within 10% of the optimal cost."""
+"""The episodes and CPU time that a learner takes to come within 10% of the optimal cost.
+
+`ticks leaderboard` does this job. This module and peers.py serve programs that call them.
+"""
 
 import contextlib
 import math

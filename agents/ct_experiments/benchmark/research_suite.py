@@ -12,10 +12,10 @@ import numpy as np
 import custom_envs
 from ct_core import CommonArgs, Summary
 from ct_experiments.benchmark.measurement import measure
+from ct_experiments.leaderboard import suite
 from ct_experiments.output import Rows
 
 EPISODES = 20_000
-PLANT_KEYS = ["A=A", "B=B2", "Cz=C1", "Dz=D12"]  # as COMPleib names them
 LEAST_SCORE, LARGEST_COST_RATIO, LARGEST_HARM = 0.95, 1.5, 0.01
 
 # ds = a dt + dw until |s| >= 1, at the cost 1 + a^2 / 2. The exploration noise is a part of dw.
@@ -55,16 +55,9 @@ class Case(NamedTuple):
         return [score, cost_ratio, to_zero], bool(verdicts) and all(verdicts)
 
 
-_DOUBLE_INTEGRATOR = {
-    "A": [[0, 1], [0, 0]],
-    "B": [0, 1],
-    "Q": [100, 1],
-    "R": 0.01,
-    "x0_mean": [1, 0],
-}
 _CONTINUING = {"A": 1, "Q": 1, "R": 0.1, "u_max": math.inf, "continuing": True}
 CASES = {
-    "double-integrator": Case({"env_kwargs": _DOUBLE_INTEGRATOR, "horizon": 2.0}, None, 1.05),
+    "double-integrator": Case(suite.PROBLEMS["double-integrator"].flags, None, 1.05),
     "terminal-cost": Case({"env_kwargs": {"Q": 0, "Qf": 10, "R": 0.1}}, None, 1.05),
     "continuing": Case({"env_kwargs": _CONTINUING, "beta": 0.5, "episodes": 2400}, None, 1.05),
     "exit": Case(
@@ -97,12 +90,9 @@ FEW_EPISODES = {  # for the model-based agent
 
 def cases(plants: Path | None, others: Mapping[str, Case] = CASES) -> dict[str, Case]:
     """A case for each .mat file in the folder `plants`, by its name, and then the `others`."""
-    files = [] if plants is None else sorted(plants.glob("*.mat"))
-    if plants is not None and not files:
-        raise ValueError(f"--plants {plants}: it holds no .mat file")
-    flags = {"env_keys": PLANT_KEYS, "integrator": "exact", "u_max": math.inf}
     bounds = LEAST_SCORE, LARGEST_COST_RATIO
-    return {file.stem: Case(flags | {"env_file": file}, *bounds) for file in files} | dict(others)
+    found = {name: Case(entry.flags, *bounds) for name, entry in suite.plants(plants).items()}
+    return found | dict(others)
 
 
 def research(usual: CommonArgs, chosen: Mapping[str, Case], episodes: int) -> Rows:

@@ -10,6 +10,8 @@ from ct_experiments import output
 from ct_experiments.output import Folders
 from ct_experiments.plots.groups import arrange
 
+EFFORTS = "episode", "step", "cpu_seconds", "gradient_time"
+
 
 @dataclass
 class Plot:
@@ -25,10 +27,10 @@ class Plot:
     """flags or env keywords that tell the curves apart; any others that differ are added"""
     panels: tuple[str, ...] = ()
     """flags or env keywords that get a panel for each value"""
-    x: Literal["episode", "gradient-time"] = "episode"
-    """the curves' x axis"""
+    x: str = "episode"
+    """episode, step, cpu-seconds or gradient-time; or a numeric flag, for the final results"""
     metric: str = "discounted_return"
-    """the curves' column of metrics.csv"""
+    """score or return, as measured at intervals, or a column of metrics.csv"""
     scale: Literal["auto", "linear", "log"] = "auto"
     """the curves' y axis; auto is log for values of one sign that span a factor of 10"""
     coordinate: int = 0
@@ -39,10 +41,18 @@ class Plot:
     """the time at which the policy and the value are drawn"""
     agent_file: Path | None = None
     """the copy of an agent that trained the runs; the learning curves do not need it"""
+    fit: bool = False
+    """with a flag as --x: fit each group's slope on log axes, with its interval"""
 
     def run(self) -> None:
         output.require_extra("ticks plot", "matplotlib", extra="render")
-        from ct_experiments.plots import learning_curves, models, policies, trajectories
+        from ct_experiments.plots import (
+            final_results,
+            learning_curves,
+            models,
+            policies,
+            trajectories,
+        )
 
         stem = Path("runs", self.figure) if self.out is None else self.out
         stem = stem.with_suffix("") if stem.suffix in (".png", ".pdf", ".csv") else stem
@@ -53,10 +63,16 @@ class Plot:
         runs = load_runs(
             *self.folders, agent_file=self.agent_file, with_curves=self.figure == "curves"
         )
-        arranged = arrange(runs, self.group_by, self.panels)
-        if self.figure == "curves":
-            x_column = self.x.replace("-", "_")
-            figure, table = learning_curves.draw(arranged, x_column, self.metric, self.scale)
+        x = self.x.replace("-", "_")
+        is_final = self.figure == "curves" and x not in EFFORTS
+        if self.fit and not is_final:
+            raise BadInputError("--fit needs a flag as --x, as in --x dt")
+        arranged = arrange(runs, self.group_by, self.panels, along=x if is_final else None)
+        if is_final:
+            figure, table = final_results.draw(arranged, x, self.metric, self.scale, self.fit)
+        elif self.figure == "curves":
+            with as_bad_input(f"--x {self.x} --metric {self.metric}"):
+                figure, table = learning_curves.draw(arranged, x, self.metric, self.scale)
         elif self.figure == "trajectories":
             figure, table = trajectories.draw(arranged, self.agent_file)
         elif self.figure == "model":

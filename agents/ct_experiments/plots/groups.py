@@ -12,7 +12,7 @@ from ct_core.support import flag, printable, say
 
 # Runs that differ in these alone are seeds of one experiment.
 _INCIDENTAL = {*ADJUSTABLE, "seed", "num_seeds", "runs_dir", "resume", "run_id", "versions"}
-_INCIDENTAL = _INCIDENTAL - {"episodes"} | {"init_from", "env_file", "env_keys"}
+_INCIDENTAL = _INCIDENTAL - {"episodes", "cpu_limit"} | {"init_from", "env_file", "env_keys"}
 # Other flags often follow from these, so these name a difference first.
 _LEADING = ("agent", "env_id", "data_dim", "width", "env_kwargs", "exp_name")
 
@@ -33,33 +33,47 @@ class Group:
 
 
 def arrange(
-    runs: Sequence[Result], group_by: Sequence[str], panels: Sequence[str]
+    runs: Sequence[Result], group_by: Sequence[str], panels: Sequence[str], along: str | None = None
 ) -> dict[str, list[Group]]:
-    """The groups in each panel, by its title. Runs with other settings are never pooled."""
-    by_panel, names = (
+    """The groups in each panel, by its title. Runs with other settings are never pooled.
+
+    The runs of a group may differ in the flag `along`, and in whatever follows from it.
+    """
+    by_panel, names, axis = (
         [_known(name, runs, source) for name in given]
-        for source, given in (("--panels", panels), ("--group-by", group_by))
+        for source, given in (
+            ("--panels", panels),
+            ("--group-by", group_by),
+            ("--x", [along] if along else []),
+        )
     )
     settings = dict.fromkeys([*_LEADING, *(name for run in runs for name in run.config)])
     for name in (name for name in settings if name not in _INCIDENTAL):
-        if len(_split(runs, [*by_panel, *names, name])) > len(_split(runs, [*by_panel, *names])):
+        known = [*by_panel, *axis, *names]
+        # Two agents at two values of the axis are two curves, although the axis tells them apart.
+        known = [*by_panel, *names] if name in ("agent", "env_id") else known
+        if len(_split(runs, [*known, name])) > len(_split(runs, known)):
             names.append(name)
             if group_by:
                 say(f"Also grouping by {flag(name)}, in which the runs differ.")
     return {
-        title: [Group(label, _distinct(seeds)) for label, seeds in _split(members, names).items()]
+        title: [
+            Group(label, [run for same in _split(seeds, axis).values() for run in _distinct(same)])
+            for label, seeds in _split(members, names).items()
+        ]
         for title, members in _split(runs, by_panel).items()
     }
 
 
 def _known(name: str, runs: Sequence[Result], source: str) -> str:
     key = name.replace("-", "_")
-    if all(_value(run, key) is None and key not in run.config for run in runs):
-        raise BadInputError(f"{source} {name}: no run has such a flag or env keyword")
+    if all(setting(run, key) is None and key not in run.config for run in runs):
+        others = "; it also takes episode, step, cpu-seconds and gradient-time" * (source == "--x")
+        raise BadInputError(f"{source} {name}: no run has such a flag or env keyword{others}")
     return key
 
 
-def _value(run: Result, name: str) -> object:
+def setting(run: Result, name: str) -> object:
     """A flag, or else an env keyword. An env flag that was left at None is its keyword's value."""
     value = run.config.get(name)
     if name == "env_source" and isinstance(value, dict):  # its content counts, and not its place
@@ -69,12 +83,13 @@ def _value(run: Result, name: str) -> object:
 
 def _split(runs: Sequence[Result], names: Sequence[str]) -> dict[str, list[Result]]:
     def order(run: Result) -> list[tuple[float, str]]:
-        values = (_value(run, name) for name in names)
+        values = (setting(run, name) for name in names)
         return [(x, "") if isinstance(x, int | float) else (0, _text(x)) for x in values]
 
     groups: dict[str, list[Result]] = {}
     for run in sorted(runs, key=order):
-        label = ", ".join(f"{flag(name)[2:]} = {_text(_value(run, name))}" for name in names)
+        own = (name for name in names if name in run.config or setting(run, name) is not None)
+        label = ", ".join(f"{flag(name)[2:]} = {_text(setting(run, name))}" for name in own)
         groups.setdefault(label, []).append(run)
     return groups
 

@@ -1,20 +1,18 @@
 """Learning curves: the interquartile mean over seeds, its band, and the optimum."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ct_core import BadInputError, Result
 from ct_experiments.intervals import Interval, interquartile_mean
 from ct_experiments.plots import style
 from ct_experiments.plots.groups import Group
 from custom_envs.checks import Array
 
 POINTS = 256  # a longer curve is averaged over runs of consecutive updates
-Scale = Literal["auto", "linear", "log"]
 
 
 class Curve(NamedTuple):
@@ -28,7 +26,7 @@ def curve(group: Group, x_column: str, metric: str) -> Curve:
 
     Seeds that logged at other x than the one that got furthest are interpolated to its x.
     """
-    series = [_series(run, x_column, metric) for run in group.runs]
+    series = [run.series(metric, x_column) for run in group.runs]
     reach = np.array([x[-1] if len(x) else -np.inf for x, _ in series])
     alive = reach[[run.status != "diverged" for run in group.runs]]
     grid = series[reach.argmax()][0]
@@ -37,11 +35,13 @@ def curve(group: Group, x_column: str, metric: str) -> Curve:
     grid = grid[(grid >= first) & (grid <= alive.min(initial=np.inf))]
     if not (length := len(grid)):
         return Curve(np.empty(0), Interval(*np.empty((3, 0))), np.empty(0))
-    sign = 1 if metric.endswith("return") else -1  # the agents' own metrics are errors
+    sign = (
+        1 if metric.endswith(("return", "score", "length")) else -1
+    )  # the agents' own metrics are errors
     values = np.full((len(group.runs), length), -np.inf)
     for row, (x, y) in zip(values, series, strict=True):
         known = y[:length] if is_shared or not len(x) else np.interp(grid[grid <= x[-1]], x, y)
-        row[: len(known)] = sign * known
+        row[: len(known)] = np.nan_to_num(sign * known, nan=-np.inf, neginf=-np.inf)
     starts = np.arange(length)
     if length > POINTS:  # the runs lengthen, as learning is quickest at first
         starts = np.unique((length * (np.arange(POINTS) / POINTS) ** 2).astype(int))
@@ -51,22 +51,11 @@ def curve(group: Group, x_column: str, metric: str) -> Curve:
     return Curve(x, Interval(centre, *ends[::sign]), np.isneginf(values).sum(axis=0))
 
 
-def _series(run: Result, x_column: str, metric: str) -> tuple[Array, Array]:
-    """The x and the metric of the updates that logged it."""
-    x, y = run.curves[x_column], run.curves.get(metric, np.empty(0))
-    if len(x) and (metric not in run.curves or np.isnan(y).all()):
-        logged = [name for name, values in run.curves.items() if not np.isnan(values).all()]
-        raise BadInputError(f"--metric {metric}: {run.folder} has {', '.join(logged)}")
-    if np.isnan(x).any():
-        raise BadInputError(f"--x gradient-time: {run.folder} has no --learning-rate")
-    return x[~np.isnan(y)], y[~np.isnan(y)]
-
-
 def draw(
     arranged: Mapping[str, Sequence[Group]],
     x_column: str = "episode",
     metric: str = "discounted_return",
-    scale: Scale = "auto",
+    scale: style.Scale = "auto",
 ) -> tuple[Figure, list[Sequence[object]]]:
     """The figure, and a table of what it shows."""
     figure, panels = style.panels(len(arranged))
@@ -80,17 +69,17 @@ def draw(
             style.band(axes, x, interval, colours[group.label], group.caption())
             points = zip(*(column.tolist() for column in (x, *interval, diverged)), strict=True)
             rows += [(title, group.label, *row[:-1], len(group.runs), row[-1]) for row in points]
-        if metric == "discounted_return":
+        if metric in ("discounted_return", "return"):
             _draw_optima(axes, groups, colours)
-        _choose_scale(axes, scale)
-        axes.set_ylim(axes.get_ylim())
+        style.choose_scale(axes, scale, metric)
+        ends = [drawn.x[-1] for drawn in curves if len(drawn.x)]
+        if ends and max(ends) > 10 * min(ends):  # or the quick learners would be squeezed out
+            axes.set_xscale("log")
         for group, drawn in zip(groups, curves, strict=True):
             _draw_divergence(axes, group, drawn, x_column, colours[group.label])
         axes.set(xlabel=x_column.replace("_", " "), ylabel=metric.replace("_", " "))
         style.finish(axes, title)
-    figure.suptitle(
-        "Interquartile mean over seeds, with a 95% bootstrap band", fontsize=9, color="0.3"
-    )
+    figure.suptitle(style.INTERQUARTILE_MEAN, fontsize=9, color="0.3")
     return figure, rows
 
 
@@ -107,18 +96,10 @@ def _draw_optima(axes: Axes, groups: Sequence[Group], colours: Mapping[str, Any]
         axes.plot([], [], "k--", linewidth=1, label=name)
 
 
-def _choose_scale(axes: Axes, scale: Scale) -> None:
-    low, high = axes.dataLim.intervaly
-    one_sign = np.isfinite([low, high]).all() and low * high > 0
-    if scale == "log" and not one_sign:
-        raise BadInputError("--scale log needs values of one sign")
-    if scale == "log" or (scale == "auto" and one_sign and max(low / high, high / low) > 10):
-        style.cost_scale(axes) if high < 0 else axes.set_yscale("log")
-
-
 def _draw_divergence(axes: Axes, group: Group, drawn: Curve, x_column: str, colour: Any) -> None:
     """A cross on the x axis where each seed diverged, and the band where it has no end."""
-    ends = [run.curves[x_column][-1:].sum() for run in group.runs if run.status == "diverged"]
+    diverged = (run for run in group.runs if run.status == "diverged")
+    ends = [run.series("update", x_column)[0][-1:].sum() for run in diverged]
     if not ends:
         return
     edge = axes.get_xaxis_transform()

@@ -1,7 +1,7 @@
 """What the figures share: panels, bands, scales, and users' text that stays text."""
 
 import textwrap
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from matplotlib import colormaps, ticker
@@ -15,8 +15,12 @@ from ct_experiments.intervals import Interval
 from custom_envs.checks import Array
 
 MAX_PANELS, MAX_GROUPS = 64, 40
+LOWEST_SCORE = -0.25  # that a figure shows unless --scale is given
+INTERQUARTILE_MEAN = "Interquartile mean over seeds, with a 95% bootstrap band"
 PANEL_HEIGHT = 3.5  # inches
 LARGEST_LEGEND = 2.2  # square inches that a legend may take from a panel
+
+Scale = Literal["auto", "linear", "log"]
 
 
 def panels(count: int, columns: int | None = None) -> tuple[Figure, list[Axes]]:
@@ -48,6 +52,20 @@ def band(axes: Axes, x: Array, interval: Interval, colour: Any, label: str) -> N
         x, interval.centre, color=colour, label=label, linewidth=1.4, marker="." * (len(x) == 1)
     )
     axes.fill_between(x, interval.low, interval.high, color=colour, alpha=0.22, linewidth=0)
+
+
+def choose_scale(axes: Axes, scale: Scale, metric: str) -> None:
+    """Set the y axis for what has been drawn, and fix its limits."""
+    low, high = axes.dataLim.intervaly
+    one_sign = np.isfinite([low, high]).all() and low * high > 0
+    if scale == "log" and not one_sign:
+        raise BadInputError("--scale log needs values of one sign")
+    if scale == "auto" and metric == "score":
+        if low < LOWEST_SCORE < 0.1 < high:  # an early runaway must not flatten the rest
+            axes.set_ylim(LOWEST_SCORE, max(high, 1) + 0.05)
+    elif scale == "log" or (scale == "auto" and one_sign and max(low / high, high / low) > 10):
+        cost_scale(axes) if high < 0 else axes.set_yscale("log")
+    axes.set_ylim(axes.get_ylim())
 
 
 def cost_scale(axes: Axes) -> None:

@@ -8,6 +8,7 @@ import re
 import shutil
 import sys
 import traceback
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from types import ModuleType
@@ -25,7 +26,7 @@ from ct_core.support import as_bad_input, flag, printable
 from ct_experiments.output import writing
 
 # These say where and how a cell runs, and so may change when a sweep is run again.
-CIRCUMSTANCES = {*ADJUSTABLE} - {"episodes", "eval_episodes"}
+CIRCUMSTANCES = {*ADJUSTABLE} - {"episodes", "eval_episodes", "score_episodes", "cpu_limit"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class Cell:
     @property
     def num_seeds(self) -> int:
         return int(self.flags.get("num_seeds", 1))
+
+    def value(self, axis: str) -> Any:
+        """None for a flag that its agent does not have."""
+        return self.agent_file.stem if axis == "agent" else self.flags.get(axis)
 
     def runs(self) -> list[Result]:
         """The seeds that have begun, in order."""
@@ -111,7 +116,7 @@ class Cell:
 
     def check_stored_flags(self, args: CommonArgs) -> None:
         """Refuse runs from before an edit to a default of the agent, which the name cannot show."""
-        skipped = {*CIRCUMSTANCES, "seed", "num_seeds", "runs_dir", "episodes", "init_from"}
+        skipped = {"seed", "num_seeds", "runs_dir", "init_from", *ADJUSTABLE}
         for run in self.runs()[:1] if self.state() != "damaged" else []:
             for name in {item.name for item in fields(args)} & run.config.keys() - skipped:
                 value = json.loads(json.dumps(getattr(args, name), default=plain))
@@ -144,18 +149,19 @@ def make_cells(
                 identity["env_source"] = source["sha256"]
         text = json.dumps([file.stem, identity], default=plain, sort_keys=True)
         digest = hashlib.sha256(text.encode()).hexdigest()[:10]
-        words = "_".join(f"{name}-{flags[name]}" for name in axes) or "cell"
+        words = "_".join(f"{name}-{flags.get(name, file.stem)}" for name in axes) or "cell"
         slug = re.sub(r"[^\w.+-]+", "-", words, flags=re.ASCII)[:80]
         folder = existing.get(digest, out / f"{slug}__{digest}")
         cells.append(Cell(file, {"threads": 1} | flags, folder))
     return cells
 
 
-def foreseen_refusals(agent: ModuleType, cells: list[Cell]) -> dict[Path, str]:
+def foreseen_refusals(cells: list[Cell]) -> dict[Path, str]:
     """Why a run would refuse its env or its size, for each cell of which that is so."""
     refusals, last = {}, dict[str, Problem]()
+    agents = {file: load_agent(file) for file in {cell.agent_file for cell in cells}}
     for cell in cells:
-        args = agent.Args(**cell.flags)
+        args = agents[cell.agent_file].Args(**cell.flags)
         key = repr(
             [getattr(args, name) for name in ("env_id", "env_kwargs", "env_file", *ENV_FLAGS)]
         )
@@ -166,6 +172,18 @@ def foreseen_refusals(agent: ModuleType, cells: list[Cell]) -> dict[Path, str]:
         except BadInputError as error:
             refusals[cell.folder] = str(error)
     return refusals
+
+
+def load_agents(names: Sequence[str | Path]) -> list[ModuleType]:
+    """Each file once. Two may not share a name, which is all that tells their runs apart."""
+    agents: dict[str, ModuleType] = {}
+    for agent in map(load_agent, names):
+        file = Path(str(agent.__file__)).resolve()
+        if Path(str(agents.setdefault(file.stem, agent).__file__)).resolve() != file:
+            raise BadInputError(f"two agents are called {file.name}: rename one of the files")
+    if not agents:
+        raise BadInputError("name at least one agent")
+    return list(agents.values())
 
 
 def load_agent(name_or_file: str | Path) -> ModuleType:

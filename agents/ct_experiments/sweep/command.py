@@ -1,22 +1,30 @@
 """The sweep's command line: plan the cells, run those that are not done, and tabulate them all."""
 
-import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
+from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self
 
 import tyro
-from filelock import FileLock, Timeout
 
-from ct_core import BadInputError, parse_flags
-from ct_core.support import as_bad_input, flag, printable, progress_bar, say, stop_requests
+from ct_core import parse_flags
+from ct_core.support import as_bad_input, flag, say
 from ct_experiments import output
 from ct_experiments.sweep import grid, results
-from ct_experiments.sweep.cell import Cell, foreseen_refusals, load_agent, make_cells
-from ct_experiments.sweep.pool import available_cores, run_on_pool
+from ct_experiments.sweep.cell import Cell, foreseen_refusals, load_agents, make_cells
+from ct_experiments.sweep.running import train_cells
 from ct_experiments.sweep.slurm import Slurm
+from ct_experiments.sweep.sources import Sources
 from custom_envs import checks
+
+_AGENTS = tyro.constructors.PrimitiveConstructorSpec[str | tuple[str, ...]](
+    nargs="*",
+    metavar="AGENT...",
+    instance_from_str=lambda words: words[0] if len(words) == 1 else tuple(words),
+    is_instance=lambda value: isinstance(value, str | tuple),
+    str_from_instance=lambda value: [value] if isinstance(value, str) else list(value),
+)
 
 
 @dataclass
@@ -29,8 +37,8 @@ class Sweep:
     Run it again to skip the finished cells and resume the others.
     """
 
-    agent: str = "ct_ac_linearized"
-    """a built-in agent's name, or the path of an agent file"""
+    agent: Annotated[str | tuple[str, ...], _AGENTS] = "ct_ac_linearized"
+    """built-in agents' names, or agent files; a flag that only some of them have goes to those"""
     out: Path = Path("runs/sweep")
     """the folder for the runs, cells.csv and seeds.csv"""
     workers: int | None = None
@@ -47,12 +55,20 @@ class Sweep:
     """the Slurm memory limit of a cell"""
     agent_flags: tyro.conf.Suppress[dict[str, list[str]]] = field(default_factory=dict)
     """each flag's values as they are typed, by its field's name"""
+    allow_changes: bool = False
+    """go on although an agent file was edited after it trained some of the runs"""
 
     @classmethod
     def from_command_line(cls, argv: Sequence[str]) -> Self:
         argv = ["--help" if word == "-h" else word for word in argv]
         end = argv.index("--") if "--" in argv else len(argv)
-        own = {"help", "no_slurm", "no_dry_run", *(item.name for item in fields(cls))}
+        own = {
+            "help",
+            "no_slurm",
+            "no_dry_run",
+            "no_allow_changes",
+            *(item.name for item in fields(cls)),
+        }
         groups = grid.group_words(argv[:end])
         mine = [w for name in groups if name in own for w in grid.as_words(name, groups[name])]
         sweep = parse_flags(cls, mine)
@@ -68,11 +84,17 @@ class Sweep:
             if self.slurm:
                 self._cluster.validate()
         with as_bad_input("--agent"):
-            agent = load_agent(self.agent)
-        axes, combinations = grid.cells(agent.Args, self.agent_flags)
-        cells = make_cells(agent, combinations, self.out, axes)
-        for cell in cells:
-            cell.check_stored_flags(agent.Args(**cell.flags))
+            agents = load_agents([self.agent] if isinstance(self.agent, str | Path) else self.agent)
+        axes, cells = ["agent"] * (len(agents) > 1), []
+        shares = grid.shared_out(self.agent_flags, [agent.Args for agent in agents])
+        for agent, words in zip(agents, shares, strict=True):
+            own_axes, combinations = grid.cells(agent.Args, words)
+            axes += [name for name in own_axes if name not in axes]
+            shown = ["agent"] * (len(agents) > 1) + own_axes
+            for cell in make_cells(agent, combinations, self.out, shown):
+                cell.check_stored_flags(agent.Args(**cell.flags))
+                cells.append(cell)
+        grid.check_count(len(cells))
         return axes, cells
 
     def run(self) -> bool:
@@ -83,22 +105,8 @@ class Sweep:
             return True
         if self.slurm:
             self._cluster.require()
-        output.make_folder("--out", self.out)
-        with output.writing(self.out):
-            try:
-                lock = FileLock(self.out / ".lock", timeout=0).acquire()
-            except Timeout:
-                raise BadInputError(f"--out {self.out}: another sweep is using it") from None
-        # In --out, where the nodes of a cluster can see it.
-        with (
-            lock,
-            tempfile.TemporaryDirectory(
-                ".oracles", dir=self.out, ignore_cleanup_errors=True
-            ) as oracles,
-        ):
-            failures = self._train(
-                [replace(cell, oracles=Path(oracles).resolve()) for cell in cells], axes
-            )
+        title, cluster = partial(results.title, axes=axes), self._cluster if self.slurm else None
+        failures = train_cells(cells, self.out, title, self.workers, cluster, self.allow_changes)
 
         table = results.by_cell(cells, axes, failures)
         output.print_table("interquartile means over the seeds", table, digits=5)
@@ -111,7 +119,8 @@ class Sweep:
         return not failures and all(run.status == "finished" for c in cells for run in c.runs())
 
     def _show_plan(self, cells: list[Cell], axes: list[str]) -> None:
-        refusals = foreseen_refusals(load_agent(self.agent), cells)
+        Sources(self.out, cells).check(self.allow_changes)
+        refusals = foreseen_refusals(cells)
         rows: list[Sequence[object]] = [(*map(flag, axes), "seeds", "status", "folder")]
         for cell in cells:
             status = "impossible" if cell.folder in refusals else cell.state()
@@ -124,30 +133,3 @@ class Sweep:
     def _cluster(self) -> Slurm:
         limits = self.partition, self.time, self.memory, self.workers
         return Slurm(self.out / "slurm", self.out.resolve().name, *limits)
-
-    def _train(self, cells: list[Cell], axes: list[str]) -> dict[Path, str]:
-        """Returns why each cell that failed did."""
-        due, failures = [cell for cell in cells if cell.state() != "done"], {}
-        for cell in due:
-            cell.prepare()
-        say(f"{len(cells)} cells, of which {len(cells) - len(due)} are done.")
-        with stop_requests() as stop, progress_bar(auto_refresh=True) as progress:
-            bar = progress.add_task(
-                "cells", total=len(cells), completed=len(cells) - len(due), note=""
-            )
-            if self.slurm:
-                ended = self._cluster.run(due, stop, lambda text: progress.update(bar, note=text))
-            else:
-                threads = max(cell.flags["threads"] or 1 for cell in cells)
-                ended = run_on_pool(due, self.workers or max(1, available_cores() // threads), stop)
-            for cell, ending in ended:
-                if cell.state() != "done":
-                    failures[cell.folder] = cell.error() or ending or "it was interrupted"
-                outcome = f"failed: {failures[cell.folder]}" if cell.folder in failures else "done"
-                line = printable(f"{results.title(cell, axes)} {outcome}")
-                progress.console.out(line, highlight=False)
-                progress.advance(bar)
-        if stop.is_set():
-            say("Interrupted. The same command continues the sweep.")
-            raise KeyboardInterrupt
-        return failures

@@ -38,14 +38,25 @@ def cells(args_class: type[CommonArgs], words: Words) -> tuple[list[str], list[d
         )
     hints = get_type_hints(args_class, include_extras=True)
     axes = (set(typed) for name, typed in words.items() if not _takes_a_list(hints.get(name)))
-    if (count := math.prod(len(axis) or 1 for axis in axes)) > MAX_CELLS:
-        raise BadInputError(f"the grid has {count:,} cells, above the limit of {MAX_CELLS:,}")
+    check_count(math.prod(len(axis) or 1 for axis in axes))
     values = dict(_parsed(args_class, name, hints.get(name), words[name]) for name in words)
     grid = [dict(zip(values, row, strict=True)) for row in itertools.product(*values.values())]
     for flags in grid:
         with as_bad_input():
             args_class(**flags).validate()
     return [name for name, options in values.items() if len(options) > 1], grid
+
+
+def check_count(cells: int) -> None:
+    if cells > MAX_CELLS:
+        raise BadInputError(f"the grid has {cells:,} cells, above the limit of {MAX_CELLS:,}")
+
+
+def shared_out(words: Words, classes: Sequence[type[CommonArgs]]) -> list[Words]:
+    """Each agent's flags. One that none has goes to all, whose parser then names the mistake."""
+    known = [{p + item.name for item in fields(cls) for p in ("", "no_")} for cls in classes]
+    anywhere = set[str]().union(*known)
+    return [{k: x for k, x in words.items() if k in own or k not in anywhere} for own in known]
 
 
 def as_words(name: str, values: Sequence[str]) -> list[str]:

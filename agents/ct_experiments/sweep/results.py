@@ -17,7 +17,7 @@ _STATISTICS = ("return", "95% low", "95% high", "optimum", "score", "cost ratio"
 
 
 def labels(cell: Cell, axes: Sequence[str]) -> list[object]:
-    values = (cell.flags[name] for name in axes)
+    values = map(cell.value, axes)
     return [json.dumps(value) if isinstance(value, dict) else value for value in values]
 
 
@@ -62,7 +62,7 @@ def notes(cells: Sequence[Cell], axes: Sequence[str]) -> list[str]:
 
 def title(cell: Cell, axes: Sequence[str]) -> str:
     values = zip(map(flag, axes), labels(cell, axes), strict=True)
-    return " ".join(f"{name} {value}" for name, value in values) or str(cell.folder)
+    return " ".join(f"{name} {x}" for name, x in values if x is not None) or str(cell.folder)
 
 
 def _names(axes: Sequence[str]) -> list[str]:

@@ -1,0 +1,1 @@
+"""`ticks leaderboard`: every agent on one fixed suite, in one table and one figure."""

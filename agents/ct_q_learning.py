@@ -1,0 +1,379 @@
+"""q-learning in continuous time (Jia and Zhou, 2023), with plain networks, Adam and replay.
+
+As dt falls, Q(s, a) collapses onto v(s). What is left is the rate q = (Q - v) / dt, whose maximum
+over the actions is 0. For the optimal pair, and under any behaviour,
+
+    e_k = reward_k + exp(-beta dt) v(s_{k+1}) - v(s_k) - q(s_k, a_k) dt
+
+is the increment of a martingale. For an SDE that is affine in the action, in its drift and in its
+diffusion, q is quadratic in it. So the policy is the peak of q, and there is no actor to train.
+
+Each update plays a few episodes, and replays stretches of the stored ones. v moves towards a sum of
+the e that follow. q is fitted to how e varies with the agent's own noise: that noise has a known
+mean in each state, so an error of v, which may be far larger than q dt, cannot bias the fit.
+docs/ct_q_learning.md has the details.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Generator, Tensor, nn
+from torch.nn.functional import pad, softplus
+
+import ct_core
+
+AGENT = Path(__file__).stem
+
+# The noise takes one of these values, a Gaussian's quantiles, so its clipped moments are exact.
+LEVELS = torch.special.ndtri((torch.arange(16) + 0.5) / 16)
+LAST_NOISE = 0.3  # the share of the first noise that is left at the end
+OFF_POLICY_DECAY = 20.0  # how much faster a trace fades where the behaviour was not the policy
+STEPS_PER_REPLAY, FEWEST_STRETCHES = 20, 8  # gradient steps on one draw from the buffer
+Q_RATE = 8.0  # the unit of q is that of v times this, over the usual length of an episode
+MAX_BUFFER_VALUES = 2**26
+WHAT_TO_TRY = "Try more --episodes or --gradient-steps, or bounds nearer to the useful actions."
+
+
+@dataclass
+class Args(ct_core.CommonArgs):
+    """Train q-learning in continuous time. No default depends on dt; the budget's is 1,000."""
+
+    exp_name: str = AGENT
+    """the name of this experiment, used in the names of its run folders"""
+    width: int = 64
+    """the units in each of the two hidden layers"""
+    learning_rate: float | None = 3e-3
+    """Adam's first step, which falls linearly to 0"""
+    threads: int | None = 1
+    """the most threads; the networks are small, so more are seldom quicker"""
+    batch_size: int | None = None
+    """episodes per seed for each update; None means episodes / 80, between 4 and 512"""
+    gradient_steps: int = 60
+    """Adam's steps in each update"""
+    minibatch: int = 128
+    """stored steps for each of Adam's"""
+    replay_episodes: int | None = None
+    """the buffer holds as many steps as so many whole episodes; None means episodes / 4, or 100"""
+    noise: float = 0.5
+    """the first spread of the noise on each action, as a share of half its range"""
+    burst_share: float = 0.5
+    """the first share of the time that goes to bursts, in which a random action is held"""
+    burst_rate: float = 20.0
+    """1 / the mean length in time of a burst, times the usual length of an episode"""
+    trace_decay: float = 4.5
+    """the rate lambda at which later increments fade, times the usual length of an episode"""
+    action_limit: float = 10.0
+    """the bound on an action that the env leaves unbounded"""
+
+    @property
+    def episodes_per_update(self) -> int:
+        assert self.batch_size is not None, "with_defaults() sets the batch size"
+        return self.batch_size
+
+    def validate(self) -> None:
+        super().validate()
+        for name in ("batch_size", "gradient_steps", "minibatch"):
+            self.check_integer(name, 1, 2**16)
+        self.check_integer("replay_episodes", 1, 10**9)
+        self.check_number("burst_share", at_most=1)
+        for name in ("learning_rate", "noise", "burst_rate", "trace_decay", "action_limit"):
+            self.check_number(name, positive=True)
+        if self.cuda or self.learning_rate is None:
+            raise ValueError("this agent needs a --learning-rate, and does not take --cuda")
+
+    def with_defaults(self, sizes: ct_core.Sizes) -> Self:
+        episodes = self.episodes or 1000
+        batch_size = self.batch_size or min(max(episodes // 80, 4), 512)
+        replayed = self.replay_episodes or max(episodes // 4, 100)
+        return replace(self, episodes=episodes, batch_size=batch_size, replay_episodes=replayed)
+
+    def weights_per_seed(self, sizes: ct_core.Sizes) -> tuple[str, int]:
+        return f"--width {self.width}", 8 * self.width * (self.width + 2 * sum(sizes))
+
+
+class Perceptron(nn.Module):
+    """Two hidden layers on (s, t), in the units that the first episodes set. It starts at 0."""
+
+    shift: Tensor
+    unit: Tensor
+    frequency: Tensor  # 2 pi / period for an angle, and else 0
+    clock: Tensor  # 1 / T, or 0 for a continuing problem
+
+    def __init__(self, d: int, width: int, outputs: int) -> None:
+        super().__init__()
+        hidden = nn.Linear(2 * d + 1, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
+        self.layers = nn.Sequential(*hidden, head := nn.Linear(width, outputs))
+        for weight in head.parameters():
+            nn.init.zeros_(weight)
+        for name, start in {"shift": 0.0, "unit": 1.0, "frequency": 0.0}.items():
+            self.register_buffer(name, torch.full((d,), start))
+        self.register_buffer("clock", torch.zeros(()))
+
+    def set_units(self, states: Tensor, envs: ct_core.EnvBatch) -> None:
+        self.shift.copy_(states.median(dim=0).values)
+        spread = (states - self.shift).abs().mean(dim=0)
+        self.unit.copy_(torch.where(spread > 0, 1.25 * spread, 1))
+        self.frequency.copy_(2 * math.pi / envs.periods)
+        self.clock.fill_((not envs.continuing) / envs.horizon)
+
+    def inputs(self, states: Tensor, times: Tensor) -> Tensor:
+        """asinh keeps a runaway's inputs small, and an angle becomes its sine and its cosine."""
+        phases, is_angle = states * self.frequency, self.frequency > 0
+        x = torch.where(is_angle, phases.sin(), ((states - self.shift) / self.unit).asinh())
+        clock = (3 * self.clock * times - 1.5).expand(*states.shape[:-1], 1)
+        return torch.cat([x, phases.cos() * is_angle, clock], dim=-1)
+
+
+class Actor(Perceptron):
+    """q = slope.u - curvature.u^2 / 2, less its maximum, for u: the action scaled to [-1, 1]."""
+
+    centre: Tensor
+    half_range: Tensor
+
+    def __init__(self, args: Args, sizes: ct_core.Sizes) -> None:
+        super().__init__(sizes.state_dim, args.width, 2 * sizes.action_dim + 1)
+        self.register_buffer("centre", torch.zeros(sizes.action_dim))
+        self.register_buffer("half_range", torch.ones(sizes.action_dim))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The slope, the curvature, and the part of e that does not depend on the noise."""
+        slope, curvature, rest = self.layers(x).split(len(self.centre), dim=-1)
+        return slope, softplus(curvature) + 1e-4, rest
+
+    def peak(self, x: Tensor) -> Tensor:
+        slope, curvature, _ = self.forward(x)
+        return (slope / curvature).clamp(-1, 1)
+
+    def predict(self, states: Tensor, times: Tensor) -> Tensor:
+        return self.centre + self.half_range * self.peak(self.inputs(states, times[:, None]))
+
+
+class Critic(Perceptron):
+    """v = mean + scale * layers(x). The scale follows the values down as the policy improves."""
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, args: Args, sizes: ct_core.Sizes) -> None:
+        super().__init__(sizes.state_dim, args.width, 1)
+        self.register_buffer("mean", torch.zeros(()))
+        self.register_buffer("scale", torch.ones(()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.mean + self.scale * self.layers.forward(x)
+
+    def predict(self, states: Tensor, times: Tensor) -> Tensor:
+        return self.forward(self.inputs(states, times[:, None]))
+
+    def rescale(self, values: Tensor, share: float) -> None:
+        """Move the mean and the scale towards those of `values`, and leave v as it is."""
+        mean, spread = self.mean.lerp(values.mean(), share), values.double().std(correction=0)
+        scale = self.scale.lerp(spread.float(), share) if spread > 0 else self.scale.clone()
+        *_, weight, bias = self.parameters()
+        if share < 1:
+            weight.mul_(self.scale / scale)
+            bias.copy_((bias * self.scale + self.mean - mean) / scale)
+        self.mean.copy_(mean)
+        self.scale.copy_(scale)
+
+
+NETWORKS = {"actor": Actor, "critic": Critic}
+
+
+class Steps(NamedTuple):
+    """Played steps, in order. Each part is (..., size), and the last four have size 1."""
+
+    states: Tensor
+    next_states: Tensor
+    actions: Tensor  # u
+    surprises: Tensor  # u less its mean over the noise
+    square_surprises: Tensor  # the same for u^2
+    times: Tensor
+    rewards: Tensor
+    is_last: Tensor  # of its episode
+    is_final: Tensor  # no value follows
+
+
+def plan_exploration(
+    envs: ct_core.EnvBatch, args: Args, duration: float, generator: Generator
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Where the bursts are, their actions, and the noise's levels: (steps, episodes, 1 or m).
+
+    The noise shows q, but moves the state ever less as dt falls. Bursts take it to new places.
+    """
+    shape = len(envs.times), args.episodes_per_update, len(envs.bounds[0])
+    share = args.burst_share * (1 - envs.update / args.updates) ** 2 if envs.update else 1
+    draws = torch.rand(2, *shape[:2], 1, generator=generator)
+    begins = draws[0] < args.burst_rate * envs.dt / duration
+    began = (begins * torch.arange(shape[0])[:, None, None]).cummax(dim=0).values
+    actions = 2 * torch.rand(shape, generator=generator).gather(0, began.expand(shape)) - 1
+    levels = LEVELS[torch.randint(len(LEVELS), shape, generator=generator)]
+    return draws[1].gather(0, began) < share, actions, levels
+
+
+@torch.no_grad()
+def rollout(run: ct_core.Run[Args, Any, Any], durations: list[float]) -> list[Steps]:
+    """Play a batch of episodes. Returns each seed's steps."""
+    envs, args, actors = run.envs, run.args, list(run.actor)
+    low, high = envs.bounds
+    low = torch.where(
+        low.isfinite(), low, high.clamp(max=args.action_limit) - 2 * args.action_limit
+    )
+    high = torch.where(
+        high.isfinite(), high, low.clamp(min=-args.action_limit) + 2 * args.action_limit
+    )
+    centre, half_range = (low + high) / 2, (high - low) / 2
+    for actor in actors:
+        actor.centre.copy_(centre)
+        actor.half_range.copy_(half_range)
+    plans = [
+        plan_exploration(envs, args, *own) for own in zip(durations, run.generators, strict=True)
+    ]
+    in_burst, held, levels = (torch.stack(parts, dim=1) for parts in zip(*plans, strict=True))
+    spread = args.noise * (1 - (1 - LAST_NOISE) * envs.update / args.updates)
+
+    states, aims, actions = [envs.reset()], [], []
+    for time, *plan, noise in zip(envs.times, in_burst, held, spread * levels, strict=True):
+        peaks = [a.peak(a.inputs(s, time)) for a, s in zip(actors, states[-1], strict=True)]
+        aims.append(torch.where(*plan, torch.stack(peaks)))
+        actions.append((aims[-1] + noise).clamp(-1, 1))
+        states.append(envs.advance(centre + half_range * actions[-1]))
+        if envs.ended:
+            break
+
+    s, aim, u = (torch.stack(by_step, dim=2) for by_step in (states, aims, actions))
+    possible, played = (aim[..., None] + spread * LEVELS).clamp(-1, 1), envs.played().bool()
+    is_last = played & ~pad(played[..., 1:], (0, 1))
+    is_final = is_last & (envs.terminated[..., None] | (not envs.continuing))
+    scalars = envs.times[: u.shape[2]].expand_as(played), envs.rewards(), is_last, is_final
+    parts = s[:, :, :-1], s[:, :, 1:], u, u - possible.mean(-1), u**2 - (possible**2).mean(-1)
+    steps = Steps(*parts, *(scalar[..., None].float() for scalar in scalars))
+    return [Steps(*(part[i][played[i]] for part in steps)) for i in range(len(actors))]
+
+
+def fading_sums(increments: Tensor, decays: Tensor) -> Tensor:
+    """x_k + decay_k (x_{k+1} + decay_{k+1} (...)) along axis 1. Each pass doubles the reach."""
+    sums, decays, reach = increments.clone(), decays.clone(), 1
+    while reach < sums.shape[1]:
+        sums[:, :-reach] += decays[:, :-reach] * sums[:, reach:]
+        decays[:, :-reach] = decays[:, :-reach] * decays[:, reach:]
+        reach *= 2
+    return sums
+
+
+class Learner:
+    """One seed's networks, optimizer and replay buffer."""
+
+    def __init__(self, networks: dict[str, Any]) -> None:
+        self.actor: Actor = networks["actor"]
+        self.critic: Critic = networks["critic"]
+        weights = [*self.actor.parameters(), *self.critic.parameters()]
+        self.optimizer = torch.optim.Adam(weights, betas=(0.9, 0.99), fused=True)
+        self.buffer: list[Tensor] = []
+        self.duration = 0.0  # of the longest episode in the last batch
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "adam": self.optimizer.state_dict(),
+            "buffer": self.buffer,
+            "duration": self.duration,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state["adam"])
+        self.buffer, self.duration = state["buffer"], state["duration"]
+
+    @torch.no_grad()
+    def store(self, new: Steps, envs: ct_core.EnvBatch, args: Args) -> None:
+        if not self.buffer:
+            self.actor.set_units(new.states, envs)
+            self.critic.set_units(new.states, envs)
+            decays = math.exp(-args.beta * envs.dt) * (1 - new.is_last)
+            self.critic.rescale(fading_sums(new.rewards[None], decays[None]), share=1)
+            self.buffer = [part[:0] for part in new]
+        room = MAX_BUFFER_VALUES // sum(part.shape[1] for part in new)
+        size = min((args.replay_episodes or 1) * len(envs.times), room)
+        self.buffer = [torch.cat(parts)[-size:] for parts in zip(self.buffer, new, strict=True)]
+        self.duration = new.times.max().item() + envs.dt
+
+    @torch.no_grad()
+    def replay(self, envs: ct_core.EnvBatch, args: Args, generator: Generator) -> list[Tensor]:
+        """Draw stretches of the buffer. Returns x, both surprises, and the targets of q and of v."""
+        actor, critic, dt, stored = self.actor, self.critic, envs.dt, Steps(*self.buffer)
+        fading, discount = args.trace_decay * dt / self.duration, math.exp(-args.beta * dt)
+        length = min(max(round(2 / fading), 2), len(envs.times))
+        count = max(STEPS_PER_REPLAY * args.minibatch // length, FEWEST_STRETCHES)
+        firsts = torch.randint(len(stored.times), (count, 1), generator=generator)
+        rows = (firsts + torch.arange(length)) % len(stored.times)
+        steps = Steps(*(part[rows] for part in stored))
+
+        values, u = critic(x := critic.inputs(steps.states, steps.times)), steps.actions
+        ahead = critic(critic.inputs(steps.next_states, steps.times + dt)) * (1 - steps.is_final)
+        gains, q_unit = (
+            steps.rewards + discount * ahead - values,
+            critic.scale * Q_RATE / self.duration,
+        )
+        (slope, curvature, _), peak = actor(x), actor.peak(x)
+        q = q_unit * (slope * (u - peak) - curvature / 2 * (u**2 - peak**2)).sum(-1, keepdim=True)
+        astray = (u - steps.surprises - peak).square().mean(-1, keepdim=True)
+        rates = fading * (1 + OFF_POLICY_DECAY * astray.roll(-1, dims=1))
+        targets = values + fading_sums(
+            gains - q * dt, discount * (1 - steps.is_last) * (-rates).exp()
+        )
+        # The peak of a noisy q is too high. But no value is above the best reward, kept up for ever.
+        left = 1 / (1 - discount) if envs.continuing else (envs.horizon - steps.times) / dt
+        targets = targets.minimum((best := stored.rewards.max()).maximum(best * left))
+        critic.rescale(targets, share=0.02)
+        # A terminal reward is no rate: divided by dt, its error would swamp all the other steps.
+        weights = (steps.times < envs.horizon - 1.5 * dt) | envs.continuing | (len(envs.times) < 5)
+        parts = x, steps.surprises, steps.square_surprises, gains / dt / q_unit, weights.float()
+        return [part.flatten(0, 1) for part in (*parts, (targets - critic.mean) / critic.scale)]
+
+    def update(self, envs: ct_core.EnvBatch, args: Args, generator: Generator) -> Tensor:
+        """Adam's steps of one update. Returns the mean losses of q and of v."""
+        assert args.learning_rate is not None
+        self.optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - envs.update / args.updates)
+        totals = torch.zeros(2)
+        for step in range(args.gradient_steps):
+            if step % STEPS_PER_REPLAY == 0:
+                replayed = self.replay(envs, args, generator)
+            rows = torch.randint(len(replayed[0]), (args.minibatch,), generator=generator)
+            x, surprises, square_surprises, rates, weights, targets = (
+                part[rows] for part in replayed
+            )
+            slope, curvature, rest = self.actor(x)
+            q_surprise = (slope * surprises - curvature / 2 * square_surprises).sum(
+                -1, keepdim=True
+            )
+            q_loss = (weights * (rates - q_surprise - rest).square()).mean()
+            value_loss = (self.critic.layers(x) - targets).square().mean()
+            self.optimizer.zero_grad()
+            (q_loss + value_loss).backward()
+            self.optimizer.step()
+            totals += torch.stack([q_loss, value_loss]).detach()
+        return totals / args.gradient_steps
+
+
+def train(args: Args) -> list[ct_core.Result]:
+    """Train `args.num_seeds` seeds, which share their env steps. Returns each one's result."""
+    with ct_core.Run(args, AGENT, networks=NETWORKS) as run:
+        learners = run.keep("learner", Learner)
+        while run.training:
+            with run.next_update():
+                batches = rollout(run, [own.duration or run.envs.horizon for own in learners])
+                losses = []
+                for learner, steps, generator in zip(
+                    learners, batches, run.generators, strict=True
+                ):
+                    learner.store(steps, run.envs, run.args)
+                    losses.append(learner.update(run.envs, run.args, generator))
+                q_loss, value_loss = torch.stack(losses, dim=1)
+                run.log(q_loss=q_loss, value_loss=value_loss)
+        return run.finish(if_worse_than_zero=WHAT_TO_TRY)
+
+
+if __name__ == "__main__":
+    ct_core.main(Args, train)

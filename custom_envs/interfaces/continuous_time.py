@@ -1,0 +1,120 @@
+"""Any Gymnasium env with Box spaces, as a problem in continuous time."""
+
+import math
+from typing import Any, SupportsFloat
+
+import gymnasium as gym
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from custom_envs import checks
+from custom_envs.sde import as_action, episode_steps
+
+USUAL_NOISE = 0.4  # the default spread of one step's noise, as a share of the action's half range
+
+
+class ContinuousTime(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
+    """Gives an env a time step, a horizon and white exploration noise, which it reports.
+
+        env = ContinuousTime(gym.make("Pendulum-v1"))
+
+    A step sends clip(a + b) to the env, with b ~ N(0, exp_noise^2 / dt), and puts b and the time
+    in its info as `exploration_noise` and `time`. So the reward includes the cost of b, which in
+    our own envs it does not. Rewards and endings stay as they are, and both spaces are flattened.
+
+    Args:
+        env: An env whose observation space and action space are Boxes.
+        dt: The time that a step takes. It is needed only if the env has no attribute `dt`.
+        T: The time at which an episode is truncated. By default it is the env's own limit.
+        exp_noise: The strength of the noise. By default, one step's noise has a standard deviation
+            of a fifth of the narrowest action range, or of 0.4 if no action is bounded.
+    """
+
+    exploration = "white"
+    noise_precedes_clip = True
+
+    def __init__(
+        self,
+        env: gym.Env[Any, Any],
+        dt: float | None = None,
+        T: float | None = None,
+        exp_noise: float | None = None,
+    ) -> None:
+        gym.utils.RecordConstructorArgs.__init__(self, dt=dt, T=T, exp_noise=exp_noise)
+        gym.Wrapper.__init__(self, env)
+        if env.has_wrapper_attr("exp_noise"):
+            raise ValueError("the env already has exploration noise: set its own exp_noise")
+        self.observation_space = _flattened("observation", env.observation_space)
+        self.action_space = actions = _flattened("action", env.action_space)
+        if actions.dtype is None or actions.dtype.kind != "f":
+            raise ValueError(f"the actions must be real numbers, got {env.action_space}")
+        self._low, self._high = actions.low, actions.high
+        self.dt = _time_step(env, dt)
+        self.steps = _steps(env, self.dt, T)
+        self.T = self.steps * self.dt
+        if exp_noise is None:
+            ranges = self._high.astype(float) - self._low
+            half = min(ranges[(ranges > 0) & (ranges < math.inf)] / 2, default=1.0)
+            exp_noise = USUAL_NOISE * half * math.sqrt(self.dt)
+        self.exp_noise = checks.number("exp_noise", exp_noise)
+        self._rng, self._step = np.random.default_rng(), 0
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[NDArray[Any], dict[str, Any]]:
+        """The noise has a stream of its own, so a seed gives the env the start that it had."""
+        observation, info = self.env.reset(seed=seed, options=options)
+        if seed is not None:
+            self._rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(1,)))
+        self._step = 0
+        return np.ravel(observation), info | {"time": 0.0}
+
+    def step(
+        self, action: ArrayLike
+    ) -> tuple[NDArray[Any], SupportsFloat, bool, bool, dict[str, Any]]:
+        noise = self._rng.normal(0, self.exp_noise / math.sqrt(self.dt), self._low.shape)
+        noisy = as_action(action, noise.shape) + noise
+        sent = np.minimum(np.maximum(noisy, self._low), self._high).astype(self._low.dtype)
+        observation, reward, terminated, truncated, info = self.env.step(
+            sent.reshape(self.env.action_space.shape or ())
+        )
+        self._step += 1
+        info = info | {"exploration_noise": noise, "time": self._step * self.dt}
+        truncated = truncated or self._step >= self.steps
+        return np.ravel(observation), reward, terminated, truncated, info
+
+
+def _flattened(kind: str, space: gym.Space[Any]) -> gym.spaces.Box:
+    if not isinstance(space, gym.spaces.Box):
+        raise ValueError(f"the {kind} space must be a Box, got {checks.brief(space)}")
+    checks.integer(f"the size of an {kind}", space.low.size, 1, checks.MAX_DIMENSION)
+    return gym.spaces.Box(space.low.ravel(), space.high.ravel(), dtype=space.low.dtype.type)
+
+
+def _time_step(env: gym.Env[Any, Any], dt: float | None) -> float:
+    own = env.get_wrapper_attr("dt") if env.has_wrapper_attr("dt") else None
+    if own is None and dt is None:
+        raise ValueError(
+            "the env has no attribute dt: give the time that a step takes as dt (--dt)"
+        )
+    step = checks.number("dt", own if dt is None else dt, positive=True)
+    if own is not None and not math.isclose(step, own):
+        raise ValueError(f"the env steps by its own dt = {own:g}, which a wrapper cannot change")
+    return step
+
+
+def _steps(env: gym.Env[Any, Any], dt: float, T: float | None) -> int:
+    limit = env.spec.max_episode_steps if env.spec else None
+    if env.has_wrapper_attr("T"):
+        limit = min(episode_steps(env.get_wrapper_attr("T"), dt), limit or 2**63)
+    if T is None:
+        if not limit:
+            raise ValueError("the env has no time limit: give an episode's length as T (--horizon)")
+        return limit
+    steps = episode_steps(checks.number("T", T, positive=True), dt)
+    if limit and steps > limit:
+        raise ValueError(
+            f"T = {T:g} takes {steps} steps, and the env stops after {limit}: raise its "
+            "max_episode_steps"
+        )
+    return steps
