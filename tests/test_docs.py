@@ -13,13 +13,16 @@ import ct_ac_infinite_width
 import ct_ac_linearized
 import ct_ac_martingale
 import ct_ac_model_based
+import ct_q_learning
 from ct_core.storage import import_agent
 from ct_experiments.benchmark.command import Benchmark
 from ct_experiments.evaluate import Evaluate
+from ct_experiments.leaderboard.command import Leaderboard
 from ct_experiments.plots.command import Plot
 from ct_experiments.reproduce import Reproduce
 from ct_experiments.sweep.command import Sweep
 from ct_experiments.theory_checks.check import CheckTheory
+from ct_peers import ppo
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -107,8 +110,10 @@ def test_links_and_flags_exist(page):
         ct_ac_martingale.Args,
         ct_ac_infinite_width.Args,
         ct_ac_model_based.Args,
+        ct_q_learning.Args,
+        ppo.Args,
     ]
-    commands += [Benchmark, CheckTheory, Evaluate, Plot, Reproduce, Sweep]
+    commands += [Benchmark, CheckTheory, Evaluate, Leaderboard, Plot, Reproduce, Sweep]
     known = {field.name.replace("_", "-") for cls in commands for field in fields(cls)}
     assert set(re.findall(r"(?<![\w-])--([a-z][\w-]*)", text)) <= known | {
         "help",

@@ -116,6 +116,8 @@ def test_the_wheel_holds_the_packages_the_agents_and_the_command(site, shell):
         "custom_envs",
         "ct_core",
         "ct_coupling",
+        "ct_peers",
+        "ct_q_learning.py",
         "ct_experiments",
         "ct_theory",
         "ct_ac_infinite_width.py",

@@ -100,28 +100,20 @@ def test_the_suites_print_what_they_measured(monkeypatch, capsys):
     def measure_briefly(args):
         return measurement._measure_here(replace(args, episodes=4, eval_episodes=8), False)
 
-    def one_piece_of_training(learner, args, cpu_cap):
-        finish = real_race(learner, replace(args, horizon=0.2), 1e-9)
-        return Finish(finish.episodes, *((2.0, 1.05) if args.episodes else (30.0, 5.0)))
+    def in_this_process(jobs, *_):
+        return [(job, job()) for job in jobs]
 
-    real_race = race.race
-    monkeypatch.setattr(race, "race", one_piece_of_training)
+    monkeypatch.setattr("ct_experiments.sweep.running.run_on_pool", in_this_process)
     monkeypatch.setattr(martingale_suites, "measure", measure_briefly)
-    monkeypatch.setattr(martingale_suites, "in_fresh_process", lambda f, *given: f(*given))
     suites = ("solve", "memory", "peers")
-    benchmark.Benchmark(suites, width=8, num_seeds=1, problems=("paper",)).run()
+    benchmark.Benchmark(suites, width=8, num_seeds=1, problems=("paper",), cpu_cap=1e-9).run()
 
     lines = capsys.readouterr().out.splitlines()
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
     solved, *raced = (row[1:] for row in rows if row[:1] == ["paper"])
     assert (solved[1], solved[5]) == ("cost ratio 1.02", "NO")
     assert float(solved[2]) > 10  # after one update
-    assert raced == [
-        ["PPO", "0 of 1", "> 204", "> 30", "-", "5.00"],
-        ["SAC", "0 of 1", "> 5", "> 30", "-", "5.00"],
-        ["ours", "0 of 1", "> 6", "> 30", "-", "5.00"],
-        ["ours, --episodes 240", "1 of 1", "4", "2", "> 15.0", "1.05"],
-    ]
+    assert sorted(row[:2] for row in raced) == [["ct_ac_martingale", "6*"], ["ppo", "4*"], ["sac", "1*"]]
     assert [row[0] for row in rows if len(row) == 3][2:] == ["50", "500", "5,000"]
 
 
