@@ -24,14 +24,16 @@ from torch import Generator, Tensor, nn
 from torch.nn.functional import pad, softplus
 
 import ct_core
+from ct_core.envs import finite_bounds
 
 AGENT = Path(__file__).stem
 
 # The noise takes one of these values, a Gaussian's quantiles, so its clipped moments are exact.
 LEVELS = torch.special.ndtri((torch.arange(16) + 0.5) / 16)
-LAST_NOISE = 0.3  # the share of the first noise that is left at the end
+LAST_NOISE = 0.5  # the share of the first noise that is left at the end
+DRIFT = 0.3  # between bursts, the first share of the way from the peak to the held action
 OFF_POLICY_DECAY = 20.0  # how much faster a trace fades where the behaviour was not the policy
-STEPS_PER_REPLAY, FEWEST_STRETCHES = 20, 8  # gradient steps on one draw from the buffer
+STEPS_PER_DRAW, FEWEST_STRETCHES = 20, 8  # gradient steps on one draw from the buffer
 Q_RATE = 8.0  # the unit of q is that of v times this, over the usual length of an episode
 MAX_BUFFER_VALUES = 2**26
 WHAT_TO_TRY = "Try more --episodes or --gradient-steps, or bounds nearer to the useful actions."
@@ -51,10 +53,10 @@ class Args(ct_core.CommonArgs):
     """the most threads; the networks are small, so more are seldom quicker"""
     batch_size: int | None = None
     """episodes per seed for each update; None means episodes / 80, between 4 and 512"""
-    gradient_steps: int = 60
-    """Adam's steps in each update"""
-    minibatch: int = 128
-    """stored steps for each of Adam's"""
+    gradient_steps: int | None = None
+    """Adam's steps in each update; None means 2000 / updates, between 60 and 200"""
+    minibatch: int | None = None
+    """stored steps for each of Adam's; None means episodes / 40, between 128 and 1024"""
     replay_episodes: int | None = None
     """the buffer holds as many steps as so many whole episodes; None means episodes / 4, or 100"""
     noise: float = 0.5
@@ -87,8 +89,14 @@ class Args(ct_core.CommonArgs):
     def with_defaults(self, sizes: ct_core.Sizes) -> Self:
         episodes = self.episodes or 1000
         batch_size = self.batch_size or min(max(episodes // 80, 4), 512)
-        replayed = self.replay_episodes or max(episodes // 4, 100)
-        return replace(self, episodes=episodes, batch_size=batch_size, replay_episodes=replayed)
+        rule: dict[str, Any] = {
+            "episodes": episodes,
+            "batch_size": batch_size,
+            "gradient_steps": min(max(2000 * batch_size // episodes, 60), 200),
+            "minibatch": min(max(episodes // 40, 128), 1024),
+            "replay_episodes": max(episodes // 4, 100),
+        }
+        return replace(self, **{name: rule[name] for name in rule if getattr(self, name) is None})
 
     def weights_per_seed(self, sizes: ct_core.Sizes) -> tuple[str, int]:
         return f"--width {self.width}", 8 * self.width * (self.width + 2 * sum(sizes))
@@ -132,11 +140,13 @@ class Actor(Perceptron):
 
     centre: Tensor
     half_range: Tensor
+    caution: Tensor  # added to the curvature early on, when a policy that jumps would mislead v
 
     def __init__(self, args: Args, sizes: ct_core.Sizes) -> None:
         super().__init__(sizes.state_dim, args.width, 2 * sizes.action_dim + 1)
         self.register_buffer("centre", torch.zeros(sizes.action_dim))
         self.register_buffer("half_range", torch.ones(sizes.action_dim))
+        self.register_buffer("caution", torch.ones(()))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The slope, the curvature, and the part of e that does not depend on the noise."""
@@ -145,7 +155,7 @@ class Actor(Perceptron):
 
     def peak(self, x: Tensor) -> Tensor:
         slope, curvature, _ = self.forward(x)
-        return (slope / curvature).clamp(-1, 1)
+        return (slope / (curvature + self.caution)).clamp(-1, 1)
 
     def predict(self, states: Tensor, times: Tensor) -> Tensor:
         return self.centre + self.half_range * self.peak(self.inputs(states, times[:, None]))
@@ -198,49 +208,44 @@ class Steps(NamedTuple):
 
 
 def plan_exploration(
-    envs: ct_core.EnvBatch, args: Args, duration: float, generator: Generator
+    envs: ct_core.EnvBatch, args: Args, durations: list[float], generator: Generator
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Where the bursts are, their actions, and the noise's levels: (steps, episodes, 1 or m).
+    """Random actions that are held, their pull, and the noise's levels: (steps, episodes, size).
 
-    The noise shows q, but moves the state ever less as dt falls. Bursts take it to new places.
+    The noise shows q, but moves the state ever less as dt falls. Held actions take it elsewhere.
     """
     shape = len(envs.times), args.episodes_per_update, len(envs.bounds[0])
-    share = args.burst_share * (1 - envs.update / args.updates) ** 2 if envs.update else 1
+    remaining, (*_, duration) = 1 - envs.update / args.updates, [envs.horizon, *durations]
+    share = args.burst_share * remaining**2 if envs.update else 1
+    if min(durations, default=duration) < envs.horizon - envs.dt / 2:
+        share /= 10  # where all of a batch has ended early, a burst would end its episode too
     draws = torch.rand(2, *shape[:2], 1, generator=generator)
     begins = draws[0] < args.burst_rate * envs.dt / duration
     began = (begins * torch.arange(shape[0])[:, None, None]).cummax(dim=0).values
-    actions = 2 * torch.rand(shape, generator=generator).gather(0, began.expand(shape)) - 1
-    levels = LEVELS[torch.randint(len(LEVELS), shape, generator=generator)]
-    return draws[1].gather(0, began) < share, actions, levels
+    held = 2 * torch.rand(shape, generator=generator).gather(0, began.expand(shape)) - 1
+    pulls = torch.where(draws[1].gather(0, began) < share, 1, DRIFT * remaining)
+    return held, pulls, LEVELS[torch.randint(len(LEVELS), shape, generator=generator)]
 
 
 @torch.no_grad()
-def rollout(run: ct_core.Run[Args, Any, Any], durations: list[float]) -> list[Steps]:
+def rollout(run: ct_core.Run[Args, Any, Any], durations: list[list[float]]) -> list[Steps]:
     """Play a batch of episodes. Returns each seed's steps."""
     envs, args, actors = run.envs, run.args, list(run.actor)
-    low, high = envs.bounds
-    low = torch.where(
-        low.isfinite(), low, high.clamp(max=args.action_limit) - 2 * args.action_limit
-    )
-    high = torch.where(
-        high.isfinite(), high, low.clamp(min=-args.action_limit) + 2 * args.action_limit
-    )
+    low, high = torch.from_numpy(finite_bounds(*envs.bounds, args.action_limit))
     centre, half_range = (low + high) / 2, (high - low) / 2
     for actor in actors:
-        actor.centre.copy_(centre)
-        actor.half_range.copy_(half_range)
-    plans = [
-        plan_exploration(envs, args, *own) for own in zip(durations, run.generators, strict=True)
-    ]
-    in_burst, held, levels = (torch.stack(parts, dim=1) for parts in zip(*plans, strict=True))
+        actor.centre[:], actor.half_range[:] = centre, half_range
+    each = zip(durations, run.generators, strict=True)
+    plans = zip(*(plan_exploration(envs, args, *own) for own in each), strict=True)
+    held, pulls, levels = (torch.stack(parts, dim=1) for parts in plans)
     spread = args.noise * (1 - (1 - LAST_NOISE) * envs.update / args.updates)
 
     states, aims, actions = [envs.reset()], [], []
-    for time, *plan, noise in zip(envs.times, in_burst, held, spread * levels, strict=True):
+    for time, target, pull, noise in zip(envs.times, held, pulls, spread * levels, strict=True):
         peaks = [a.peak(a.inputs(s, time)) for a, s in zip(actors, states[-1], strict=True)]
-        aims.append(torch.where(*plan, torch.stack(peaks)))
+        aims.append(torch.stack(peaks).lerp(target, pull))
         actions.append((aims[-1] + noise).clamp(-1, 1))
-        states.append(envs.advance(centre + half_range * actions[-1]))
+        states.append(envs.advance(centre.addcmul(half_range, actions[-1])))
         if envs.ended:
             break
 
@@ -273,18 +278,15 @@ class Learner:
         weights = [*self.actor.parameters(), *self.critic.parameters()]
         self.optimizer = torch.optim.Adam(weights, betas=(0.9, 0.99), fused=True)
         self.buffer: list[Tensor] = []
-        self.duration = 0.0  # of the longest episode in the last batch
+        self.durations: list[float] = []  # of the longest episode in each batch
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "adam": self.optimizer.state_dict(),
-            "buffer": self.buffer,
-            "duration": self.duration,
-        }
+        adam = self.optimizer.state_dict()
+        return {"adam": adam, "buffer": self.buffer, "durations": self.durations}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(state["adam"])
-        self.buffer, self.duration = state["buffer"], state["duration"]
+        self.buffer, self.durations = state["buffer"], state["durations"]
 
     @torch.no_grad()
     def store(self, new: Steps, envs: ct_core.EnvBatch, args: Args) -> None:
@@ -297,59 +299,57 @@ class Learner:
         room = MAX_BUFFER_VALUES // sum(part.shape[1] for part in new)
         size = min((args.replay_episodes or 1) * len(envs.times), room)
         self.buffer = [torch.cat(parts)[-size:] for parts in zip(self.buffer, new, strict=True)]
-        self.duration = new.times.max().item() + envs.dt
+        self.durations.append(new.times.max().item() + envs.dt)
+
+    def draw(self, envs: ct_core.EnvBatch, args: Args, generator: Generator) -> Steps:
+        """Stretches of the buffer, each twice as long as it takes a trace to fade."""
+        length = round(2 * self.durations[-1] / args.trace_decay / envs.dt)
+        length, size = min(max(length, 2), len(envs.times)), len(self.buffer[0])
+        count = max(STEPS_PER_DRAW * (args.minibatch or 1) // length, FEWEST_STRETCHES)
+        rows = torch.randint(size, (count, 1), generator=generator) + torch.arange(length)
+        return Steps(*(part[rows % size] for part in self.buffer))
 
     @torch.no_grad()
-    def replay(self, envs: ct_core.EnvBatch, args: Args, generator: Generator) -> list[Tensor]:
-        """Draw stretches of the buffer. Returns x, both surprises, and the targets of q and of v."""
-        actor, critic, dt, stored = self.actor, self.critic, envs.dt, Steps(*self.buffer)
-        fading, discount = args.trace_decay * dt / self.duration, math.exp(-args.beta * dt)
-        length = min(max(round(2 / fading), 2), len(envs.times))
-        count = max(STEPS_PER_REPLAY * args.minibatch // length, FEWEST_STRETCHES)
-        firsts = torch.randint(len(stored.times), (count, 1), generator=generator)
-        rows = (firsts + torch.arange(length)) % len(stored.times)
-        steps = Steps(*(part[rows] for part in stored))
-
-        values, u = critic(x := critic.inputs(steps.states, steps.times)), steps.actions
+    def targets(self, steps: Steps, envs: ct_core.EnvBatch, args: Args) -> list[Tensor]:
+        """For each step: x, both surprises, the target of q and its weight, and that of v."""
+        actor, critic, dt, u = self.actor, self.critic, envs.dt, steps.actions
+        discount, q_unit = math.exp(-args.beta * dt), critic.scale * Q_RATE / self.durations[-1]
+        values = critic(x := critic.inputs(steps.states, steps.times))
         ahead = critic(critic.inputs(steps.next_states, steps.times + dt)) * (1 - steps.is_final)
-        gains, q_unit = (
-            steps.rewards + discount * ahead - values,
-            critic.scale * Q_RATE / self.duration,
-        )
+        gains = steps.rewards + discount * ahead - values
         (slope, curvature, _), peak = actor(x), actor.peak(x)
         q = q_unit * (slope * (u - peak) - curvature / 2 * (u**2 - peak**2)).sum(-1, keepdim=True)
-        astray = (u - steps.surprises - peak).square().mean(-1, keepdim=True)
-        rates = fading * (1 + OFF_POLICY_DECAY * astray.roll(-1, dims=1))
-        targets = values + fading_sums(
-            gains - q * dt, discount * (1 - steps.is_last) * (-rates).exp()
-        )
-        # The peak of a noisy q is too high. But no value is above the best reward, kept up for ever.
+
+        astray = (u - steps.surprises - peak).square().mean(-1, keepdim=True).roll(-1, dims=1)
+        rates = args.trace_decay / self.durations[-1] * (1 + OFF_POLICY_DECAY * astray)
+        decays = discount * (1 - steps.is_last) * torch.exp(-rates * dt)
+        wanted = values + fading_sums(gains - q * dt, decays)
+        # The peak of a noisy q is too high. But no value exceeds the best reward, kept up.
+        best = Steps(*self.buffer).rewards.max()
         left = 1 / (1 - discount) if envs.continuing else (envs.horizon - steps.times) / dt
-        targets = targets.minimum((best := stored.rewards.max()).maximum(best * left))
-        critic.rescale(targets, share=0.02)
+        wanted = wanted.minimum(best.maximum(best * left))
+        critic.rescale(wanted, share=0.02)
         # A terminal reward is no rate: divided by dt, its error would swamp all the other steps.
-        weights = (steps.times < envs.horizon - 1.5 * dt) | envs.continuing | (len(envs.times) < 5)
-        parts = x, steps.surprises, steps.square_surprises, gains / dt / q_unit, weights.float()
-        return [part.flatten(0, 1) for part in (*parts, (targets - critic.mean) / critic.scale)]
+        counts = (steps.times < envs.horizon - 1.5 * dt) | envs.continuing | (len(envs.times) < 5)
+        parts = x, steps.surprises, steps.square_surprises, gains / dt / q_unit, counts.float()
+        return [part.flatten(0, 1) for part in (*parts, (wanted - critic.mean) / critic.scale)]
 
     def update(self, envs: ct_core.EnvBatch, args: Args, generator: Generator) -> Tensor:
         """Adam's steps of one update. Returns the mean losses of q and of v."""
         assert args.learning_rate is not None
+        assert args.gradient_steps is not None
         self.optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - envs.update / args.updates)
+        self.actor.caution.fill_(max(1 - 1.6 * (envs.update + 1) / args.updates, 0))
         totals = torch.zeros(2)
         for step in range(args.gradient_steps):
-            if step % STEPS_PER_REPLAY == 0:
-                replayed = self.replay(envs, args, generator)
-            rows = torch.randint(len(replayed[0]), (args.minibatch,), generator=generator)
-            x, surprises, square_surprises, rates, weights, targets = (
-                part[rows] for part in replayed
-            )
+            if step % STEPS_PER_DRAW == 0:
+                drawn = self.targets(self.draw(envs, args, generator), envs, args)
+            rows = torch.randint(len(drawn[0]), (args.minibatch or 1,), generator=generator)
+            x, surprises, square_surprises, rates, counts, values = (part[rows] for part in drawn)
             slope, curvature, rest = self.actor(x)
-            q_surprise = (slope * surprises - curvature / 2 * square_surprises).sum(
-                -1, keepdim=True
-            )
-            q_loss = (weights * (rates - q_surprise - rest).square()).mean()
-            value_loss = (self.critic.layers(x) - targets).square().mean()
+            explained = (slope * surprises - curvature / 2 * square_surprises).sum(-1, keepdim=True)
+            q_loss = (counts * (rates - explained - rest).square()).mean()
+            value_loss = (self.critic.layers(x) - values).square().mean()
             self.optimizer.zero_grad()
             (q_loss + value_loss).backward()
             self.optimizer.step()
@@ -363,7 +363,7 @@ def train(args: Args) -> list[ct_core.Result]:
         learners = run.keep("learner", Learner)
         while run.training:
             with run.next_update():
-                batches = rollout(run, [own.duration or run.envs.horizon for own in learners])
+                batches = rollout(run, [learner.durations for learner in learners])
                 losses = []
                 for learner, steps, generator in zip(
                     learners, batches, run.generators, strict=True

@@ -10,7 +10,9 @@ import custom_envs
 
 @pytest.fixture
 def train(tmp_path):
-    return lambda **flags: agent.train(agent.Args(**{"runs_dir": tmp_path, "eval_episodes": 8} | flags))
+    return lambda **flags: agent.train(
+        agent.Args(**{"runs_dir": tmp_path, "eval_episodes": 8} | flags)
+    )
 
 
 def test_fading_sums_against_a_loop():
@@ -34,7 +36,7 @@ def test_the_surprises_have_mean_zero_even_at_the_clip(train):
 def test_bursts_have_the_same_length_in_time_at_any_dt(dt):
     args = agent.Args(dt=dt, batch_size=400, episodes=4000, burst_rate=5)
     envs = ct_core.EnvBatch(ct_core.envs.make_problem(args), [1], 1, torch.device("cpu"))
-    _, actions, _ = agent.plan_exploration(envs, args, 1.0, torch.Generator().manual_seed(0))
+    actions, *_ = agent.plan_exploration(envs, args, [], torch.Generator().manual_seed(0))
     assert (actions.diff(dim=0) != 0).sum() / 400 == pytest.approx(5, rel=0.08)
 
 
@@ -58,7 +60,9 @@ def test_a_resumed_run_has_the_same_bits_buffer_included(train, read_metrics):
 
     with ct_core.observing(stop), pytest.raises(InterruptedError):
         train(seed=2, runs_dir=whole.folder.parent / "cut", checkpoint_seconds=0, **flags)
-    (resumed,) = train(resume=list((whole.folder.parent / "cut").iterdir()), runs_dir=whole.folder.parent / "cut")
+    (resumed,) = train(
+        resume=list((whole.folder.parent / "cut").iterdir()), runs_dir=whole.folder.parent / "cut"
+    )
     assert read_metrics(resumed.folder) == read_metrics(whole.folder)
     torch.testing.assert_close(resumed.state["actor"], whole.state["actor"], rtol=0, atol=0)
     buffers = [run.state["learner"]["buffer"] for run in (resumed, whole)]

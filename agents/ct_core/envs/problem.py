@@ -252,6 +252,7 @@ def finite_bounds(low: ArrayLike, high: ArrayLike, limit: float) -> NDArray[np.f
 
     An action with one bound gets a range of at least twice the limit.
     """
+    low, high = np.asarray(low), np.asarray(high)
     low = np.where(np.isfinite(low), low, np.minimum(high, limit) - 2 * limit)
     high = np.where(np.isfinite(high), high, np.maximum(low, -limit) + 2 * limit)
     return np.array([low, high], np.float32)

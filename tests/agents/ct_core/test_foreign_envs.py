@@ -26,7 +26,9 @@ class Ramp(gym.Env):
 
 
 @pytest.mark.parametrize("agent", [ct_ac_martingale, ct_q_learning])
-def test_a_run_reports_its_return_and_the_zero_policys_without_added_noise(command, agent, tmp_path):
+def test_a_run_reports_its_return_and_the_zero_policys_without_added_noise(
+    command, agent, tmp_path
+):
     status, out, _ = command("--env-id", "Pendulum-v1", *SHORT, "--beta", 0.5, agent=agent)
     (run,) = ct_core.load_runs(tmp_path / "runs")
     assert (status, run.summary["score"], run.args.eval_episodes) == (0, None, 100)

@@ -47,7 +47,11 @@ def test_a_run_is_scored_through_its_wrappers_on_the_env_that_it_trained_on(tmp_
     assert run.config["model_settings"]["n_steps"] == 20
     assert run.curves["episodic_return"].max() < -10  # not the normalised rewards
     as_trained = custom_envs.evaluate_on_observations(
-        make(), lambda o: model.predict(envs.normalize_obs(o), deterministic=True)[0], 0.1, 20, evaluation_seed(4)
+        make(),
+        lambda o: model.predict(envs.normalize_obs(o), deterministic=True)[0],
+        0.1,
+        20,
+        evaluation_seed(4),
     )
     assert record.result.evaluate(episodes=20).mean == pytest.approx(as_trained.mean, rel=1e-5)
     assert len(run.series("score")[0]) == 4
@@ -62,7 +66,10 @@ def test_an_off_policy_run_on_another_librarys_env_stops_at_its_episodes(tmp_pat
 
 
 def test_a_wrapper_that_changes_what_the_model_sees_is_refused(tmp_path):
-    handler, env = signal.getsignal(signal.SIGINT), wrappers.NormalizeObservation(gym.make("LQRd-v1"))
+    handler, env = (
+        signal.getsignal(signal.SIGINT),
+        wrappers.NormalizeObservation(gym.make("LQRd-v1")),
+    )
     with pytest.raises(ct_core.BadInputError, match="NormalizeObservation"):
         quiet(PPO("MlpPolicy", env)).learn(1, callback=RecordRun(runs_dir=tmp_path / "runs"))
     assert signal.getsignal(signal.SIGINT) is handler
@@ -73,7 +80,9 @@ def test_a_wrapper_that_changes_what_the_model_sees_is_refused(tmp_path):
 def test_a_peer_trains_resumes_and_loads(name, flags, tmp_path, monkeypatch):
     agent, models = import_agent(name), []
     make_model = agent.make_model
-    monkeypatch.setattr(agent, "make_model", lambda *a, **k: models.append(make_model(*a, **k)) or models[-1])
+    monkeypatch.setattr(
+        agent, "make_model", lambda *a, **k: models.append(make_model(*a, **k)) or models[-1]
+    )
     flags |= {"width": 8, "horizon": 0.26, "u_max": 3.0, "beta": 0.5, "eval_episodes": 8}
     (first,) = agent.train(agent.Args(episodes=8, runs_dir=tmp_path, **flags))
     assert (models[0].gamma, models[0].observation_space.shape) == (math.exp(-0.5 * 0.02), (2,))

@@ -42,10 +42,20 @@ def test_it_ranks_a_users_agent_on_a_users_plant_and_resumes(ticks, tmp_path, ro
     monkeypatch.setattr(
         "ct_experiments.sweep.running.run_on_pool", lambda jobs, *_: [(job, job()) for job in jobs]
     )
-    monkeypatch.setattr(suite, "budget", lambda *_: {"episodes": 8, "width": 8, "eval_episodes": 32})
+    monkeypatch.setattr(
+        suite, "budget", lambda *_: {"episodes": 8, "width": 8, "eval_episodes": 32}
+    )
     shutil.copy(root / "agents" / "ct_ac_martingale.py", tmp_path / "mine.py")
     scipy.io.savemat(tmp_path / "tiny.mat", {"A": 1, "B2": 1, "C1": [[1], [0]], "D12": [[0], [1]]})
-    words = "leaderboard", "--usual-agents", "ct_ac_linearized", "--agent", "mine.py", "--plants", "."
+    words = (
+        "leaderboard",
+        "--usual-agents",
+        "ct_ac_linearized",
+        "--agent",
+        "mine.py",
+        "--plants",
+        ".",
+    )
     words += "--problems", "tiny", "Merton-v0", "--num-seeds", 1, "--out", "board"
     status, out, _ = ticks(*words)
     assert (status, "mine on Merton-v0 refuses" in out) == (0, True)

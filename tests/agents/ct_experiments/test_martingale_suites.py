@@ -113,7 +113,11 @@ def test_the_suites_print_what_they_measured(monkeypatch, capsys):
     solved, *raced = (row[1:] for row in rows if row[:1] == ["paper"])
     assert (solved[1], solved[5]) == ("cost ratio 1.02", "NO")
     assert float(solved[2]) > 10  # after one update
-    assert sorted(row[:2] for row in raced) == [["ct_ac_martingale", "6*"], ["ppo", "4*"], ["sac", "1*"]]
+    assert sorted(row[:2] for row in raced) == [
+        ["ct_ac_martingale", "6*"],
+        ["ppo", "4*"],
+        ["sac", "1*"],
+    ]
     assert [row[0] for row in rows if len(row) == 3][2:] == ["50", "500", "5,000"]
 
 

@@ -24,7 +24,13 @@ def test_one_sweep_and_one_plot_show_our_agents_a_peer_and_a_copy(ticks, tmp_pat
     flags = "--gradient-steps", 1, "--damping", 0.1, 0.2, "--no-sde", "--out", "s"
     assert ticks("sweep", "--agent", *agents, *SMALL, *flags)[0] == 0
     cells = [(row["agent"], row["damping"]) for row in read(tmp_path / "s" / "cells.csv")]
-    assert cells == [(agents[0], "0.1"), (agents[0], "0.2"), (agents[1], ""), ("ppo", ""), ("mine", "")]
+    assert cells == [
+        (agents[0], "0.1"),
+        (agents[0], "0.2"),
+        (agents[1], ""),
+        ("ppo", ""),
+        ("mine", ""),
+    ]
 
     (log := tmp_path / "s" / "tb" / "PPO_1").mkdir(parents=True)
     (log / "events.out.tfevents.1").touch()
@@ -36,13 +42,17 @@ def test_one_sweep_and_one_plot_show_our_agents_a_peer_and_a_copy(ticks, tmp_pat
     assert "agent = ppo" in last
 
 
-def test_a_flag_that_no_agent_has_and_two_agents_of_one_name_are_refused(ticks, tmp_path, agent_file):
+def test_a_flag_that_no_agent_has_and_two_agents_of_one_name_are_refused(
+    ticks, tmp_path, agent_file
+):
     assert "--dampin" in ticks("sweep", "--agent", "ct_ac_martingale", "sac", "--dampin", 1)[2]
     shutil.copy(agent_file, tmp_path)
     assert "rename" in ticks("sweep", "--agent", "ct_ac_linearized", agent_file.name)[2]
 
 
-def test_an_edited_agent_is_refused_unless_it_never_trained_or_that_is_allowed(ticks, tmp_path, agent_file):
+def test_an_edited_agent_is_refused_unless_it_never_trained_or_that_is_allowed(
+    ticks, tmp_path, agent_file
+):
     file, source = tmp_path / "mine.py", agent_file.read_text()
     sweep = "sweep", "--agent", file, *SMALL, "--out", "s"
     file.write_text(source.replace("delta = td_error(", "delta = typo("))
