@@ -20,6 +20,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -117,6 +118,19 @@ class InfiniteNetwork(ct_core.Network):
         learned = (slope * (x @ self.displacement)) @ self.head.mT
         return initial / math.sqrt(self.initial_head.shape[-1]) + learned / math.sqrt(self.width)
 
+    def align(self, x: Tensor, d: int) -> None:
+        """Before anything is learned, put the nodes where they serve these inputs best.
+
+        No rule is accurate everywhere in many dimensions. But a run's states stay near one line.
+        """
+        for W, C, points in zip(
+            self.first_layer, self.head, x.double().numpy(force=True), strict=True
+        ):
+            if len(W) > 2 and np.isfinite(points).all():
+                rule = quadrature.axial_rule(points, self.width)
+                W.copy_(torch.from_numpy(rule.nodes / math.sqrt(d)))
+                C.copy_(torch.from_numpy((self.width * rule.weights / 3) ** 0.5))
+
 
 class Actor(InfiniteNetwork):
     """The deterministic policy pi(s). The env clips the action and adds the exploration noise."""
@@ -196,7 +210,10 @@ def update(actor: Actor, critic: Critic, episode: Episode, args: Args) -> Tensor
         assert alpha is not None
         # w_l. The gradient is summed over the outputs, and so meets their shared theta in each.
         coefficients = args.learning_rate * alpha * integrand[..., None] / network.outputs
-        steps = network.weight_gradient(network.inputs(episode.states, episode.times), coefficients)
+        x = network.inputs(episode.states, episode.times)
+        if not network.displacement.any():
+            network.align(x, episode.states.shape[-1])
+        steps = network.weight_gradient(x, coefficients)
         for weight, step in zip(network.parameters(), steps, strict=True):
             weight.add_(step)
     return delta

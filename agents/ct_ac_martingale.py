@@ -27,6 +27,7 @@ from torch import Tensor, nn
 
 import ct_core
 from ct_core.nets import Weights, centred, least_squares, ratio, rms, size_by_step
+from ct_theory import quadrature
 
 AGENT = Path(__file__).stem
 
@@ -67,7 +68,7 @@ class Args(ct_core.CommonArgs):
     exp_name: str = AGENT
     """the name of this experiment, used in the names of its run folders"""
     batch_size: int | None = None
-    """episodes per seed for each update; None means episodes / 400, between 4 and 64"""
+    """episodes per seed for each update; None means episodes / 400, from 4 (or 16) to 64"""
     momentum: float | None = None
     """the share of the last gradient that is kept; None means 1 - batch size / 8, at least 0"""
     trace_decay: float | None = None
@@ -82,6 +83,10 @@ class Args(ct_core.CommonArgs):
     """the share of the way to each batch's fit that the critic moves"""
     fit_points: int = 1024
     """the most points of a batch that the conjugate-gradient steps visit"""
+    infinite_width: bool = False
+    """train the limit of infinite width, in place of a network of --width units"""
+    nodes: int = 8192
+    """with --infinite-width: the quadrature nodes for each output, a power of 2"""
 
     @property
     def episodes_per_update(self) -> int:
@@ -96,6 +101,7 @@ class Args(ct_core.CommonArgs):
         self.check_integer("actor_iterations", 1, 1000)
         self.check_integer("critic_iterations", 0, 1000)
         self.check_integer("fit_points", 16, 2**27)
+        quadrature.checked_node_count("--nodes", self.nodes)
         for name in ("momentum", "critic_step"):
             self.check_number(name, at_most=1)
 
@@ -111,6 +117,11 @@ class Args(ct_core.CommonArgs):
             self, episodes=episodes, batch_size=batch_size, learning_rate=rate, momentum=momentum
         )
 
+    def for_foreign_env(self, requested: set[str]) -> Self:
+        """Such an env starts at random, and a small batch cannot tell its starts from its noise."""
+        usual = min(max((self.episodes or 0) // 400, FEWEST_FOR_WEIGHTS), 64)
+        return replace(super().for_foreign_env(requested), batch_size=self.batch_size or usual)
+
     def with_critic_defaults(self, state_dim: int, continuing: bool) -> Self:
         is_plain = self.episodes_per_update < FEWEST_FOR_WEIGHTS and not continuing
         # A long fit would follow the noise of many dimensions, or its own errors beyond T.
@@ -120,7 +131,9 @@ class Args(ct_core.CommonArgs):
         return replace(self, **unset)
 
     def weights_per_seed(self, sizes: ct_core.Sizes) -> tuple[str, int]:
-        return f"--width {self.width}", self.width * (6 * sizes.state_dim + sizes.action_dim + 13)
+        name, n = ("nodes", self.nodes) if self.infinite_width else ("width", self.width)
+        units = n * sizes.action_dim if self.infinite_width else n
+        return f"--{name} {n}", units * (6 * sizes.state_dim + sizes.action_dim + 13)
 
 
 def check_env(env: gym.Env[Any, Any]) -> None:
@@ -159,12 +172,18 @@ class TangentNetwork(ct_core.Network):
     units: Tensor  # (seeds, 1, d + 2)
     clock: Tensor  # (seeds, 1, 1): 0 for a continuing problem, in which the time does not matter
 
-    def __init__(self, name: str, d: int, outputs: int, n: int, seeds: Sequence[int]) -> None:
-        super().__init__(n)
-        W = ct_core.initial_weights(seeds, f"{name} W", lambda rng: rng.normal(size=(d + 2, n)))
-        C = ct_core.initial_weights(
-            seeds, f"{name} C", lambda rng: rng.uniform(-1, 1, (outputs, n))
-        )
+    def __init__(
+        self, name: str, d: int, outputs: int, n: int, seeds: Sequence[int], nodes: int = 0
+    ) -> None:
+        super().__init__(n := nodes * outputs or n)
+        if nodes:  # the limit of infinite width has a quadrature's nodes in place of draws
+            rule = quadrature.unit_rule(d + 2, outputs, nodes)
+            W, C = (torch.from_numpy(x).float().repeat(len(seeds), 1, 1) for x in rule)
+        else:
+            W = ct_core.initial_weights(seeds, f"{name} W", lambda g: g.normal(size=(d + 2, n)))
+            C = ct_core.initial_weights(
+                seeds, f"{name} C", lambda g: g.uniform(-1, 1, (outputs, n))
+            )
         W[:, :d] /= math.sqrt(d)
         W[:, :d, : n // 2] *= torch.logspace(-2, 0, n // 2, device="cpu")  # nearly linear in s
         self.register_buffer("first_layer", W)
@@ -201,7 +220,7 @@ class Actor(TangentNetwork):
     )
 
     def __init__(self, args: Args, sizes: ct_core.Sizes, seeds: Sequence[int]) -> None:
-        super().__init__("actor", sizes.state_dim, sizes.action_dim, args.width, seeds)
+        super().__init__("actor", *sizes, args.width, seeds, args.nodes * args.infinite_width)
         for name in ("gradient_sum", "recent_steps"):
             self.register_buffer(name, torch.zeros_like(self.first_layer))
         self.register_buffer("log_pace", self.clock.new_zeros(len(seeds), 1, 2))
@@ -216,7 +235,7 @@ class Critic(TangentNetwork):
     largest_rewards: Tensor  # (seeds, 1, 1): a batch's mean abs(reward), since the last restart
 
     def __init__(self, args: Args, sizes: ct_core.Sizes, seeds: Sequence[int]) -> None:
-        super().__init__("critic", sizes.state_dim, 1, args.width, seeds)
+        super().__init__("critic", sizes[0], 1, args.width, seeds, args.nodes * args.infinite_width)
         self.register_buffer("largest_rewards", self.head.new_zeros(len(seeds), 1, 1))
 
     def restart_if_stale(self, rewards: Tensor) -> None:

@@ -77,6 +77,7 @@ class LQRdEnv(ControlAffineEnv):
         setpoint: ArrayLike | None = None,
         u_min: ArrayLike | None = None,
         continuing: bool = False,
+        noise_dt: float | None = None,
     ) -> None:
         Sigma, x0_mean = 0.1 if Sigma is None else Sigma, 1.0 if x0_mean is None else x0_mean
         given = dict(A=A, B=B, Q=Q, R=R, Qf=Qf, Sigma=Sigma, x0_mean=x0_mean, x0_std=x0_std)
@@ -133,6 +134,7 @@ class LQRdEnv(ControlAffineEnv):
             u_max=u_max,
             u_min=u_min,
             continuing=continuing,
+            noise_dt=noise_dt,
             exp_noise=exp_noise,
             exploration=exploration,
             integrator=integrator,

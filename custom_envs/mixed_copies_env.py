@@ -14,7 +14,16 @@ from custom_envs.interfaces import ControlAffineEnv, ControlAffineVectorEnv, pla
 from custom_envs.sde import DYNAMICS, LinearDynamics, constant
 
 _OF_THE_ENV = ("observe_time", "seed", "render_mode")  # all other settings are those of each copy
-_SHARED = ("dt", "T", "exp_noise", "exploration", "integrator", "substeps", "continuing")
+_SHARED = (
+    "dt",
+    "T",
+    "exp_noise",
+    "exploration",
+    "integrator",
+    "substeps",
+    "continuing",
+    "noise_dt",
+)
 
 
 class MixedCopiesEnv(ControlAffineEnv):

@@ -11,6 +11,7 @@ from ct_theory.kernels import (
     tangent_kernel,
     tangent_kernel_derivative,
 )
+from ct_theory.multivariate import MultivariateOneStepLaw
 from ct_theory.networks import LinearizedNetwork
 from ct_theory.one_step import Moments, OneStepLaw, Variables
 from ct_theory.printed import MISPRINTS, PrintedOneStepLaw
@@ -21,6 +22,7 @@ __all__ = [
     "Episode",
     "LinearizedNetwork",
     "Moments",
+    "MultivariateOneStepLaw",
     "OneStepLaw",
     "PrintedOneStepLaw",
     "Variables",

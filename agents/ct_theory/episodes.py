@@ -1,4 +1,4 @@
-"""One episode of a scalar env in float64, with the noise that drove it."""
+"""One episode in float64, with the noise that drove it."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from custom_envs.sde import ALL, Paths
 
 
 class Episode(NamedTuple):
-    """Each array has an entry for every step."""
+    """Each array has an entry for every step: a vector, unless there is one state and one action."""
 
     times: Array
     states: Array  # before the step
@@ -41,7 +41,7 @@ def scalar_system(env: AnyEnv) -> ControlAffineEnv:
         raise ValueError(
             f"the one-step law is for one state and one action, but {type(system).__name__} has "
             f"state_dim={system.state_dim} and action_dim={system.action_dim}; "
-            "ct_ac_infinite_width.py predicts learning in any dimension"
+            "MultivariateOneStepLaw takes any, and ct_ac_infinite_width.py predicts whole curves"
         )
     return system
 
@@ -49,16 +49,18 @@ def scalar_system(env: AnyEnv) -> ControlAffineEnv:
 def play(env: AnyEnv, policy: Callable[[Array], Array], seed: int) -> Episode:
     """The episode after `env.reset(seed=seed)`, on unrounded states. `env` is left untouched.
 
-    `policy` maps states (N, 1) to actions (N,), as an actor's `LinearizedNetwork` does.
+    `policy` maps states (N, d) to actions (N, m). If m = 1 they may be (N,), as those of an actor's
+    `LinearizedNetwork` are.
     """
-    system = scalar_system(env)
-    path = Paths(system, 1, observe_time=False)
+    system = euler_system(env)
+    path, m = Paths(system, 1, observe_time=False), system.action_dim
     generators = [np.random.default_rng(checks.integer("seed", seed, 0))]
     path.restart(ALL, generators)
     rows = []
     for step in range(system.steps):
-        state, (_, normal) = path.state.copy(), path.next_normals()[0]
-        reward, _, info = path.advance(ALL, generators, np.reshape(policy(state), (1, 1)))
-        noise = info["exploration_noise"].item() if "exploration_noise" in info else 0.0
-        rows.append((step * system.dt, state.item(), reward.item() / system.dt, noise, normal))
-    return Episode(*np.transpose(rows))
+        state, normals = path.state.copy(), path.next_normals()[0, m:]
+        reward, _, info = path.advance(ALL, generators, np.reshape(policy(state), (1, m)))
+        noise = info["exploration_noise"][0] if "exploration_noise" in info else np.zeros(m)
+        rows.append((step * system.dt, state[0], reward.item() / system.dt, noise, normals))
+    columns = map(np.array, zip(*rows, strict=True))
+    return Episode(*(map(np.ravel, columns) if system.state_dim == m == 1 else columns))

@@ -109,6 +109,19 @@ class LinearizedNetwork:
             total += (_from_tanh(h, order + 1) * (points @ D)) @ (head * on_W)
         return total
 
+    def gradient_and_hessian(self, x: ArrayLike) -> tuple[Array, Array]:
+        """All of f's first and second derivatives: (N, inputs) and (N, inputs, inputs)."""
+        points, _ = self._checked(x, np.empty((0, *np.shape(x)[1:])))
+        gradient, hessian = np.zeros_like(points), np.zeros((*points.shape, points.shape[1]))
+        for units in self._chunks(points.size):
+            W, D, head = self.first_layer[:, units], self.displacement[:, units], self.head[units]
+            h, initial, moved = np.tanh(points @ W), self.initial_head[units], head * (points @ D)
+            first, second, third = (_from_tanh(h, order) for order in (1, 2, 3))
+            gradient += (initial * first + moved * second) @ W.T + (head * first) @ D.T
+            mixed = (head * second)[:, None] * W @ D.T
+            hessian += (initial * second + moved * third)[:, None] * W @ W.T + mixed + mixed.mT
+        return gradient, hessian
+
     def nngp_kernel(self, x: ArrayLike, y: ArrayLike) -> Array:
         """The empirical N: (1/n) sum_k C_k^2 tanh(W_k.x) tanh(W_k.y)."""
         return self._gram(*self._checked(x, y), self.initial_head**2, 0, 0)

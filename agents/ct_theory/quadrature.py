@@ -1,14 +1,17 @@
 """Nodes and weights for E f(W) over the first layer's weights, W ~ N(0, I), where f is even."""
 
+import functools
 import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import ndtri, roots_genlaguerre
 from scipy.stats import qmc
 
 from custom_envs import checks
 from custom_envs.checks import Array
+
+AXIAL_NODES = 10
 
 
 class Rule(NamedTuple):
@@ -33,14 +36,40 @@ def gaussian_rule(inputs: int, count: int | None = None) -> Rule:
         return Rule(nodes[None], weights)
     if inputs == 2:
         return _half_plane(count)
-    uniform = qmc.Sobol(inputs, rng=0).random(count) + 2.0**-31  # the middle of its cell: never 0
-    return Rule(ndtri(uniform).T, np.full(count, 1 / count))
+    return Rule(_sobol_normals(inputs, count), np.full(count, 1 / count))
+
+
+def axial_rule(points: Array, count: int) -> Rule:
+    """A rule for f(W.x) g(W.y), where x and y are like these (N, 3 or more) points: near a line.
+
+    Along that line it is the one-dimensional rule. Across it, each node has a few whole sets of
+    orthogonal directions with both signs, which integrate any cubic exactly. Nodes that are left
+    over have the weight 0. If `count` is too small for that, Sobol nodes are turned to the line.
+    """
+    nodes, weights = _along_the_first_axis(points.shape[1], count)
+    return Rule(np.linalg.eigh(points.T @ points)[1][:, ::-1] @ nodes, weights.copy())
+
+
+def unit_rule(inputs: int, outputs: int, count: int) -> tuple[Array, Array]:
+    """W (inputs, n) and C (outputs, n) of a layer whose tangent kernel is that of infinite width.
+
+    Each output has `count` units of its own, so that their kernels do not mix. A unit's place in
+    the layer is a coordinate of the rule too: W may be scaled by a function of that place.
+    """
+    place, *_ = nodes = _sobol_normals(inputs + 1, checked_node_count("count", count))
+    W = np.repeat(nodes[1:, place.argsort()], outputs, axis=1)
+    return W, np.tile(np.eye(outputs), count) * math.sqrt(outputs / 3)
 
 
 def checked_node_count(name: str, count: int) -> int:
     if checks.integer(name, count, 16, 2**20).bit_count() != 1:
         raise ValueError(f"{name} must be a power of 2, got {count}")
     return count
+
+
+def _sobol_normals(inputs: int, count: int) -> Array:
+    uniform = qmc.Sobol(inputs, rng=0).random(count) + 2.0**-31  # the middle of its cell: never 0
+    return np.asarray(ndtri(uniform).T)
 
 
 def _half_line(count: int, finest: float, reach: float) -> tuple[Array, Array]:
@@ -58,3 +87,29 @@ def _half_plane(count: int) -> Rule:
     weights = np.outer([*weights, *weights], weights).ravel()
     kept = np.argsort(-weights, kind="stable")[:count]
     return Rule(nodes[:, kept], weights[kept] / weights[kept].sum())
+
+
+@functools.lru_cache(4)
+def _along_the_first_axis(inputs: int, count: int) -> Rule:
+    rest, rng = inputs - 1, np.random.default_rng(0)
+    if (spare := count // (4 * rest) - AXIAL_NODES) < 0:
+        return gaussian_rule(inputs, count)
+    halves, shares = roots_genlaguerre(2, rest / 2 - 1)  # of half a chi-square
+    along, masses = _half_line(AXIAL_NODES, finest=0.6, reach=4.6)
+    nodes, weights, free = np.zeros((inputs, count)), np.zeros(count), 0
+    counts = 1 + (spare * masses).astype(int)  # a heavy node on the line gets more sets
+    for place, mass, sets in zip(along, masses, counts, strict=True):
+        for half, share in [*zip(halves, shares / shares.sum(), strict=True)] * sets:
+            own, free = slice(free, free + 2 * rest), free + 2 * rest
+            frame = math.sqrt(2 * half) * _frame(rest, rng)
+            nodes[0, own], nodes[1:, own] = place, np.hstack([frame, -frame])
+            weights[own] = mass * share / (2 * rest * sets)
+    return Rule(nodes, weights)
+
+
+def _frame(size: int, rng: np.random.Generator) -> Array:
+    """A random orthogonal matrix whose first row has nearly the mean fourth moment."""
+    rows = rng.normal(size=(64, size))
+    rows /= np.linalg.norm(rows, axis=1, keepdims=True)
+    first = rows[np.abs((rows**4).sum(axis=1) - 3 / (size + 2)).argmin()]
+    return np.linalg.qr(np.column_stack([first, rng.normal(size=(size, size - 1))]))[0].T

@@ -40,6 +40,7 @@ class ControlAffineEnv(ControlAffineSystem, gym.Env[Observation, ArrayLike]):
     - `periods`: The period of each coordinate, such as 2 pi for an angle, or None.
     - `integrator`: "euler", or "exact" for linear dynamics.
     - `substeps`: The number of Euler steps in each step of dt.
+    - `noise_dt`: A finer grid on which the noise is drawn, so that every dt shares one path.
     - `observe_time`: Append the time to each observation.
     - `seed`: The seed of the first `reset`, if that is given none.
     - `render_mode`: None, "rgb_array" or "human".

@@ -48,16 +48,18 @@ class Lockstep:
         """The first states, as after the vector env's `reset(seed=seeds)`."""
         system = self._system
         d, m = system.state_dim, system.action_dim
-        draws = np.empty((len(seeds), d + system.steps * system.normals_per_step))
-        for seed, row in zip(seeds, draws, strict=True):
-            np.random.default_rng(seed).standard_normal(out=row)
-        normals = draws[:, d:].reshape(len(seeds), system.steps, -1).swapaxes(0, 1).copy()
+        starts = np.empty((len(seeds), d))
+        draws = np.empty((len(seeds), system.steps, system.normals_per_step))
+        for seed, start, path in zip(seeds, starts, draws, strict=True):
+            (generator := np.random.default_rng(seed)).standard_normal(out=start)
+            system.draw_normals(generator, path)
+        normals = draws.swapaxes(0, 1).copy()
         xi, wiener = normals[..., :m], np.zeros_like(self._actions)
         if system.exploration == "wiener":
             np.cumsum(math.sqrt(system.dt) * xi[:-1], axis=0, out=wiener[1:])
         self._noise = exploration_noise(system, xi, wiener)
         self._dw = math.sqrt(system.dt) * normals[..., m:]
-        self._starts = system.first_states(draws[:, :d])
+        self._starts = system.first_states(starts)
         return self.rewind()
 
     def rewind(self) -> Array:

@@ -117,7 +117,9 @@ class Paths:
 
     def _draw_blocks(self, copies: list[int], generators: Sequence[np.random.Generator]) -> None:
         for copy in copies:
-            generators[copy].standard_normal(out=self._normals[copy])
+            # With a noise_dt, nothing is drawn beyond T: the next episode is then shared too.
+            left = self.system.steps - self.step_index[copy] if self.system.noise_dt else None
+            self.system.draw_normals(generators[copy], self._normals[copy, :left])
 
 
 def as_action(action: ArrayLike, shape: tuple[int, ...]) -> Array:

@@ -24,9 +24,10 @@ FUNCTIONS = (*DYNAMICS, "reward_rate", "terminal_reward", "exits", "exit_reward"
 # The spaces, the buffers and the wrappers around an env are all built on these.
 FIXED_SETTINGS = frozenset(
     ("state_dim", "action_dim", "dt", "T", "steps", "u_max", "periods", "observe_time")
-) | {"integrator", "substeps", "u_min", "continuing"}
+) | {"integrator", "substeps", "u_min", "continuing", "noise_dt"}
 
 MAX_STEPS = 1_000_000
+MAX_NOISE_STEPS = 10_000_000
 MAX_TIME_CONSTANT = 100_000  # steps
 LARGEST_START = 1e30  # observations are float32
 
@@ -99,7 +100,9 @@ class ControlAffineSystem(ABC):
         substeps: int = 1,
         u_min: ArrayLike | None = None,
         continuing: bool = False,
+        noise_dt: float | None = None,
     ) -> None:
+        self.noise_dt = noise_dt
         self.state_dim, self.action_dim, self.dt, self.T = state_dim, action_dim, dt, T
         self.integrator, self.substeps, self.continuing = integrator, substeps, continuing
         self.u_min: Any = (
@@ -160,6 +163,7 @@ class ControlAffineSystem(ABC):
         self.substeps = checks.integer("substeps", self.substeps, 1, checks.MAX_SUBSTEPS)
         if self.integrator == "exact" and self.substeps > 1:
             raise ValueError("substeps counts Euler steps: leave it out with integrator='exact'")
+        self._draws_per_step = _draws_per_step(self)
         self._is_derived = True
 
     def _complete(self) -> None:
@@ -183,6 +187,22 @@ class ControlAffineSystem(ABC):
     @property
     def normals_per_step(self) -> int:
         return self.action_dim + self.substeps * (self.noise_dim or self.state_dim)
+
+    def draw_normals(self, generator: np.random.Generator, out: Array) -> None:
+        """Fill the (steps, normals_per_step) `out`: for each step exploration's m, then sigma's.
+
+        With a `noise_dt`, each is the scaled sum of the draws on that finer grid.
+        """
+        if (count := self._draws_per_step) is None:
+            generator.standard_normal(out=out)
+            return
+        m, parts = self.action_dim, self.substeps
+        channels = m + (self.noise_dim or self.state_dim)
+        for rows in np.array_split(out, min(len(out), 1 + len(out) * count * channels // 2**20)):
+            fine = generator.standard_normal((len(rows), parts, count // parts, channels))
+            sums = fine.sum(axis=2) / math.sqrt(count // parts)
+            rows[:, :m] = sums[..., :m].sum(axis=1) / math.sqrt(parts)
+            rows[:, m:] = sums[..., m:].reshape(len(rows), -1)
 
     @property
     def has_exits(self) -> bool:
@@ -300,6 +320,21 @@ def constant(matrix: Array, state: Array) -> Array:
     )
     view.setflags(write=False)
     return view
+
+
+def _draws_per_step(system: ControlAffineSystem) -> int | None:
+    if system.noise_dt is None:
+        return None
+    ratio = system.dt / checks.number("noise_dt", system.noise_dt, positive=True)
+    if ratio * system.steps > MAX_NOISE_STEPS:
+        raise ValueError(f"T / noise_dt is above the limit of {MAX_NOISE_STEPS:,}")
+    if not math.isclose(ratio, round(ratio), rel_tol=2e-7) or round(ratio) % system.substeps:
+        length = "dt" if system.substeps == 1 else "dt / substeps"
+        raise ValueError(
+            f"{length} = {system.dt / system.substeps:g} must be a whole multiple of noise_dt = "
+            f"{system.noise_dt:g}"
+        )
+    return round(ratio)
 
 
 def _start(name: str, value: ArrayLike, size: int) -> Array:

@@ -98,8 +98,10 @@ def _made(spec: EnvSpec, keywords: dict[str, Any]) -> tuple[gym.Env[Any, Any], b
         own.setdefault("max_episode_steps", -1)  # the horizon takes the place of the usual limit
     env = gym.make(spec, **own)
     if not env.has_wrapper_attr("exp_noise"):
-        dt = keywords.get("dt") if not env.has_wrapper_attr("dt") else None
-        return custom_envs.ContinuousTime(env, **{"dt": dt, "exp_noise": 0.0} | rest), True
+        # An env that takes any keyword may have ignored these.
+        lacking = _OF_THE_WRAPPER & keywords.keys()
+        rest |= {name: keywords[name] for name in lacking if not env.has_wrapper_attr(name)}
+        return custom_envs.ContinuousTime(env, **{"exp_noise": 0.0} | rest), True
     for name in rest:
         raise ValueError(_no_such_keyword(spec, name, defaults))
     return env, False
@@ -216,7 +218,7 @@ def _keywords_of(spec: EnvSpec) -> tuple[dict[str, Any], bool]:
             defaults.setdefault(parameter.name, _UNKNOWN if depth else parameter.default)
         if not any(p.kind is p.VAR_KEYWORD for p in parameters):
             return defaults, False
-    return defaults, True
+    return defaults, bool(functions)
 
 
 def measure(env: gym.Env[Any, Any]) -> tuple[Sizes, float, int]:

@@ -41,6 +41,7 @@ ENV_FLAGS = {  # and the env's keyword that each one sets
     "horizon": "T",
     "integrator": "integrator",
     "substeps": "substeps",
+    "noise_dt": "noise_dt",
 }
 
 
@@ -150,6 +151,8 @@ class CommonArgs(_KnowsItsGivenFlags):
     """exact steps a linear plant without error, however stiff it is; the env's default is euler"""
     substeps: int | None = field(default=None, kw_only=True)
     """Euler steps for each time step"""
+    noise_dt: float | None = field(default=None, kw_only=True)
+    """draw the env's noise on this finer grid, so that a seed is one Brownian path at every dt"""
 
     runs_dir: Path = Path("runs")
     """where each seed gets its run folder"""
@@ -207,6 +210,10 @@ class CommonArgs(_KnowsItsGivenFlags):
         """These flags, with those filled in whose defaults depend on the env or on other flags."""
         return self
 
+    def for_foreign_env(self, requested: set[str]) -> Self:
+        """These flags for another library's env, which is slow. `with_defaults` comes after."""
+        return self if "eval_episodes" in requested else replace(self, eval_episodes=100)
+
     def each_seed(self) -> list[Self]:
         """The flags of each seed, or of each folder to resume, for a loop that takes one seed."""
         if self.resume:
@@ -248,6 +255,7 @@ class CommonArgs(_KnowsItsGivenFlags):
         for name in ("learning_rate", "beta", "reward_scale", "process_noise", "exploration_noise"):
             self.check_number(name)
         self.check_number("dt", positive=True)
+        self.check_number("noise_dt", positive=True)
         self.check_number("horizon", positive=True)
         self.check_number("u_max", positive=True, finite=False)
         self.check_number("checkpoint_seconds", finite=False)

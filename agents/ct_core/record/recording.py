@@ -4,7 +4,6 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 import gymnasium as gym
@@ -38,7 +37,6 @@ from custom_envs import DivergenceError, Policy
 
 FLUSH_SECONDS = 1.0
 REDRAW_SECONDS = 0.2
-FOREIGN_EVAL_EPISODES = 100  # such an env is stepped copy by copy
 
 LearnerT = TypeVar("LearnerT", bound=Learner)
 
@@ -182,8 +180,8 @@ class Recording(Generic[ArgsT, LearnerT]):
                 as_bad_input(f"{agent} cannot learn {args.env_id}"),
             ):
                 check_env(env)
-        if problem.is_foreign and not folders and "eval_episodes" not in self.args.requested():
-            args = replace(args, eval_episodes=FOREIGN_EVAL_EPISODES)
+        if problem.is_foreign and not folders:
+            args = args.for_foreign_env(self.args.requested())
         self.args = args = args.with_defaults(problem.sizes)
         self._camera = Camera(problem) if args.capture_video else None
         if self._camera is not None:

@@ -17,6 +17,11 @@ Check = Literal[
     "coupled",
     "mean_curves",
     "orders",
+    "one_path",
+    "many_dimensions",
+    "visited_kernel",
+    "martingale_limit",
+    "scores_against_dt",
 ]
 
 
@@ -27,7 +32,9 @@ class CheckTheory:
     checks: tuple[Check, ...] = get_args(Check)
     """kernels: against adaptive quadrature; same_noise, own_kernel, fresh_noise: the one-step law;
     gaussian: an untrained network's output; coupled, mean_curves: learning at finite and infinite
-    width; orders: the Ito-Taylor schemes and Lemma 4.2"""
+    width; orders: the Ito-Taylor schemes and Lemma 4.2; one_path: the error in dt on one Brownian
+    path; many_dimensions: the one-step law there; visited_kernel: the limit's on a run's states;
+    martingale_limit: that agent at finite and infinite width; scores_against_dt: three agents'"""
     out: Path = Path("runs/theory")
     """the folder for the figures (PNG) and the tables (CSV)"""
     max_width: int = 2**16
@@ -49,7 +56,16 @@ class CheckTheory:
                 raise ValueError(f"--step must be from 1e-6 to 1, got {self.step}")
         output.require_extra("check_theory.py", "matplotlib", extra="render")
         output.make_folder("--out", self.out)
-        from ct_experiments.theory_checks import curves, gaussian, kernel_accuracy, one_step, orders
+        from ct_experiments.theory_checks import (
+            curves,
+            gaussian,
+            kernel_accuracy,
+            many_dimensions,
+            martingale_limit,
+            one_step,
+            orders,
+            small_ticks,
+        )
         from ct_experiments.theory_checks.findings import Plan
 
         measure = {
@@ -61,6 +77,11 @@ class CheckTheory:
             "coupled": curves.coupled,
             "mean_curves": curves.mean_curves,
             "orders": orders.orders,
+            "one_path": small_ticks.one_path,
+            "many_dimensions": many_dimensions.many_dimensions,
+            "visited_kernel": kernel_accuracy.visited_kernel,
+            "martingale_limit": martingale_limit.martingale_limit,
+            "scores_against_dt": small_ticks.scores_against_dt,
         }
         plan, claims = Plan(self.max_width, self.num_seeds, self.curve_seeds, self.step), []
         for name in self.checks:

@@ -3,11 +3,15 @@
 import math
 import tracemalloc
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from scipy.integrate import cubature
 
+import ct_ac_infinite_width as limit
+import ct_core
 import ct_theory
+from ct_experiments.benchmark.measurement import without_a_trace
 from ct_experiments.theory_checks.findings import Finding, Plan
 from ct_theory.networks import tanh_derivative
 from custom_envs.checks import Array
@@ -107,4 +111,49 @@ def kernels(plan: Plan) -> Finding:
             for d in (1, 2, 8, 32)
         ),
     ]
+    return finding
+
+
+def errors_along_a_run(**flags: Any) -> tuple[Array, Array]:
+    """At some episodes of the limit's run: their numbers, and the actor's and the critic's error.
+
+    That is the largest error of K, between that episode's inputs and those of it and the first, as
+    a share of the largest K there.
+    """
+    episodes: dict[int, Array] = {}
+
+    def note(run: ct_core.Run[Any, Any, Any]) -> None:
+        if run.episodes in (1, 8, 64, run.args.episodes):
+            episodes[run.episodes] = limit.interact(run.envs, run.actor)[0, 0].double().numpy()
+
+    with without_a_trace() as folder, ct_core.observing(note):
+        (run,) = limit.train(
+            limit.Args(runs_dir=folder, eval_episodes=2, score_episodes=0, **flags)
+        )
+        stored, dt, errors = run.state, run.config["env_keywords"]["dt"], []
+    for role in ("actor", "critic"):
+        W, C = (stored[role][name][0].double().numpy() for name in ("first_layer", "head"))
+        network, (steps, d) = ct_theory.LinearizedNetwork.from_weights(W, C[0]), episodes[1].shape
+        times = np.arange(steps) * dt
+        inputs = [np.column_stack([s, times])[:, : len(W)] for s in episodes.values()]
+        for x in inputs:
+            exact = ct_theory.tangent_kernel(x, y := np.vstack([x, inputs[0]]), 1 / d)
+            errors.append(np.abs(network.tangent_kernel(x, y) - exact).max() / exact.max())
+    return np.array(list(episodes)), np.reshape(errors, (2, -1))
+
+
+def visited_kernel(plan: Plan) -> Finding:
+    finding, seeds = Finding(), range(1, min(plan.num_seeds, 3) + 1)
+    ((axes,),) = finding.panels("visited_kernel", 1, 1)
+    rows = finding.tables["visited_kernel"] = [("d", "start", "actor", "critic")]
+    for d, spread in ((8, 0), (32, 0), (8, 1)):
+        flags = {"data_dim": d, "env_kwargs": {"x0_std": spread}}
+        episodes, errors = zip(*(errors_along_a_run(seed=s, **flags) for s in seeds), strict=True)
+        worst, start = np.max(errors, axis=0), "random" if spread else "fixed"
+        rows.append((d, start, *worst.max(axis=1)))
+        axes.loglog(episodes[0], worst.max(axis=0), "o-", label=f"d = {d}, {start} start")
+        if not spread:
+            finding.at_most(f"the limit's kernel on visited states, d = {d}", worst.max(), 0.001)
+    axes.set(title="The limit's kernel along a run", xlabel="episode", ylabel="largest error")
+    axes.legend(fontsize=8)
     return finding

@@ -10,7 +10,7 @@ import ct_core
 import ct_q_learning
 from ct_core.envs import make_problem
 
-SHORT = "--horizon", 0.5, "--episodes", 8, "--width", 16
+SHORT = "--horizon", 0.5, "--episodes", 8, "--width", 16, "--batch-size", 4
 
 
 class Ramp(gym.Env):
@@ -29,7 +29,8 @@ class Ramp(gym.Env):
 def test_a_run_reports_its_return_and_the_zero_policys_without_added_noise(
     command, agent, tmp_path
 ):
-    status, out, _ = command("--env-id", "Pendulum-v1", *SHORT, "--beta", 0.5, agent=agent)
+    few = ("--gradient-steps", 2) * (agent is ct_q_learning)
+    status, out, _ = command("--env-id", "Pendulum-v1", *SHORT, *few, "--beta", 0.5, agent=agent)
     (run,) = ct_core.load_runs(tmp_path / "runs")
     assert (status, run.summary["score"], run.args.eval_episodes) == (0, None, 100)
     assert "without the discount" in out
