@@ -173,7 +173,7 @@ class Critic(Perceptron):
         self.register_buffer("scale", torch.ones(()))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.mean + self.scale * self.layers.forward(x)
+        return self.mean.addcmul(self.scale, self.layers(x))
 
     def predict(self, states: Tensor, times: Tensor) -> Tensor:
         return self.forward(self.inputs(states, times[:, None]))

@@ -1,8 +1,9 @@
-"""The command that regenerates the paper's figures, and the two that go beyond them."""
+"""The command that regenerates the paper's figures, and those that go beyond them."""
 
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,9 @@ from custom_envs import checks
 
 AGENTS = {"ct_ac_linearized": "Algorithm 1", "ct_ac_martingale": "martingale"}
 MIRRORS = {"B = -1": {"B": -1}, "s0 = -1": {"x0_mean": -1}}
+TIME_STEPS = (0.05, 0.02, 0.005, 0.001)
+TICK_EPISODES = {"ct_ac_martingale": 240, "ct_q_learning": 240, "ct_ac_model_based": 3}
+PEER_TICK_EPISODES = {"ppo": 240, "sac": 8}  # SAC learns at every step, and so is far slower
 Layout = dict[str, dict[str, Cell]]  # by panel, then by curve
 
 
@@ -35,12 +39,21 @@ class Reproduce:
             checks.integer("--workers", 1 if self.workers is None else self.workers, 1, 2**16)
         output.require_extra("ticks reproduce", "matplotlib", extra="render")
         output.make_folder("--out", self.out / "runs")
-        from ct_experiments.plots import exploration, learning_curves
+        from ct_experiments.plots import exploration, final_results, learning_curves
 
         figure, table = exploration.draw()
         output.save(self.out, {"exploration": table}, {"exploration": figure})
         layouts = {"figure5": self._figure5(), "mirrored": self._mirrored()}
-        failures = self._compute([*_cells(layouts["figure5"])[::-1], *_cells(layouts["mirrored"])])
+        ticks = self._ticks()
+        cells = [*_cells(layouts["figure5"])[::-1], *_cells(ticks)[::-1]]
+        failures = self._compute([*cells, *_cells(layouts["mirrored"])])
+        if all(cell.state() == "done" for cell in _cells(ticks)):
+            groups = [
+                Group(label, [run for cell in by_dt.values() for run in cell.runs()])
+                for label, by_dt in ticks.items()
+            ]
+            figure, table = final_results.draw({"The paper's problem": groups}, "dt")
+            output.save(self.out, {"ticks": table}, {"ticks": figure})
         for name, layout in layouts.items():
             if all(cell.state() == "done" for cell in _cells(layout)):
                 arranged = {
@@ -72,6 +85,21 @@ class Reproduce:
                 for agent, label in AGENTS.items()
             }
             for mirror, keywords in MIRRORS.items()
+        }
+
+    def _ticks(self) -> Layout:
+        """By agent, then by dt. An episode is the same simulated time at every dt."""
+        if not (has_peers := find_spec("stable_baselines3") is not None):
+            say("PPO and SAC are left out: they need the peers extra.")
+        steps, seeds = ((0.05, 0.02), 1) if self.quick else (TIME_STEPS, 3)
+        flags = {"noise_dt": min(TIME_STEPS), "num_seeds": seeds, "score_episodes": 0}
+        return {
+            f"{agent}, {episodes} episodes": {
+                str(dt): self._cell(agent, dt=dt, episodes=episodes, **flags) for dt in steps
+            }
+            for agent, episodes in (
+                TICK_EPISODES | (PEER_TICK_EPISODES if has_peers else {})
+            ).items()
         }
 
     def _cell(self, agent: str, **flags: Any) -> Cell:

@@ -155,7 +155,7 @@ def _train_one_seed(
         model = make_model(args, envs, gamma=gamma, seed=seed, device=device)
         model.set_logger(Logger(None, []))  # the default makes a temporary folder
         actor = Actor(model.policy, seen.sizes)
-        actor.register_state_dict_pre_hook(lambda *_: actor.copy_units(seen, envs))
+        actor.register_state_dict_pre_hook(lambda *_: actor.copy_units(seen, envs))  # type: ignore[no-untyped-call]
         recorder.keep("model", ModelState(model))
         recorder.keep("actor", actor)
 

@@ -12,7 +12,7 @@ from custom_envs.sde import ALL, Paths
 
 
 class Episode(NamedTuple):
-    """Each array has an entry for every step: a vector, unless there is one state and one action."""
+    """Each array has the step first. With one state and one action, that is its only axis."""
 
     times: Array
     states: Array  # before the step

@@ -84,7 +84,7 @@ class RecordRun(BaseCallback):
             if self.model.seed is None
             else self.model.seed
         )
-        own = {"seed": seed, "threads": torch.get_num_threads()}
+        own: dict[str, Any] = {"seed": seed, "threads": torch.get_num_threads()}
         args = _Args(**own | flags, model_settings=models.settings(self.model))
         recorder = self._cleanup.enter_context(
             Recorder(args, self._name or type(self.model).__name__)

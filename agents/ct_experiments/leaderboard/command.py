@@ -47,7 +47,8 @@ class Leaderboard:
         from ct_experiments.leaderboard import figure
 
         results = self.standings()
-        title = f"Suite {suite.VERSION}: medians of {self._seeds} seeds, with up to {self._limit:g} CPU s each"
+        effort = f"{self._seeds} seeds, with up to {self._limit:g} CPU s each"
+        title = f"Suite {suite.VERSION}: medians of {effort}"
         output.print_table(title, standings.as_text(results))
         say("Brackets hold the median's interval, and * marks runs that ended at the CPU limit.")
         for result in (result for result in results if not result.runs):

@@ -21,7 +21,9 @@ def draw(standings: Sequence[Standing], title: str) -> Figure:
     rows = -(-len(problems) // columns)
     figure = Figure((max(2.3 * columns, 7), 4.1 * rows + 1.2), dpi=110, layout="constrained")
     colours, lines = style.colours([standing.agent for standing in standings]), {}
-    for part, (x, unit) in zip(figure.subfigures(2, 1), EFFORTS.items(), strict=True):
+    for part, (x, unit) in zip(
+        figure.subfigures(2, 1, squeeze=False).flat, EFFORTS.items(), strict=True
+    ):
         part.supxlabel(unit.replace("CPU s", "CPU seconds"), fontsize=10)
         for index, (problem, own) in enumerate(problems.items()):
             axes = part.add_subplot(rows, columns, index + 1, xscale="log")

@@ -52,7 +52,9 @@ def as_numbers(standings: Sequence[Standing]) -> list[Sequence[object]]:
         ("problem", "agent", "seeds", "episodes", *names, "remark", "suite")
     ]
     for standing in standings:
-        figures = [float(x) for interval in standing.figures() or () for x in interval]
+        figures: list[object] = [
+            float(x) for interval in standing.figures() or () for x in interval
+        ]
         counts = len(standing.runs), _episodes(standing.runs)
         rows.append(
             (*standing[:2], *counts, *(figures or [None] * len(names)), standing.remark, VERSION)

@@ -8,7 +8,7 @@ VERSION = 1
 
 CPU_SECONDS, QUICK_CPU_SECONDS = 30.0, 8.0  # for each seed
 SEEDS, QUICK_SEEDS = 5, 3
-SCORE_EPISODES = 64
+SCORE_EPISODES, MODEL_EPISODES = 64, 10
 AGENTS = (
     "ct_ac_martingale",
     "ct_q_learning",
@@ -56,9 +56,10 @@ OTHER_PROBLEMS = {"d=32": Entry({"data_dim": 32}, 25600), "dt=0.002": Entry({"dt
 
 
 def budget(agent: str, entry: Entry) -> dict[str, int]:
-    """Algorithm 1 gets worse if it trains on, and a model needs few: both keep their defaults."""
-    has_its_own = agent in ("ct_ac_linearized", "ct_ac_infinite_width", "ct_ac_model_based")
-    return {} if has_its_own else {"episodes": entry.episodes}
+    """Algorithm 1 keeps its default, as it gets worse if it trains on. A model needs few."""
+    if agent in ("ct_ac_linearized", "ct_ac_infinite_width"):
+        return {}
+    return {"episodes": MODEL_EPISODES if agent == "ct_ac_model_based" else entry.episodes}
 
 
 def plants(folder: Path | None) -> dict[str, Entry]:

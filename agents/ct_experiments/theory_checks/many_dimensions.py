@@ -34,9 +34,11 @@ class RealStep:
     def __init__(self, args: agent.Args, updates: int = 1) -> None:
         self._problem = make_problem(args)
         self._args = args = args.with_defaults(sizes := self._problem.sizes)
-        self._networks = tuple(
-            kind(args, sizes, [args.seed]).double() for kind in (agent.Actor, agent.Critic)
+        actor, critic = (
+            agent.Actor(args, sizes, [args.seed]),
+            agent.Critic(args, sizes, [args.seed]),
         )
+        self._networks = actor.double(), critic.double()
         for noise in range(evaluation_seed(args.seed), evaluation_seed(args.seed) + updates + 1):
             self._old, self._noise = copy.deepcopy(self._networks), noise
             self.episode = self._play(noise)

@@ -10,6 +10,7 @@ import ct_ac_martingale
 import ct_ac_model_based
 import ct_q_learning
 from ct_experiments.benchmark.measurement import without_a_trace
+from ct_experiments.reproduce import TIME_STEPS
 from ct_experiments.theory_checks.findings import Finding, Plan, Rate
 from custom_envs.checks import Array
 
@@ -20,7 +21,6 @@ NOISES: dict[str, tuple[str, dict[str, Any], Any, float]] = {
     "multiplicative noise": ("Merton-v0", {}, lambda s: 2 + 0 * s, 0.5),
 }
 
-TIME_STEPS = (0.05, 0.02, 0.005, 0.001)
 AGENTS: dict[str, tuple[Any, dict[str, Any]]] = {
     "martingale": (ct_ac_martingale, {"width": 128, "episodes": 480}),
     "q-learning": (ct_q_learning, {}),

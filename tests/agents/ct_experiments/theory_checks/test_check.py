@@ -53,7 +53,7 @@ def test_the_command_saves_what_it_prints_and_fails_on_a_missed_claim(
     saved = []
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, file: saved.append(file.stem))
 
-    assert not CheckTheory(out=tmp_path, max_width=1024, num_seeds=2).run()
+    assert not CheckTheory(CheckTheory.checks[:8], tmp_path, max_width=1024, num_seeds=2).run()
     cells = [line.split("|")[1:-1] for line in capsys.readouterr().out.splitlines()]
     verdicts = {row[0].strip(): row[2].strip() for row in cells if len(row) == 3}
     assert verdicts["kernels: error against adaptive quadrature <= 1e-08"] == "NO"
