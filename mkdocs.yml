@@ -6,8 +6,8 @@ nav:
   - tutorial.md
   - terms.md
   - Problems: [environments.md, family.md, oracles.md]
-  - Agents: [ct_ac_martingale.md, ct_ac_model_based.md, ct_ac_linearized.md, ct_ac_infinite_width.md, your_agent.md, recorder.md]
-  - Experiments: [runs.md, studies.md]
+  - Agents: [ct_ac_martingale.md, ct_q_learning.md, ct_ac_model_based.md, ct_ac_linearized.md, ct_ac_infinite_width.md, your_agent.md, recorder.md]
+  - Experiments: [runs.md, studies.md, leaderboard.md]
   - The paper: [theory.md, figures.md]
   - api.md
   - The project: [performance.md, architecture.md, development.md]
