@@ -20,7 +20,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -30,6 +29,7 @@ from ct_theory import quadrature
 
 AGENT = Path(__file__).stem
 
+FEWEST_TO_ALIGN = 5  # inputs; with fewer, Sobol nodes are accurate in every direction
 WHY_IT_FAILS = (
     "So would a finite network: Algorithm 1 is not a policy gradient, and lowers the action "
     "wherever the state has been. To solve the problem, use ct_ac_martingale.py."
@@ -118,17 +118,17 @@ class InfiniteNetwork(ct_core.Network):
         learned = (slope * (x @ self.displacement)) @ self.head.mT
         return initial / math.sqrt(self.initial_head.shape[-1]) + learned / math.sqrt(self.width)
 
-    def align(self, x: Tensor, d: int) -> None:
-        """Before anything is learned, put the nodes where they serve these inputs best.
+    def align(self, states: Tensor, times: Tensor) -> None:
+        """Before anything is learned, put the nodes where they serve each seed's episode best.
 
-        No rule is accurate everywhere in many dimensions. But a run's states stay near one line.
+        No rule is accurate everywhere in many dimensions. But from a fixed start, a run's states
+        stay near one line.
         """
-        for W, C, points in zip(
-            self.first_layer, self.head, x.double().numpy(force=True), strict=True
-        ):
-            if len(W) > 2 and np.isfinite(points).all():
+        x = self.inputs(states, times).double().numpy(force=True)
+        for W, C, points in zip(self.first_layer, self.head, x, strict=True):
+            if len(W) >= FEWEST_TO_ALIGN:
                 rule = quadrature.axial_rule(points, self.width)
-                W.copy_(torch.from_numpy(rule.nodes / math.sqrt(d)))
+                W.copy_(torch.from_numpy(rule.nodes / math.sqrt(states.shape[-1])))
                 C.copy_(torch.from_numpy((self.width * rule.weights / 3) ** 0.5))
 
 
@@ -210,10 +210,7 @@ def update(actor: Actor, critic: Critic, episode: Episode, args: Args) -> Tensor
         assert alpha is not None
         # w_l. The gradient is summed over the outputs, and so meets their shared theta in each.
         coefficients = args.learning_rate * alpha * integrand[..., None] / network.outputs
-        x = network.inputs(episode.states, episode.times)
-        if not network.displacement.any():
-            network.align(x, episode.states.shape[-1])
-        steps = network.weight_gradient(x, coefficients)
+        steps = network.weight_gradient(network.inputs(episode.states, episode.times), coefficients)
         for weight, step in zip(network.parameters(), steps, strict=True):
             weight.add_(step)
     return delta
@@ -226,6 +223,9 @@ def train(args: Args) -> list[ct_core.Result]:
         while run.training:
             with run.next_update():
                 episode = rollout(run.envs, run.actor)
+                if run.envs.update == 0 and run.envs.has_fixed_start:
+                    run.actor.align(episode.states, episode.times)
+                    run.critic.align(episode.states, episode.times)
                 delta = update(run.actor, run.critic, episode, run.args)
                 run.log(td_error=delta.abs())
         return run.finish(if_worse_than_zero=WHY_IT_FAILS)

@@ -12,7 +12,7 @@ import gymnasium as gym
 import numpy as np
 from torch import nn
 
-from ct_core.envs import make_env, make_problem
+from ct_core.envs import MOST_COPIES, make_env, make_problem
 from ct_core.flags import CommonArgs
 from ct_core.nets import StateFunction
 from ct_core.storage import (
@@ -36,7 +36,7 @@ from ct_core.storage import (
     stored_args,
 )
 from ct_core.support import BadInputError, evaluation_seed, say
-from custom_envs import Evaluation, episode_steps, evaluate_policy
+from custom_envs import ContinuousTime, Evaluation, episode_steps, evaluate_policy
 from custom_envs.checks import Array
 from custom_envs.rendering import require
 
@@ -156,7 +156,8 @@ class Result(_FolderAndSummary):
     def make_env(self, **changes: Any) -> gym.Env[Any, Any]:
         """The env that it trained on, with any of its keywords changed.
 
-        This imports the file or the module in the run's --env-id, if it names one.
+        Another library's env has no noise added, unless `exp_noise` is given. This imports the
+        file or the module in the run's --env-id, if it names one.
         """
         problem = make_problem(self.args)
         problem.env.close()
@@ -176,8 +177,11 @@ class Result(_FolderAndSummary):
         """
         seed = evaluation_seed(self.args.seed) if seed is None else seed
         beta = self.args.beta if beta is None else beta
-        with contextlib.closing(self.make_env(**changes)) as env:
-            return evaluate_policy(env, self.policy, beta, episodes, seed)
+        with contextlib.ExitStack() as stack:
+            envs = [stack.enter_context(self.make_env(**changes))]
+            count = min(episodes, MOST_COPIES) if isinstance(envs[0], ContinuousTime) else 1
+            envs += [stack.enter_context(self.make_env(**changes)) for _ in range(count - 1)]
+            return evaluate_policy(envs, self.policy, beta, episodes, seed)
 
     def plot(
         self, metric: str = "discounted_return", x: str = "episode", axes: "Axes | None" = None
@@ -209,7 +213,8 @@ class Result(_FolderAndSummary):
                 return np.empty(0), np.empty(0)
             columns = {**self.scores, **self.curves}
             logged = [key for key, column in columns.items() if not np.isnan(column).all()]
-            raise BadInputError(f"{self.folder} has no {name}; it has {', '.join(logged)}")
+            missing = "--learning-rate" if name == "gradient_time" else f"curve {name!r}"
+            raise BadInputError(f"{self.folder} has no {missing}; it has {', '.join(logged)}")
         return table["update"][known], values[known]
 
     def _steps(self) -> Array:

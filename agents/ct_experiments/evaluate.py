@@ -75,6 +75,8 @@ class Evaluate:
                 problem, stored = make_problem(args), RunFolder(path).read_checkpoint()
                 if problem.sizes != (sizes := (stored["state_dim"], stored["action_dim"])):
                     raise ValueError(f"its (d, m) is {sizes}, and the env's {tuple(problem.sizes)}")
+                if problem.is_foreign and self.exploration_noise:
+                    raise ValueError("another library's env is scored without --exploration-noise")
                 key = json.dumps([args.env_id, problem.given_keywords, args.beta], default=plain)
                 if key not in scorers:
                     scorers[key] = Scorer(problem, args.beta, self.episodes)

@@ -59,7 +59,9 @@ def play(env: AnyEnv, policy: Callable[[Array], Array], seed: int) -> Episode:
     rows = []
     for step in range(system.steps):
         state, normals = path.state.copy(), path.next_normals()[0, m:]
-        reward, _, info = path.advance(ALL, generators, np.reshape(policy(state), (1, m)))
+        if np.size(action := policy(state)) != m:
+            raise ValueError(f"the policy must give {m} actions for a state, not {np.size(action)}")
+        reward, _, info = path.advance(ALL, generators, np.reshape(action, (1, m)))
         noise = info["exploration_noise"][0] if "exploration_noise" in info else np.zeros(m)
         rows.append((step * system.dt, state[0], reward.item() / system.dt, noise, normals))
     columns = map(np.array, zip(*rows, strict=True))

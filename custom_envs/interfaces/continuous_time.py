@@ -51,7 +51,7 @@ class ContinuousTime(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructo
         self._low, self._high = actions.low, actions.high
         self.dt = _time_step(env, dt)
         self.steps = _steps(env, self.dt, T)
-        self.T = self.steps * self.dt
+        self.T, self._cut = self.steps * self.dt, math.inf if T is None else self.steps
         if exp_noise is None:
             ranges = self._high.astype(float) - self._low
             half = min(ranges[(ranges > 0) & (ranges < math.inf)] / 2, default=1.0)
@@ -80,7 +80,7 @@ class ContinuousTime(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructo
         )
         self._step += 1
         info = info | {"exploration_noise": noise, "time": self._step * self.dt}
-        truncated = truncated or self._step >= self.steps
+        truncated = truncated or self._step >= self._cut
         return np.ravel(observation), reward, terminated, truncated, info
 
 

@@ -128,7 +128,7 @@ def test_a_seed_resumes_to_the_same_bits_and_is_the_same_in_a_batch(train, tmp_p
         ({"env_id": "Merton-v0"}, "controlled_diffusion"),
         ({"env_id": "ct_experiments.benchmark.research_suite:benchmark/Exit-v0"}, "exits"),
         ({"env_kwargs": {"exploration": "wiener"}}, "'white'"),
-        ({"env_id": "Pendulum-v1"}, "exp_noise"),
+        ({"env_id": "Pendulum-v1"}, "reward_rate"),
         ({"env_id": "Sealed-v0", "env_kwargs": {"pay": 2}}, "must change reward_rate"),
         ({"episodes": 3000}, "150,000 steps"),
         ({"paths": 4096, "dt": 0.001}, "--paths 4096"),

@@ -13,6 +13,7 @@ from ct_core.envs.memory import (
     values_per_episode,
 )
 from ct_core.envs.problem import (
+    MOST_COPIES,
     Problem,
     finite_bounds,
     make_env,
@@ -22,6 +23,7 @@ from ct_core.envs.problem import (
 )
 
 __all__ = [
+    "MOST_COPIES",
     "EnvBatch",
     "GymLockstep",
     "KnownRewards",

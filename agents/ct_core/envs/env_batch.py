@@ -89,6 +89,12 @@ class EnvBatch:
         return self._problem.env.has_wrapper_attr("noise_precedes_clip")
 
     @cached_property
+    def has_fixed_start(self) -> bool:
+        """Whether two episodes of a spare env begin in the same state."""
+        with self._problem.make_env() as env:
+            return np.array_equal(env.reset(seed=0)[0], env.reset(seed=1)[0])
+
+    @cached_property
     def periods(self) -> Tensor:
         """The period of each coordinate of the state, (d,). It is inf unless that is an angle."""
         periods, d = getattr(self._problem.env.unwrapped, "periods", ()), self._problem.sizes[0]

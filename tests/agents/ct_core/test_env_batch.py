@@ -105,7 +105,7 @@ def test_an_edit_to_the_interaction_loop_takes_effect(
 def test_a_comment_in_the_loop_leaves_it_compiled(edited_agent, small_args, monkeypatch):
     agent = edited_agent("    states = []\n", "    # A note.\n\n    states = []\n")
     monkeypatch.delattr(Lockstep, "advance")
-    assert agent.train(small_args())[0].status == "finished"
+    assert agent.train(small_args(score_episodes=0))[0].status == "finished"
 
 
 def test_each_rollout_of_an_update_has_its_own_noise_unless_it_asks_for_the_same(small_args):

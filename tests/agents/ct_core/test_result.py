@@ -62,7 +62,7 @@ def test_a_result_gives_all_that_a_run_holds(train, read_metrics):
     curve, optimum = result.plot().axes[0].lines
     assert curve.get_ydata().tolist() == result.curves["discounted_return"].tolist()
     assert optimum.get_ydata()[0] == summary["optimal_return"]
-    with pytest.raises(BadInputError, match="there is no curve 'los'; there are update"):
+    with pytest.raises(BadInputError, match="has no curve 'los'; it has update"):
         result.plot("los")
     with pytest.raises(BadInputError, match="use load_runs"):
         ct_core.load_run(folder.parent)

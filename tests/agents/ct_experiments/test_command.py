@@ -19,8 +19,8 @@ def test_each_subcommand_is_listed_has_help_and_a_script(ticks, root, name):
     [
         (["swep"], "there is no command 'swep'; try sweep"),
         (
-            ["plot", "runs", "--x", "time"],
-            "--x: expected one of episode, gradient-time, got 'time'",
+            ["plot", "runs", "--scale", "time"],
+            "--scale: expected one of auto, linear, log, got 'time'",
         ),
         (["plot"], "name at least one run folder"),
         (["benchmark", "--suites", "sped"], "--suites: expected values that are each one of speed"),

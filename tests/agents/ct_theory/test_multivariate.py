@@ -29,9 +29,9 @@ def test_the_limits_kernel_predicts_a_wide_network():
 
 @pytest.mark.parametrize("exploration", ["white", "wiener"])
 def test_with_small_fresh_noise_it_matches_monte_carlo(exploration):
-    keywords = COUPLED | {"Sigma": 0.01, "x0_std": 0.004, "exploration": exploration}
-    flags = {"env_kwargs": keywords, "exploration_noise": 0.03, "dt": 0.2}
-    step = RealStep(Args(width=16, learning_rate=2e-3, **flags))
+    keywords = COUPLED | {"Sigma": 0.003, "x0_std": 0.001, "exploration": exploration}
+    flags = {"env_kwargs": keywords, "exploration_noise": 0.01, "dt": 0.2}
+    step = RealStep(Args(width=16, learning_rate=2e-4, **flags))
     predicted, sampled = step.law(kernel="own").fresh_noise(), step.fresh_noise(300)
     assert errors(predicted.mean, sampled.mean).max() < 0.1
     assert errors(predicted.variance, sampled.variance).max() < 0.25

@@ -157,7 +157,7 @@ def test_play_gives_the_envs_own_episode(exploration):
 def test_more_than_one_dimension_is_refused(keywords):
     (actor, critic), env = small_networks(), gym.make("LQRd-v1", **keywords)
     episode = ct_theory.play(gym.make("LQRd-v1"), actor, 0)
-    with pytest.raises(ValueError, match="one state and one action"):
+    with pytest.raises(ValueError, match=r"must have shape|must give 2 actions"):
         ct_theory.play(env, actor, 0)
     with pytest.raises(ValueError, match="one state and one action"):
         OneStepLaw(env, actor, critic, episode, learning_rate=0.1)

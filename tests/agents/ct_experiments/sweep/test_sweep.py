@@ -12,7 +12,6 @@ import torch
 
 import custom_envs
 from ct_core import BadInputError
-from ct_experiments.sweep import command
 from ct_experiments.sweep.command import Sweep
 
 SMALL = ("--width", 32, "--dt", 0.1, "--episodes", 4, "--eval-episodes", 4, "--num-seeds", 2)
@@ -64,7 +63,7 @@ def in_process(monkeypatch):
         ran.extend(cells)
         return ((cell, cell()) for cell in cells)
 
-    monkeypatch.setattr(command, "run_on_pool", run)
+    monkeypatch.setattr("ct_experiments.sweep.running.run_on_pool", run)
     return ran
 
 

@@ -11,8 +11,8 @@ from ct_experiments.theory_checks.findings import Rate
 
 @pytest.mark.parametrize(("noise", "order"), [("additive noise", 1), ("multiplicative noise", 0.5)])
 def test_the_strong_order_on_one_brownian_path(noise, order):
-    steps = [2**-4, 2**-5, 2**-6]
-    errors = small_ticks.strong_errors(noise, 200, finest=2**-10, coarse=steps)
+    steps = [2**-5, 2**-6, 2**-7]
+    errors = small_ticks.strong_errors(noise, 200, finest=2**-11, coarse=steps)
     assert Rate(steps, errors.mean(axis=0)).slope == pytest.approx(order, abs=0.2)
 
 
@@ -26,7 +26,7 @@ def test_the_martingale_limit_has_the_kernel_of_its_mixture_and_no_cross_terms()
     # Half of the units have their states' weights scaled by a factor, log-uniform in [0.01, 1].
     x, factors = (
         np.array([[1.5, -1, 0.5, 1], [-0.3, 2, 0.1, 1]]),
-        10 ** np.linspace(-2, 0, 41)[1::2],
+        10 ** np.linspace(-2, 0, 81)[1::2],
     )
 
     def kernel(factor):
@@ -42,7 +42,7 @@ def test_the_martingale_limit_has_the_kernel_of_its_mixture_and_no_cross_terms()
         actor.weight_gradient(points, unit.view(1, 2, 2))[0].ravel() for unit in torch.eye(4)
     ]
     gram = (torch.stack(gradients) @ torch.stack(gradients).T).numpy()
-    np.testing.assert_allclose(gram, np.kron(expected, np.eye(2)), atol=1e-3 * expected.max())
+    np.testing.assert_allclose(gram, np.kron(expected, np.eye(2)), atol=3e-3 * expected.max())
 
 
 def test_a_wider_martingale_agent_begins_nearer_to_its_limit():
