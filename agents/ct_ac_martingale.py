@@ -388,11 +388,10 @@ def fit_critic(
     critic: Critic, x: Tensor, advantage: Tensor, args: Args, weights: Weights | None = None
 ) -> None:
     """Move v part of the way to the weighted least-squares fit of v + A."""
-    weigh = torch.clone if weights is None else weights.times
-    (target,) = critic.weight_gradient(x, weigh(advantage))
+    (target,) = critic.weight_gradient(x, weights.times(advantage) if weights else advantage)
     iterations = CRITIC_ITERATIONS if args.critic_iterations is None else args.critic_iterations
     inverse = None if weights is None else weights.whitening(x, max(ridge(args, 1), 0.01))
-    change = least_squares(critic, x, target, 0.0, iterations, weigh, inverse)
+    change = least_squares(critic, x, target, 0.0, iterations, weights, inverse)
     critic.displacement.add_(args.critic_step * change)
 
 
@@ -408,10 +407,12 @@ def step_actor(
     """Move along (F'WF + mu)^-1 gradient, until the actions times `scales` move by `change`."""
     gradient = actor.gradient_sum.mul_(args.momentum or 0).add_(gradient)
     gradient = ratio(gradient, gradient.abs().amax(dim=(1, 2), keepdim=True))
-    weigh, scale = (torch.clone if w is None else w.times for w in (weights, scales))
     inverse = None if weights is None else weights.whitening(x, ridge(args, actor.head.shape[1]))
-    natural = least_squares(actor, x, gradient, args.damping, args.actor_iterations, weigh, inverse)
-    step = ratio(change, rms(scale(actor.weight_derivative(x, [natural])))) * natural
+    natural = least_squares(
+        actor, x, gradient, args.damping, args.actor_iterations, weights, inverse
+    )
+    moves = actor.weight_derivative(x, [natural])
+    step = ratio(change, rms(scales.times(moves) if scales else moves)) * natural
     actor.displacement.add_(step)
     actor.recent_steps.mul_(MEMORY).add_(step)
 

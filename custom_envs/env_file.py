@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scipy.io
+import scipy
 from numpy.typing import NDArray
-from scipy import sparse
 
 from custom_envs import checks
 
@@ -154,7 +153,7 @@ def _read_matlab(data: bytes, choose: Chooser) -> Keywords:
     arrays, keywords = {name: stored[key] for name, key in chosen.items()}, {}
     logical = {key for key, _, kind in listed if kind == "logical"}
     for name, key in chosen.items():
-        array = stored[key].tocoo().toarray() if sparse.issparse(stored[key]) else stored[key]
+        array = stored[key].tocoo().toarray() if scipy.sparse.issparse(stored[key]) else stored[key]
         value = _plain(key, array.astype(bool) if key in logical else array)
         value = value if name in _ALWAYS_MATRICES and array.size > 1 else _squeezed(value)
         # MATLAB's 2 is a double, and a size or a seed must be an integer.

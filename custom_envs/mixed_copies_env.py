@@ -6,7 +6,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from scipy.stats import ortho_group
+import scipy
 
 from custom_envs import checks
 from custom_envs.checks import Array
@@ -67,7 +67,7 @@ class MixedCopiesEnv(ControlAffineEnv):
         self.copies = checks.integer("copies", copies, 1, largest)
         size, seed = copies * part.state_dim, checks.integer("mixing_seed", mixing_seed, 0)
         self.mixing = (
-            ortho_group.rvs(size, random_state=np.random.default_rng(seed))
+            scipy.stats.ortho_group.rvs(size, random_state=np.random.default_rng(seed))
             if size > 1
             else np.eye(1)
         )

@@ -27,7 +27,7 @@ ROOT = Path(__file__).parents[1]
 def pytest_collection_modifyitems(items):
     """The longest test goes first: at the end, the other worker would sit idle."""
     items.sort(key=lambda item: item.path.name != "test_installation.py")
-    gc.freeze()  # or each full collection would walk all of torch, SciPy and Numba again
+    gc.freeze()  # or each full collection would walk all of torch and SciPy again
 
 
 @pytest.fixture(scope="session")

@@ -134,15 +134,13 @@ def test_the_installed_wheel_learns_the_papers_problem(site, shell, tmp_path, re
     python("-m", "ct_ac_linearized", "--width", "4096", "--env-id", "custom_envs:LQRd-v1")
     (folder,) = (work / "runs").iterdir()
     assert folder.name.startswith("LQRd-v1__ct_ac_linearized__1__")
-    assert list(
-        site.glob("ct_core/nets/fused/__pycache__/tanh_layer.*.nbi")
-    )  # so the wheel's code is what ran
+    assert python("-c", "import ct_core; print(ct_core.__file__)").startswith(str(site))
     assert 1 <= json.loads((folder / "summary.json").read_text())["cost_ratio"] <= 1.05
     curve = [event.value for event in read_events(folder).Scalars("charts/episodic_return")]
     assert curve[0] < -100
     assert curve[-1] > -16
 
-    # That run compiled the kernels and this one loads them. A resume needs both to round alike.
+    # Each process compiles the kernels anew. A resume needs them to round alike.
     python("-m", "ct_ac_linearized", "--width", "4096", "--episodes", "50", "--runs-dir", "again")
     (again,) = work.glob("again/*/metrics.csv")
     assert (folder / "metrics.csv").read_text().startswith(again.read_text())

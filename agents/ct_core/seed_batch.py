@@ -4,7 +4,7 @@ import contextlib
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import nn
 from ct_core.envs import EnvBatch, Problem, check_limits, check_room
 from ct_core.flags import CommonArgs
 from ct_core.nets import Builder, Network, PerSeed, as_function, build, reader, share_seed
-from ct_core.nets.fused import choose_backend, compile_for
+from ct_core.nets.fused import choose_backend
 from ct_core.record import Policies, SeedLog, refuse_to_drop
 from ct_core.storage import (
     Checkpoint,
@@ -24,7 +24,7 @@ from ct_core.storage import (
     state_of,
     states_in,
 )
-from ct_core.support import BadInputError, as_bad_input, stream_seed, torch_seeded, waiting
+from ct_core.support import BadInputError, as_bad_input, stream_seed, torch_seeded
 from custom_envs import Policy
 from custom_envs.checks import Array
 
@@ -155,10 +155,7 @@ class SeedBatch:
 
     def begin(self, logs: Sequence[SeedLog]) -> None:
         self._logs = logs
-        with waiting("Loading the kernels (the first run compiles them)"):
-            for name in self._batched if self.backend == "fused" else ():
-                compile_for(cast(Network, self._single[name]))
-            self.regroup(self.due() or logs[:1])
+        self.regroup(self.due() or logs[:1])
 
     def due(self) -> list[SeedLog]:
         """The unfinished seeds that are furthest behind."""

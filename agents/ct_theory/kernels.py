@@ -16,9 +16,8 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy.spatial.distance import cdist
-from scipy.stats import kstwobign
 
 from custom_envs import checks
 from custom_envs.checks import Array
@@ -29,7 +28,7 @@ _BLOCK = 2**7  # rows and columns at a time, so that the temporaries stay in cac
 
 # The trapezoid rule in log k, which converges geometrically.
 _SCALES = np.exp(np.arange(math.log(0.2), math.log(4.5), 0.14))
-_WEIGHTS = _SCALES * kstwobign.pdf(_SCALES)
+_WEIGHTS = _SCALES * scipy.stats.kstwobign.pdf(_SCALES)
 _WEIGHTS /= _WEIGHTS.sum()
 
 
@@ -92,7 +91,9 @@ class _Pairs:
         self.xx, self.yy = (x * x).sum(axis=1)[:, None], (y * y).sum(axis=1)
         self._u = x / np.sqrt(np.where(self.xx > 0, self.xx, 1))
         self._v = y / np.sqrt(np.where(self.yy > 0, self.yy, 1))[:, None]
-        chords = [cdist(self._u, sign * self._v, "sqeuclidean") for sign in (1, -1)]
+        chords = [
+            scipy.spatial.distance.cdist(self._u, sign * self._v, "sqeuclidean") for sign in (1, -1)
+        ]
         self._versine = np.minimum(*chords) / 2  # 1 - |cos|
         self._area = self.xx * self.yy * chords[0] * chords[1] / 4  # x.x y.y - (x.y)^2
 

@@ -5,8 +5,8 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 from scipy.special import ndtri, roots_genlaguerre
-from scipy.stats import qmc
 
 from custom_envs import checks
 from custom_envs.checks import Array
@@ -29,7 +29,7 @@ def gaussian_rule(inputs: int, count: int | None = None) -> Rule:
     Up to two inputs it is a grid on a half space, which is enough for an even f. Above, it is a
     scrambled Sobol sequence, the same one at every call.
     """
-    checks.integer("inputs", inputs, 1, qmc.Sobol.MAXDIM)
+    checks.integer("inputs", inputs, 1, scipy.stats.qmc.Sobol.MAXDIM)
     count = default_node_count(inputs) if count is None else checked_node_count("count", count)
     if inputs == 1:
         nodes, weights = _half_line(count, finest=0.03, reach=7.0)
@@ -68,8 +68,8 @@ def checked_node_count(name: str, count: int) -> int:
 
 
 def _sobol_normals(inputs: int, count: int) -> Array:
-    uniform = qmc.Sobol(inputs, rng=0).random(count) + 2.0**-31  # the middle of its cell: never 0
-    return np.asarray(ndtri(uniform).T)
+    corners = scipy.stats.qmc.Sobol(inputs, rng=0).random(count)
+    return np.asarray(ndtri(corners + 2.0**-31).T)  # the middle of each cell: never 0
 
 
 def _half_line(count: int, finest: float, reach: float) -> tuple[Array, Array]:

@@ -13,8 +13,8 @@ control, whose cost is the upper bound.
 import math
 
 import numpy as np
+import scipy
 from scipy.linalg import block_diag
-from scipy.optimize import nnls
 
 from custom_envs.checks import Array
 from custom_envs.oracles.riccati import RiccatiSolution
@@ -132,7 +132,7 @@ class _Window:
             return 0.0 if largest <= 0 else math.inf, unclipped
         matrix = np.vstack([self._walls, np.maximum(needs / largest, -1e12)])
         try:
-            weights = nnls(
+            weights = scipy.optimize.nnls(
                 matrix, np.eye(1, len(matrix), len(matrix) - 1)[0], maxiter=20 * len(needs)
             )[0]
         except RuntimeError:

@@ -7,7 +7,7 @@ one constant, which maximises the expected utility of that factor.
 import math
 
 import numpy as np
-from scipy.optimize import minimize_scalar
+import scipy
 from scipy.special import roots_hermitenorm
 
 from custom_envs.checks import Array
@@ -48,7 +48,9 @@ class MertonOracle(Oracle):
         ends = np.clip(
             merton + (1 + abs(merton)) * np.array([-0.5, 0.5]), system.u_min, system.u_max
         )
-        found = minimize_scalar(lambda a: -log_growth(a), bounds=ends, options={"xatol": 1e-9}).x
+        found = scipy.optimize.minimize_scalar(
+            lambda a: -log_growth(a), bounds=ends, options={"xatol": 1e-9}
+        ).x
         self._share = float(max([*ends, found], key=log_growth))
         self._growth, starts = log_growth(self._share), system.first_states(_NODES[:, None])
         if system.continuing or factors(self._share).min() < 0.05 or system.exits(starts).any():

@@ -13,7 +13,7 @@ diffusion when a step is shorter than a cell.
 import math
 
 import numpy as np
-from scipy.interpolate import CubicHermiteSpline
+import scipy
 
 from custom_envs.checks import Array
 from custom_envs.oracles.linear_problem import LinearProblem
@@ -101,7 +101,7 @@ def _graded_grid(problem: LinearProblem, spacing: float) -> Array:
 
 def _interpolate(grid: Array, table: Array, points: Array) -> Array:
     """An even function and its slope at `points`, from both on `grid`; a parabola beyond it."""
-    spline = CubicHermiteSpline(grid, *table)
+    spline = scipy.interpolate.CubicHermiteSpline(grid, *table)
     stretch = np.maximum(np.abs(points) / grid[-1], 1)
     inside = np.abs(points) / stretch
     return np.array([spline(inside) * stretch**2, spline(inside, 1) * stretch * np.sign(points)])

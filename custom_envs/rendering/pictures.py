@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import scipy
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.patches import FancyArrowPatch
-from scipy.integrate import cumulative_trapezoid
 
 from custom_envs.checks import Array
 from custom_envs.sde import ControlAffineSystem
@@ -61,7 +61,7 @@ class Landscape(Picture):
     def _draw_scenery(self) -> None:
         self._line = np.linspace(-self._reach[0], self._reach[0], 401)
         drift = self._system.drift(self._line[:, None].copy())[:, 0]
-        height = -cumulative_trapezoid(
+        height = -scipy.integrate.cumulative_trapezoid(
             np.where(np.isfinite(drift), drift, 0), self._line, initial=0
         )
         self._height = height - height.min()

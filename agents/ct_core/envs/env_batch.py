@@ -257,7 +257,7 @@ class EnvBatch:
         return (
             inspect.ismethod(actor.inputs)
             and getattr(code, "co_code", None) == _the_states.__code__.co_code
-            and actor.output == MethodType(_OUTPUT, actor)
+            and actor.keeps("output")
             and self.advance == MethodType(_ADVANCE, self)
         )
 
@@ -307,4 +307,4 @@ def _the_states(network: Network, states: Tensor, times: Tensor) -> Tensor:
     return states
 
 
-_OUTPUT, _ADVANCE = Network.output, EnvBatch.advance  # as defined, whatever patches them later
+_ADVANCE = EnvBatch.advance  # as defined, whatever patches it later

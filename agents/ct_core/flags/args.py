@@ -176,11 +176,11 @@ class CommonArgs(_KnowsItsGivenFlags):
     """the Weights & Biases team or user"""
 
     backend: Literal["auto", "fused", "torch"] = "auto"
-    """fused: Numba kernels; torch: the agent file's forward; auto: fused if the two agree"""
+    """fused: compiled kernels; torch: the agent file's forward; auto: fused if the two agree"""
     cuda: bool = False
     """run the torch backend on a GPU"""
     threads: int | None = None
-    """the most threads that torch, Numba and NumPy use; None means one per core"""
+    """the most threads that torch, the kernels and NumPy use; None means one per core"""
 
     @property
     def episodes_per_update(self) -> int:

@@ -3,7 +3,6 @@
 F is the Jacobian of the network's outputs at some points in its one trained tensor.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -72,12 +71,12 @@ def least_squares(
     target: Tensor,
     damping: float,
     iterations: int,
-    weigh: Callable[[Tensor], Tensor] = lambda outputs: outputs,
+    weights: Weights | None = None,
     preconditioner: Tensor | None = None,
 ) -> Tensor:
     """Conjugate-gradient steps on (F'WF + mu P^-1) solution = target, from 0.
 
-    `weigh` multiplies outputs by W. The `preconditioner` P acts on the inputs, as a `whitening`
+    W is `weights`, or else 1. The `preconditioner` P acts on the inputs, as a `whitening`
     does. mu is `damping` times the curvature along the first step, so it has no units of its own.
     """
 
@@ -88,10 +87,16 @@ def least_squares(
         preconditioner = ratio(preconditioner, preconditioner.abs().amax(dim=(1, 2), keepdim=True))
     size = target.abs().amax(dim=(1, 2), keepdim=True)
     residual = unwhitened = ratio(target, size)  # the second is P^-1 direction
+    is_plain = weights is None or type(weights) is Weights
+    if is_plain and network.keeps("weight_derivative", "weight_gradient") and network.fused:
+        settings = damping, iterations, weights, preconditioner
+        if (solution := network.fused.least_squares(x, residual, *settings)) is not None:
+            return solution * size
     solution, direction = torch.zeros_like(target), preconditioned(residual)
     error = dot(residual, direction)
     for iteration in range(iterations):
-        weighted = weigh(outputs := network.weight_derivative(x, [direction]))
+        outputs = network.weight_derivative(x, [direction])
+        weighted = outputs if weights is None else weights.times(outputs)
         if iteration == 0:
             mu = damping * ratio(dot(outputs, weighted), error)
         image = network.weight_gradient(x, weighted)[0] + mu * unwhitened

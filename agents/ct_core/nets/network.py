@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from types import MethodType
 from typing import ClassVar, Protocol
 
 import torch
@@ -18,13 +19,23 @@ INITIAL_FUNCTION = ("initial_layer", "initial_head")
 
 
 class Backend(Protocol):
-    """A quicker way to a `Network`'s four operations, for a network with one trained tensor."""
+    """A quicker way to a `Network`'s operations, for a network with one trained tensor."""
 
     def is_current(self) -> bool: ...
     def output(self, x: Tensor) -> Tensor: ...
     def output_and_derivative(self, x: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]: ...
     def weight_derivative(self, x: Tensor, direction: Tensor) -> Tensor: ...
     def weight_gradient(self, x: Tensor, coefficients: Tensor) -> Tensor: ...
+    def least_squares(
+        self,
+        x: Tensor,
+        target: Tensor,
+        damping: float,
+        iterations: int,
+        weights: tuple[Tensor, Tensor] | None,
+        preconditioner: Tensor | None,
+        /,
+    ) -> Tensor | None: ...
 
 
 class Network(nn.Module):
@@ -58,6 +69,10 @@ class Network(nn.Module):
     @fused.setter
     def fused(self, layer: Backend | None) -> None:
         self._fused = layer
+
+    def keeps(self, *methods: str) -> bool:
+        """Whether no subclass or patch has changed these, so that a kernel may stand in."""
+        return all(getattr(self, name) == MethodType(_AS_DEFINED[name], self) for name in methods)
 
     def inputs(self, states: Tensor, times: Tensor) -> Tensor:
         """x, from states (seeds, points, d) and times that broadcast to (seeds, points)."""
@@ -155,6 +170,9 @@ class Network(nn.Module):
         widest = max([self.width, *(buffer.shape[-1] for buffer in self.buffers())])
         points = max(1, units // (len(x) * widest))
         return zip(*(tensor.split(points, dim=1) for tensor in (x, *others)), strict=True)
+
+
+_AS_DEFINED = dict(vars(Network))
 
 
 def share_seed(batch: Network, index: int, view: Network) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from ct_core.envs import Problem, is_out_of_memory, make_problem, too_large
 from ct_core.flags import ArgsT
+from ct_core.nets.fused import compiling_seconds
 from ct_core.record import startup
 from ct_core.record.learner import Learner, OptimizerWatch
 from ct_core.record.progress import Progress
@@ -70,13 +71,13 @@ class Recording(Generic[ArgsT, LearnerT]):
             total = updates * self.args.episodes_per_update if updates else self.args.episodes
             self._bar = self._progress.add_task("episodes", total=total, note="")
             self._heartbeat = self._cleanup.enter_context(Heartbeat("Training", first=30))
-            self._flushed_at = self._saved_at = self._drawn_at = self._clock = time.perf_counter()
+            self._flushed_at = self._saved_at = self._drawn_at = self._clock = _wall_time()
             self._cleanup, self._has_begun = self._cleanup.pop_all(), True
         self.start_cpu_clock()
 
     def start_cpu_clock(self) -> None:
         """What the process has done since the last update was not training."""
-        self._cpu_clock = time.process_time()
+        self._cpu_clock = _cpu_time()
 
     def close(self, *failure: Any) -> None:
         try:
@@ -102,24 +103,24 @@ class Recording(Generic[ArgsT, LearnerT]):
         log.record(episodes, numbers, self._charts(discounted) | scalars if in_full else scalars)
 
     def between_updates(self) -> None:
-        members, cpu_now = self.learner.members, time.process_time()
+        members, cpu_now = self.learner.members, _cpu_time()
         for member in members:
             member.cpu_seconds += (cpu_now - self._cpu_clock) / len(members)
         self._cpu_clock = cpu_now
         if any(map(self._scores.is_due, members)) and not self.stop.is_set():
             self._score_members()
-        now = time.perf_counter()
+        now = _wall_time()
         if now >= self._saved_at + self.args.checkpoint_seconds:
             self._save_members()
-            self._saved_at = time.perf_counter()
+            self._saved_at = _wall_time()
         if now >= self._flushed_at + FLUSH_SECONDS:
             for member in self.learner.members:
                 member.flush()
-            self._flushed_at = time.perf_counter()
+            self._flushed_at = _wall_time()
         if now >= self._drawn_at + REDRAW_SECONDS:
             self._draw_progress()
             self._drawn_at = now
-        self._seconds = time.perf_counter() - self._clock
+        self._seconds = _wall_time() - self._clock
 
     def film(self, log: SeedLog, policy: Policy) -> None:
         """Every video of a seed has the same noise. The time is not counted as training."""
@@ -144,7 +145,7 @@ class Recording(Generic[ArgsT, LearnerT]):
         """Checkpoint, score and report each seed. Raises KeyboardInterrupt if one is unfinished."""
         for member in self.learner.members:
             member.flush()
-        self._seconds = time.perf_counter() - self._clock
+        self._seconds = _wall_time() - self._clock
         self._save_members()
         self._draw_progress()
         self._progress.stop()
@@ -238,10 +239,10 @@ class Recording(Generic[ArgsT, LearnerT]):
 
     @contextlib.contextmanager
     def _untimed(self) -> Iterator[None]:
-        began, cpu_began = time.perf_counter(), time.process_time()
+        began, cpu_began = _wall_time(), _cpu_time()
         yield
-        self._clock += time.perf_counter() - began
-        self._cpu_clock += time.process_time() - cpu_began
+        self._clock += _wall_time() - began
+        self._cpu_clock += _cpu_time() - cpu_began
 
     def _score_members(self) -> None:
         members = self.learner.members
@@ -292,7 +293,7 @@ class Recording(Generic[ArgsT, LearnerT]):
         oracle = None if self.problem.continuing else self._scorer.oracle
         charts = {
             "episodic_length": None if discounted is None else self.problem.steps,
-            "SPS": self._steps_taken / (time.perf_counter() - self._clock),
+            "SPS": self._steps_taken / (_wall_time() - self._clock),
             "optimal_return": oracle.expected_return if oracle else None,
             "score": None
             if discounted is None or not oracle
@@ -317,3 +318,12 @@ class Recording(Generic[ArgsT, LearnerT]):
     def _effort(self, log: SeedLog) -> tuple[int, float]:
         """The episodes that a seed has played, and the seconds that its batches took."""
         return log.episodes, log.earlier_seconds + self._seconds
+
+
+def _cpu_time() -> float:
+    """A kernel is compiled when it is first used. That is start-up, so both clocks leave it out."""
+    return time.process_time() - compiling_seconds()
+
+
+def _wall_time() -> float:
+    return time.perf_counter() - compiling_seconds()

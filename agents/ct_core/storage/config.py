@@ -31,7 +31,7 @@ _PER_FOLDER = ("seed", "num_seeds", "exp_name", "runs_dir", "resume", "env_file"
 # The value that a keyword had, in effect, in a run from before the keyword existed.
 _IMPLIED_KEYWORDS: Config = {"integrator": "euler", "substeps": 1, "continuing": False}
 _IMPLIED_KEYWORDS |= dict.fromkeys(("N", "Cz", "Dz", "setpoint", "noise_dt"))
-_PACKAGES = ("ticks-to-flows", "gymnasium", "numba", "numpy", "scipy", "torch")
+_PACKAGES = ("ticks-to-flows", "gymnasium", "llvmlite", "numpy", "scipy", "torch")
 
 
 def new_configs(agent: str, args: CommonArgs, env_keywords: dict[str, Any]) -> list[Config]:

@@ -13,7 +13,8 @@ import torch
 from torch import nn
 
 from ct_core.flags import CommonArgs, Sizes
-from ct_core.nets import Builder, StateFunction, as_function, build
+from ct_core.nets import Builder, Network, StateFunction, as_function, build
+from ct_core.nets.fused import attach_kernels
 from ct_core.storage.checkpoint import ROLES, output_count, restore, states_in
 from ct_core.storage.config import stored_args
 from ct_core.storage.run_folder import RunFolder
@@ -63,6 +64,8 @@ def load_function(role: str, path: Path, agent: AgentSource) -> StateFunction:
     """The actor or the critic in the folder `path`, as a NumPy function."""
     network, args, sizes = load_network(role, path, agent)
     with as_bad_input(f"{path}: the {role}"):
+        if isinstance(network, Network) and args.backend != "torch":
+            attach_kernels(role, network, sizes.state_dim)
         outputs = output_count(role, sizes.action_dim)
         function = as_function(network, sizes.state_dim, torch.device("cpu"), outputs)
     if role == "critic":

@@ -1,7 +1,13 @@
 """What every other part uses: errors, the terminal, the process, and random streams."""
 
 from ct_core.support.errors import BadInputError, StorageError, as_bad_input
-from ct_core.support.process import allow_open_files, stop_requests, thread_limit
+from ct_core.support.process import (
+    allow_open_files,
+    available_cores,
+    kernel_threads,
+    stop_requests,
+    thread_limit,
+)
 from ct_core.support.seeding import (
     episode_seed,
     evaluation_seed,
@@ -19,12 +25,14 @@ __all__ = [
     "StorageError",
     "allow_open_files",
     "as_bad_input",
+    "available_cores",
     "check_path",
     "check_paths",
     "episode_seed",
     "evaluation_seed",
     "flag",
     "initial_weights",
+    "kernel_threads",
     "printable",
     "progress_bar",
     "say",

@@ -1,19 +1,22 @@
 """The settings of the whole process that a run changes, and puts back."""
 
 import contextlib
+import os
 import signal
 import sys
 import threading
 import time
 from collections.abc import Iterator
+from contextvars import ContextVar
 
-import numba
 import torch
 from threadpoolctl import threadpool_limits
 
 from ct_core.support.errors import BadInputError
 
 SPARE_FILES = 24  # for all that a run opens besides its seeds' locks
+
+_threads = ContextVar[int | None]("threads", default=None)
 
 
 @contextlib.contextmanager
@@ -42,18 +45,25 @@ def stop_requests() -> Iterator[threading.Event]:
 
 @contextlib.contextmanager
 def thread_limit(limit: int | None) -> Iterator[None]:
-    """Give torch, Numba and NumPy `limit` threads, at most one per core. None leaves their own."""
-    # In this order: Numba's first call resets the OpenMP runtime that it shares with torch.
-    torch_before, numba_before = torch.get_num_threads(), numba.get_num_threads()
-    threads = min(limit or torch_before, numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
+    """Give torch, the kernels and NumPy `limit` threads (None: torch's), at most one per core."""
+    before = torch.get_num_threads()
+    token = _threads.set(threads := min(limit or before, available_cores()))
     try:
-        numba.set_num_threads(threads)
         torch.set_num_threads(threads)
         with threadpool_limits(threads, "blas") if limit else contextlib.nullcontext():
             yield
     finally:
-        numba.set_num_threads(numba_before)
-        torch.set_num_threads(torch_before)
+        torch.set_num_threads(before)
+        _threads.reset(token)
+
+
+def kernel_threads() -> int:
+    """The threads of the present `thread_limit`, which torch may since have given up."""
+    return _threads.get() or torch.get_num_threads()
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def allow_open_files(seeds: int) -> None:

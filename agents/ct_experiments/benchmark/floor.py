@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numba import njit
 
-from ct_core.nets.fused import LANES, Floats, load, tanh, total, zeros
+from ct_core.nets.fused import UNITS, Floats, Index, Variable, kernel, span, tanh
 
 
 class Rates(NamedTuple):
@@ -33,7 +32,7 @@ def measure_rates() -> Rates:
     x, square = torch.randn(1, 4096), torch.randn(512, 512)
     array, out = x.numpy(), torch.empty_like(x)
     tanh = min(
-        _seconds(lambda: _sum_of_tanh(array, 100)) / 100,
+        _seconds(lambda: _sum_of_tanh(array.size)(x, 100, out)) / 100,
         _seconds(lambda: np.tanh(array)),
         _seconds(lambda: torch.tanh(x, out=out)),
     )
@@ -44,10 +43,10 @@ def _seconds(function: Callable[[], object]) -> float:
     return min(timeit.repeat(function, number=3, repeat=100)) / 3
 
 
-@njit(error_model="numpy")
-def _sum_of_tanh(x: Floats, repeats: int) -> float:
-    sums = zeros()
-    for _ in range(repeats):
-        for k in range(0, x.shape[1], LANES):
-            sums = sums + tanh(load(x, 0, k))
-    return float(total(sums))
+@kernel
+def _sum_of_tanh(size: int, _: Index, x: Floats, repeats: Index, out: Floats) -> None:
+    sums = Variable(UNITS)
+    for _ in span(repeats):
+        for k in span(size, UNITS):
+            sums.value += tanh(x.load(UNITS, k))
+    out[0] = sums.value

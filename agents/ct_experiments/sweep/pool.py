@@ -2,7 +2,6 @@
 
 import contextlib
 import multiprocessing
-import os
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -11,11 +10,10 @@ from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.connection import Connection
 from typing import TypeVar
 
+from ct_core.support import available_cores
+
 Job = TypeVar("Job", bound=Callable[[], object])
-
-
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+__all__ = ["available_cores", "run_on_pool"]
 
 
 def run_on_pool(
@@ -54,7 +52,7 @@ def run_on_pool(
 
 
 def _worker(line: Connection) -> ProcessPoolExecutor:
-    # Not fork, which can kill a child once torch's or Numba's threads have started.
+    # Not fork, which can kill a child once torch's or the kernels' threads have started.
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _obey_the_parent, (line,))
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from custom_envs.checks import Array
 from custom_envs.oracles.episodes import Episodes
@@ -61,18 +61,18 @@ def goals(system: ControlAffineSystem, found: Episodes, scale: Array, reach: Arr
 
 
 def _peaks(gain: Array, points: Array, distance: Array, least: float) -> list[Goal]:
-    tops = np.flatnonzero((gain > least) & (gain == ndimage.maximum_filter(gain, 3)))
+    tops = np.flatnonzero((gain > least) & (gain == scipy.ndimage.maximum_filter(gain, 3)))
     near, high, result = distance.flat[tops], gain.flat[tops], []
     unseen = np.ones(len(tops), dtype=bool)
     for order in [np.lexsort((near, -high)), np.argsort(near)] * PEAKS:
         if not unseen.any():
             break
         top = tops[order[unseen[order]][0]]
-        labels, _ = ndimage.label(gain >= gain.flat[top] / 2, np.ones((3,) * gain.ndim))
+        labels, _ = scipy.ndimage.label(gain >= gain.flat[top] / 2, np.ones((3,) * gain.ndim))
         hill = labels == labels.flat[top]
         unseen &= ~hill.flat[tops]
         # Of a plateau or a ridge that runs on and on, the near end is what a path would reach.
-        patch = ndimage.maximum_filter(hill & (distance <= 2 * distance[hill].min() + 2), 3)
+        patch = scipy.ndimage.maximum_filter(hill & (distance <= 2 * distance[hill].min() + 2), 3)
         corners = np.array([points[patch].min(axis=0), points[patch].max(axis=0)])
         result.append(Goal(corners.mean(axis=0), np.ptp(corners, axis=0) / 2))
     return result
@@ -89,11 +89,11 @@ def softening(
     jumps = np.zeros(values.shape, dtype=bool)
     for axis in range(values.ndim):
         change = np.abs(np.diff(values, axis=axis, append=values.take([-1], axis)))
-        beside = ndimage.convolve1d(change, [1, 0, 0, 0, 1], axis, mode="nearest")
+        beside = scipy.ndimage.convolve1d(change, [1, 0, 0, 0, 1], axis, mode="nearest")
         jumps |= change > 4 * beside + 1e-9 * np.abs(values)
     if not (jumps.any() and np.isfinite(values).all()):
         return 0.0
-    near = ndimage.maximum_filter(jumps, 8 * SUBDIVISIONS + 1, mode=_edges(system))
+    near = scipy.ndimage.maximum_filter(jumps, 8 * SUBDIVISIONS + 1, mode=_edges(system))
     return _at_nodes((_blurred(system, values) - values) * near)
 
 
@@ -115,7 +115,9 @@ def _edges(system: ControlAffineSystem) -> list[str]:
 
 
 def _blurred(system: ControlAffineSystem, values: Array) -> Array:
-    return np.asarray(ndimage.gaussian_filter(values, BLUR * SUBDIVISIONS, mode=_edges(system)))
+    return np.asarray(
+        scipy.ndimage.gaussian_filter(values, BLUR * SUBDIVISIONS, mode=_edges(system))
+    )
 
 
 def _at_nodes(values: Array) -> Array:

@@ -8,9 +8,8 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import ndimage, sparse
-from scipy.interpolate import NdBSpline
-from scipy.optimize.elementwise import find_root
+import scipy
+from scipy import sparse
 from scipy.sparse.linalg import splu
 
 from custom_envs.checks import Array
@@ -36,6 +35,8 @@ class Axis:
         cells = max(8, math.ceil((last - self._first) / spacing))
         self._spacing = (last - self._first) / cells
         inner = np.arange(1.0, cells)
+        from scipy.optimize.elementwise import find_root  # slow to import, and seldom needed
+
         roots = find_root(lambda s, cell: self.locate(s) - cell, (low, high), args=(inner,))
         self.nodes = np.concat([[low], roots.x, [high]])
 
@@ -112,7 +113,9 @@ class Grid:
     @staticmethod
     def evaluate(coefficients: Array, located: Array) -> Array:
         # No point is outside, so the mode is free to choose; this one is twice as quick.
-        values = ndimage.map_coordinates(coefficients, located, mode="mirror", prefilter=False)
+        values = scipy.ndimage.map_coordinates(
+            coefficients, located, mode="mirror", prefilter=False
+        )
         return np.asarray(values)
 
     def averaging_matrix(self, weights: Array, located: Array) -> sparse.csr_array:
@@ -121,7 +124,9 @@ class Grid:
         knots = tuple(np.arange(-2.0, size + 2) for size in sizes)
         total = sparse.csr_array((located.shape[-1], math.prod(sizes)))
         for weight, points in zip(weights, located.transpose(1, 2, 0), strict=True):
-            matrix = NdBSpline.design_matrix(np.ascontiguousarray(points), knots, 3)
+            matrix = scipy.interpolate.NdBSpline.design_matrix(
+                np.ascontiguousarray(points), knots, 3
+            )
             matrix.resize(total.shape)
             total += weight * matrix
         total.indices, total.indptr = sparse.safely_cast_index_arrays(total)  # less to read

@@ -1,4 +1,3 @@
-import numba
 import numpy as np
 import pytest
 import torch
@@ -9,26 +8,23 @@ import ct_ac_linearized
 import ct_ac_martingale
 from ct_ac_linearized import Actor, Args
 from ct_core import Sizes
-from ct_core.nets.fused import FusedLayer, lanes, threads
-from ct_core.nets.fused import tanh_layer as kernels
+from ct_core.nets.fused import UNITS, Floats, FusedLayer, Index, kernel, span, threads, tiles
 from ct_core.nets.fused.layer_check import difference_from_kernels
 from ct_core.support import thread_limit
 
 
 def test_the_rational_tanh_is_within_its_stated_error():
-    @numba.njit
-    def apply(points):
-        values = np.empty((2, points.size), np.float32)
-        for k in range(0, points.shape[1], lanes.LANES):
-            lanes.store(values, 0, k, kernels.tanh(lanes.load(points, 0, k)))
-            lanes.store(values, 1, k, kernels.tanh_slope(lanes.load(points, 0, k)))
-        return values
+    @kernel
+    def apply(size: int, _: Index, points: Floats, values: Floats, slopes: Floats):
+        for k in span(size, UNITS):
+            values[k] = tiles.tanh(points.load(UNITS, k))
+            slopes[k] = tiles.tanh_slope(points.load(UNITS, k))
 
     half = np.concat([np.linspace(0, 12, 2**20 + 16), np.geomspace(1e-30, 3e38, 10_000)])
     points = np.concat([half, -half]).astype(np.float32)
-    (values, slopes), exact = apply(points[None]), np.tanh(points.astype(np.float64))
+    values, slopes, exact = points.copy(), points.copy(), np.tanh(points.astype(np.float64))
+    apply(len(points))(*(torch.from_numpy(array[None]) for array in (points, values, slopes)))
     assert np.abs(slopes - (1 - exact**2)).max() < 7e-7
-    assert values.dtype == np.float32
     assert (np.abs(values - exact) <= 7e-7 * np.abs(exact)).all()
     assert np.abs(values).max() == 1
     assert (np.abs(values[np.abs(points) > 7.6]) == 1).all()  # so that tanh' is exactly 0 there

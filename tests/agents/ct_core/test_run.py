@@ -8,7 +8,6 @@ from importlib.metadata import version
 from unittest.mock import Mock
 
 import gymnasium as gym
-import numba
 import numpy as np
 import pytest
 import torch
@@ -17,7 +16,7 @@ import ct_core
 import custom_envs
 from ct_ac_linearized import Actor, Args, Critic, rollout, update
 from ct_core.record import oracle_store
-from ct_core.support import episode_seed, evaluation_seed
+from ct_core.support import episode_seed, evaluation_seed, kernel_threads
 
 
 def strict_json(file):
@@ -225,10 +224,10 @@ def test_a_coarse_optimum_is_called_one(train, capsys):
 
 def test_the_thread_limit_holds_in_a_run_and_ends_with_it(small_args):
     with ct_core.process.thread_limit(2):
-        before = torch.get_num_threads(), numba.get_num_threads()
+        before = torch.get_num_threads(), kernel_threads()
         with ct_core.Run(small_args(threads=1, num_seeds=2), "test", Actor, Critic):
-            assert (torch.get_num_threads(), numba.get_num_threads()) == (1, 1)
-        assert (torch.get_num_threads(), numba.get_num_threads()) == before
+            assert (torch.get_num_threads(), kernel_threads()) == (1, 1)
+        assert (torch.get_num_threads(), kernel_threads()) == before
 
 
 @pytest.mark.parametrize("backend", ["fused", "torch"])

@@ -1,18 +1,21 @@
 """The fused backend: kernels for the linearized tanh layer, and the check that admits them."""
 
-from ct_core.nets.fused.choice import choose_backend
-from ct_core.nets.fused.lanes import LANES, load, total, zeros
-from ct_core.nets.fused.layer import FusedLayer, compile_for
-from ct_core.nets.fused.tanh_layer import Floats, tanh
+from ct_core.nets.fused.choice import attach_kernels, choose_backend
+from ct_core.nets.fused.codegen import Floats, Index, Variable, compiling_seconds, kernel, span
+from ct_core.nets.fused.layer import FusedLayer, Operands
+from ct_core.nets.fused.tiles import UNITS, tanh
 
 __all__ = [
-    "LANES",
+    "UNITS",
     "Floats",
     "FusedLayer",
+    "Index",
+    "Operands",
+    "Variable",
+    "attach_kernels",
     "choose_backend",
-    "compile_for",
-    "load",
+    "compiling_seconds",
+    "kernel",
+    "span",
     "tanh",
-    "total",
-    "zeros",
 ]

@@ -15,13 +15,7 @@ def choose_backend(args: CommonArgs, networks: Mapping[str, Network], state_dim:
     """The backend of one-seed CPU `networks`, "fused" or "torch"."""
     if args.cuda or args.backend == "torch" or (args.backend == "auto" and not networks):
         return "torch"
-    state = torch.zeros(1, 1, state_dim, device="cpu")
-    difference = None if networks else "no network is a ct_core.Network"
-    for name, network in networks.items():
-        # Only the actor and the critic need be functions of the state and the time.
-        is_role = name in ("actor", "critic")
-        inputs = network.inputs(state, state[..., 0]).shape[-1] if is_role else None
-        difference = difference or difference_from_kernels(network, inputs)
+    difference = _difference(networks, state_dim) if networks else "no network is a ct_core.Network"
     if difference and args.backend == "fused":
         raise BadInputError(f"--backend fused: {difference}; use --backend torch")
     if difference:
@@ -30,3 +24,20 @@ def choose_backend(args: CommonArgs, networks: Mapping[str, Network], state_dim:
     for network in networks.values():
         network.fused = layer_for(network).watch()
     return "fused"
+
+
+def attach_kernels(name: str, network: Network, state_dim: int) -> None:
+    """Give a one-seed CPU `network` the kernels if it is their layer, without a word if not."""
+    if _difference({name: network}, state_dim) is None:
+        network.fused = layer_for(network).watch()
+
+
+def _difference(networks: Mapping[str, Network], state_dim: int) -> str | None:
+    state = torch.zeros(1, 1, state_dim, device="cpu")
+    for name, network in networks.items():
+        # Only the actor and the critic need be functions of the state and the time.
+        is_role = name in ("actor", "critic")
+        inputs = network.inputs(state, state[..., 0]).shape[-1] if is_role else None
+        if difference := difference_from_kernels(network, inputs):
+            return difference
+    return None

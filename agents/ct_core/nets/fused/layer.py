@@ -1,30 +1,97 @@
-"""The fused backend: a `Network`'s operations by the Numba kernels, if they are the same layer."""
+"""The fused backend: a `Network`'s operations by the kernels, if they are the same layer."""
 
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
+from torch import Tensor, nn
 
-from ct_core.nets.fused import tanh_layer
-from ct_core.nets.fused.layer_check import PROBE_WIDTH, Watch, narrow_copy
-from ct_core.nets.fused.tanh_layer import Floats
+from ct_core.nets.fused import kernels, solver
+from ct_core.nets.fused.codegen import Kernel
+from ct_core.nets.fused.layer_check import Watch
 from ct_core.nets.fused.threads import over_seeds
+from ct_core.nets.fused.tiles import UNITS, Shape
 from ct_core.nets.network import INITIAL_FUNCTION, Network
 from ct_core.support import say
 from custom_envs.checks import Array
 from custom_envs.sde import AffineSteps
 
 
+class Operands(NamedTuple):
+    """A layer's tensors as the kernels read them. They check no bounds, so this does."""
+
+    shape: Shape
+    W: Tensor
+    D: Tensor
+    C: Tensor
+
+    @classmethod
+    def of(cls, W: Tensor, D: Tensor, C: Tensor, initial: bool) -> Self:
+        if W.ndim != 3 or D.shape != W.shape or C.shape[::2] != W.shape[::2]:
+            raise ValueError(f"W, D and C do not fit together: {W.shape}, {D.shape}, {C.shape}")
+        _, inputs, n = W.shape
+        shape = Shape(inputs, C.shape[1], max(n, UNITS), n**-0.5, initial)
+        return cls(shape, *(_widened(weights.detach(), shape.width) for weights in (W, D, C)))
+
+    def points(self, x: Tensor) -> Tensor:
+        if (size := x.shape)[::2] != (wanted := self.W.shape[:2]) or len(size) != 3:
+            raise ValueError(f"x must be ({wanted[0]}, points, {wanted[1]}), got {tuple(size)}")
+        return _plain(x)
+
+    def output(self, x: Tensor) -> Tensor:
+        seeds, count, _ = (x := self.points(x)).shape
+        out = x.new_empty((seeds, count, self.shape.outputs))
+        kernel = kernels.single_output if count == 1 else kernels.output
+        self.run(kernel(self.shape), x, self.W, self.D, self.C, out)
+        return out
+
+    def output_and_derivative(self, x: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
+        x, inputs = self.points(x), self.shape.inputs
+        along = _plain(direction if direction.numel() == inputs else direction.expand(inputs))
+        out = x.new_empty(size := (*x.shape[:2], self.shape.outputs))
+        rate = x.new_empty(size)
+        kernel = kernels.output_and_derivative(self.shape)
+        self.run(kernel, x, along.view(-1), self.W, self.D, self.C, out, rate)
+        return out, rate
+
+    def weight_gradient(self, x: Tensor, coefficients: Tensor) -> Tensor:
+        x, shape, C = self.points(x), self.shape, self.C
+        if coefficients.shape[-1] == 1 < shape.outputs:  # then the outputs' sum is one output
+            shape, C = shape._replace(outputs=1), C.sum(dim=1, keepdim=True)
+        if coefficients.shape != (size := (*x.shape[:2], shape.outputs)):
+            coefficients = coefficients.expand(size)
+        gradient = torch.zeros_like(self.W)
+        self.run(kernels.weight_gradient(shape), x, _plain(coefficients), self.W, C, gradient)
+        return gradient
+
+    def closed_loop(
+        self, steps: AffineSteps, shared: "Operands | None" = None
+    ) -> tuple[Array, NDArray[np.float32]]:
+        (seeds, count, d), m = steps.offsets.shape, len(steps.G)
+        if (seeds, d, m) != (len(self.W), *self.shape[:2]):
+            raise ValueError("the actor's seeds, inputs and outputs must be those of the envs")
+        states, actions = np.empty((seeds, count + 1, d)), np.empty((seeds, count, m), np.float32)
+        states[:, 0] = steps.start
+        paths = [torch.from_numpy(array) for array in (states, actions)]
+        system = [torch.from_numpy(np.ascontiguousarray(x, np.float64)) for x in steps[1:]]
+        kernel = kernels.closed_loop((self.shape, shared and shared.shape))
+        work = self.W.numel() * count
+        over_seeds(kernel, work, *paths, count, *system, *self[1:], *(shared or self)[1:])
+        return states, actions
+
+    def run(self, kernel: Kernel, x: Tensor, *arguments: Any) -> None:
+        count = x.shape[1]
+        over_seeds(kernel, self.W.numel() * count, x, count, *arguments)
+
+
 class FusedLayer:
     """Runs the kernels on a network's `first_layer` (W), `displacement` (D) and `head` (C)."""
 
     def __init__(self, network: Network) -> None:
-        self._network = network
-        self._addresses: list[int] = []
+        self._network, self._initial = network, bool(network.includes_initial_function)
+        self._places: list[object] = []
         self._watch: Watch | None = None
-        self._initial = np.float32(network.includes_initial_function)
 
     def watch(self) -> Self:
         """Note what `forward` reads, for `is_current`."""
@@ -39,92 +106,73 @@ class FusedLayer:
         return True
 
     def output(self, x: Tensor) -> Tensor:
-        points, W, D, C, unrolled = self._operands(x)
-        out = np.zeros((*points.shape[:2], C.shape[1]), np.float32)
-        self._run(tanh_layer.output, points, W, D, C, unrolled, self._initial, out)
-        return torch.from_numpy(out)
+        return self._operands().output(x)
 
     def weight_derivative(self, x: Tensor, direction: Tensor) -> Tensor:
-        points, W, _, C, unrolled = self._operands(x)
-        if direction.shape != self._shape:
+        shape, W, _, C = self._operands()
+        if direction.shape != self._size:
             raise ValueError(
-                f"the direction must have D's shape {self._shape}, got {direction.shape}"
+                f"the direction must have D's shape {tuple(self._size)}, got {direction.shape}"
             )
-        out = np.zeros((*points.shape[:2], C.shape[1]), np.float32)
-        self._run(tanh_layer.output, points, W, _floats(direction), C, unrolled, np.float32(0), out)
-        return torch.from_numpy(out)
+        along = _widened(direction, shape.width)
+        return Operands(shape._replace(initial=False), W, along, C).output(x)
 
     def output_and_derivative(self, x: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
-        points, W, D, C, unrolled = self._operands(x)
-        along = _floats(_expanded(direction, *direction.shape[:-1], W.shape[1])).reshape(
-            1, W.shape[1]
-        )
-        out, rate = np.zeros((2, *points.shape[:2], C.shape[1]), np.float32)
-        self._run(
-            tanh_layer.output_and_derivative,
-            points,
-            along,
-            W,
-            D,
-            C,
-            unrolled,
-            self._initial,
-            out,
-            rate,
-        )
-        return torch.from_numpy(out), torch.from_numpy(rate)
+        return self._operands().output_and_derivative(x, direction)
 
     def weight_gradient(self, x: Tensor, coefficients: Tensor) -> Tensor:
-        points, W, _, C, unrolled = self._operands(x)
-        if coefficients.shape[-1] == 1 < C.shape[1]:  # then the outputs' sum is one output
-            C = C.sum(axis=1, keepdims=True)
-        scaled = _floats(_expanded(coefficients, *points.shape[:2], C.shape[1])) * self._scale
-        gradient = np.zeros(W.shape, np.float32)
-        self._run(tanh_layer.weight_gradient, points, scaled, W, C, unrolled, gradient)
-        return torch.from_numpy(gradient)
+        return _widened(self._operands().weight_gradient(x, coefficients), self._size[2])
 
-    def closed_loop(self, start: Tensor, steps: AffineSteps) -> tuple[Array, Floats]:
-        """The (seeds, steps + 1, d) states and (seeds, steps, m) actions of one episode a seed."""
-        layer, shared = self._closed_loop_layers(start)
-        seeds, count, d = steps.offsets.shape
-        states, actions = (
-            np.zeros((seeds, count + 1, d)),
-            np.zeros((seeds, count, len(steps.G)), np.float32),
+    def least_squares(
+        self,
+        x: Tensor,
+        target: Tensor,
+        damping: float,
+        iterations: int,
+        weights: tuple[Tensor, Tensor] | None,
+        preconditioner: Tensor | None,
+    ) -> Tensor | None:
+        """See `ct_core.nets.least_squares`. None if the slopes would take too much memory."""
+        layer = self._operands()
+        seeds, count, d = (x := layer.points(x)).shape
+        shape = layer.shape._replace(width=layer.shape.width + -layer.shape.width % UNITS)
+        steps = count if weights is None else weights[0].shape[2]
+        if not 0 < count * shape.width <= solver.MOST_SLOPES:
+            return None
+        by_step = x.view(seeds, -1, steps, d).transpose(1, 2).reshape(x.shape)
+        matrix = torch.eye(d, device="cpu") if preconditioner is None else preconditioner
+        solution = x.new_zeros((seeds, d, shape.width))
+        over_seeds(
+            solver.conjugate_gradients(solver.Fit(shape, count // steps)),
+            solution.numel() * count * iterations,
+            *(by_step.contiguous(), steps, iterations, x.new_tensor([damping])),
+            *(
+                _plain(weight.expand(seeds, 1, steps, shape.outputs)[:, 0])
+                for weight in weights or [x.new_ones(())] * 2
+            ),
+            matrix.to("cpu", torch.float64).expand(seeds, d, d).contiguous(),
+            *(_widened(w, shape.width) for w in (layer.W, layer.C, target.expand(self._size))),
+            solution,
         )
-        if (len(start), d, len(steps.G)) != (seeds, layer[0].shape[1], layer[2].shape[1]):
-            raise ValueError("the actor's seeds, inputs and outputs must be those of the envs")
-        states[:, 0] = steps.start
-        work = (layer[0].size + shared[0].size) * count
-        over_seeds(tanh_layer.closed_loop, work, states, actions, *steps[1:], *layer, *shared)
-        return states, actions
+        return _widened(solution, self._size[2])
 
-    def _closed_loop_layers(self, x: Tensor) -> tuple[tuple[Any, ...], tuple[Floats, ...]]:
-        nothing = np.zeros((len(x), 0, 0), np.float32)
-        return (*self._operands(x)[1:], self._initial), (nothing, nothing, nothing)
-
-    def _run(self, kernel: Callable[..., None], points: Floats, *arguments: Any) -> None:
-        over_seeds(kernel, self._weights[0].size * points.shape[1], points, *arguments)
+    def closed_loop(self, start: Tensor, steps: AffineSteps) -> tuple[Array, NDArray[np.float32]]:
+        """The (seeds, steps + 1, d) states and (seeds, steps, m) actions of one episode a seed."""
+        return self._operands().closed_loop(steps)
 
     def _tensors(self) -> list[Any]:
-        return [self._network.first_layer, self._network.displacement, self._network.head]
+        network = self._network  # its own look-up of an attribute costs as much as a small kernel
+        held = network._buffers | network._parameters
+        return [held["first_layer"], held["displacement"], held["head"]]
 
-    def _operands(self, x: Tensor) -> tuple[Floats, Floats, Floats, Floats, tanh_layer.Unrolled]:
-        # The NumPy views are kept until a tensor is replaced, as an update rule may do.
+    def _operands(self) -> Operands:
+        # They are kept until a tensor is replaced, as an update rule may do.
         W, D, C = self._tensors()
-        if [W.data_ptr(), D.data_ptr(), C.data_ptr()] != self._addresses:
-            if D.shape != W.shape or C.shape[::2] != W.shape[::2]:
-                raise ValueError(f"W, D and C do not fit together: {W.shape}, {D.shape}, {C.shape}")
-            arrays = _floats(W), _floats(D), _floats(C)
-            # The arrays' own addresses: one that had to be copied never passes for current.
-            self._addresses = [array.ctypes.data for array in arrays]
-            self._shape, self._scale = tuple(W.shape), np.float32(W.shape[2] ** -0.5)
-            self._weights = *arrays, tanh_layer.unrolled_for(W.shape[1], C.shape[1])
-        points = _floats(x)
-        if points.ndim != 3 or points.shape[::2] != self._shape[:2]:  # the kernels check no bounds
-            raise ValueError(
-                "x must be ({}, points, {}), got {}".format(*self._shape[:2], points.shape)
-            )
-        return points, *self._weights
+        if [W.data_ptr(), D.data_ptr(), C.data_ptr(), D.shape] != self._places:
+            self._layer, self._size = Operands.of(W, D, C, self._initial), D.shape
+            # Their own addresses: one that had to be copied never passes for current.
+            self._places = [*(tensor.data_ptr() for tensor in self._layer[1:]), D.shape]
+        return self._layer
 
 
 class _InitialLayer(FusedLayer):
@@ -132,7 +180,7 @@ class _InitialLayer(FusedLayer):
 
     def __init__(self, network: Network) -> None:
         super().__init__(network)
-        self._initial, self._zeros = np.float32(1), torch.empty(0)
+        self._initial, self._zeros = True, torch.empty(0)
 
     def _tensors(self) -> list[Any]:
         layer: Any = self._network.initial_layer
@@ -164,8 +212,11 @@ class FusedSum(FusedLayer):
         summed = coefficients.expand(-1, -1, self._outputs).sum(dim=-1, keepdim=True)
         return super().weight_gradient(x, summed)
 
-    def _closed_loop_layers(self, x: Tensor) -> tuple[tuple[Any, ...], tuple[Floats, ...]]:
-        return self._start._closed_loop_layers(x)[0], self._operands(x)[1:4]
+    def least_squares(self, *_: Any) -> None:
+        return None
+
+    def closed_loop(self, start: Tensor, steps: AffineSteps) -> tuple[Array, NDArray[np.float32]]:
+        return self._start._operands().closed_loop(steps, self._operands())
 
 
 def layer_for(network: Network) -> FusedLayer:
@@ -173,18 +224,13 @@ def layer_for(network: Network) -> FusedLayer:
     return FusedSum(network) if in_two_parts else FusedLayer(network)
 
 
-def _expanded(tensor: Tensor, *shape: int) -> Tensor:
-    return tensor if tensor.shape == shape else tensor.expand(shape)  # even an idle one is slow
+def _plain(tensor: Tensor) -> Tensor:
+    if tensor.dtype is torch.float32 and tensor.is_cpu and tensor.is_contiguous():
+        return tensor  # even an idle conversion is slow
+    return tensor.detach().to("cpu", torch.float32).contiguous()
 
 
-def _floats(tensor: Tensor) -> Floats:
-    detached = tensor.detach() if tensor.requires_grad else tensor
-    return np.ascontiguousarray(detached.numpy(), np.float32)
-
-
-def compile_for(network: Network) -> None:
-    """Load or compile the kernels for this layer's shape, outside the first update's time."""
-    small = narrow_copy(network, PROBE_WIDTH, torch.float32)
-    x, layer = torch.zeros_like(small.get_buffer("first_layer")).mT, layer_for(small)
-    layer.output_and_derivative(x, x[0, 0])
-    layer.weight_gradient(x, layer.output(x))
+def _widened(weights: Tensor, width: int) -> Tensor:
+    """With `width` units: the last ones are cut off, or silent ones are added."""
+    extra = width - weights.shape[2]
+    return _plain(nn.functional.pad(weights.detach(), (0, extra)) if extra else weights)

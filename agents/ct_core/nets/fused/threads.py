@@ -1,7 +1,4 @@
-"""Share a kernel's seeds among as many threads as Numba may use, where the work is worth it.
-
-Numba's own parallel loops would triple the time to compile, and their idle threads spin.
-"""
+"""Share a kernel's seeds among the threads that it may use, where the work is worth it."""
 
 import functools
 import os
@@ -9,19 +6,18 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
-import numba
 import numpy as np
+
+from ct_core.support import kernel_threads
 
 MIN_WORK = 2**20  # weights x points for a thread: about 0.2 ms, a few times the cost of waking it
 
 
 def over_seeds(kernel: Callable[..., None], work: int, *arguments: Any) -> None:
     """Call `kernel`, which releases the GIL. Its 3-D arguments have the seed first."""
-    seeds = len(arguments[0])
-    if (
-        work < 2 * MIN_WORK
-        or (threads := min(numba.get_num_threads(), seeds, work // MIN_WORK)) < 2
-    ):
+    if work < 2 * MIN_WORK or (threads := min(kernel_threads(), work // MIN_WORK)) < 2:
+        return kernel(*arguments)
+    if (threads := min(threads, seeds := len(arguments[0]))) < 2:
         return kernel(*arguments)
     parts = [slice(seeds * k // threads, seeds * (k + 1) // threads) for k in range(threads)]
     own, *others = ([x[part] if np.ndim(x) == 3 else x for x in arguments] for part in parts)

@@ -1,8 +1,7 @@
 """A Numba type for `LANES` float32 values that are computed on together, in vector registers.
 
 Left to vectorise a loop itself, LLVM uses half of an AVX-512 register and keeps no block of sums in
-registers. Lanes take + - * / with each other or with a float32, and a * b + c may be fused. They
-round alike in fresh and in cached code, which a resumed run relies on.
+registers. Lanes take + - * / with each other or with a float32, and a * b + c may be fused.
 """
 
 import operator
