@@ -210,9 +210,7 @@ def update(actor: Actor, critic: Critic, episode: Episode, args: Args) -> Tensor
         assert alpha is not None
         # w_l. The gradient is summed over the outputs, and so meets their shared theta in each.
         coefficients = args.learning_rate * alpha * integrand[..., None] / network.outputs
-        steps = network.weight_gradient(network.inputs(episode.states, episode.times), coefficients)
-        for weight, step in zip(network.parameters(), steps, strict=True):
-            weight.add_(step)
+        network.ascend(network.inputs(episode.states, episode.times), coefficients)
     return delta
 
 

@@ -195,9 +195,7 @@ def update(actor: Actor, critic: Critic, episode: Episode, args: Args) -> Tensor
         assert alpha is not None
         # One coefficient for all outputs: the actor's gradient is summed over its components.
         coefficients = args.learning_rate * alpha * integrand[..., None]
-        steps = network.weight_gradient(network.inputs(episode.states, episode.times), coefficients)
-        for weight, step in zip(network.parameters(), steps, strict=True):
-            weight.add_(step)
+        network.ascend(network.inputs(episode.states, episode.times), coefficients)
     return delta
 
 

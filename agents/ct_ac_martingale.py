@@ -262,21 +262,28 @@ class Batch(NamedTuple):
     cut_off: Tensor | None = None  # (seeds, episodes, d): where a continuing problem's stop
 
 
-def rollout(envs: ct_core.EnvBatch, actor: Actor, draws: Tensor | None = None) -> Batch:
-    """Play a batch. The dither comes from `draws`, standard normals in the shape of its actions."""
-    draws = envs.times.new_zeros(1, 1, len(envs.times), 1) if draws is None else draws
-    dither = draws * actor.dither[:, None] / math.sqrt(envs.dt)
+@ct_core.compiled_while_unedited
+def interact(envs: ct_core.EnvBatch, actor: Actor, dither: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The states and the actions of each step, and the states after the last."""
     states, actions = [], []
     state = envs.reset()  # (seeds, episodes, d)
     for time, own_noise in zip(envs.times, dither.unbind(2), strict=True):
         states.append(state)
         actions.append(actor.output(actor.inputs(state, time)))
         state = envs.advance(actions[-1] + own_noise)
+    return torch.stack(states, 2), torch.stack(actions, 2), state
+
+
+def rollout(envs: ct_core.EnvBatch, actor: Actor, draws: Tensor | None = None) -> Batch:
+    """Play a batch. The dither comes from `draws`, standard normals in the shape of its actions."""
+    draws = envs.times.new_zeros(1, 1, len(envs.times), 1) if draws is None else draws
+    dither = draws * actor.dither[:, None] / math.sqrt(envs.dt)
+    states, actions, last = interact(envs, actor, dither)
     noise = envs.info("exploration_noise")
     slopes = 0 * noise if envs.noise_precedes_clip else envs.info("reward_action_gradient")
     rewards, played = envs.rewards()[..., None], envs.played()[..., None]
-    paths = torch.stack(states, 2), torch.stack(actions, 2)
-    return Batch(*paths, rewards, noise, slopes, played, dither, state if envs.continuing else None)
+    cut_off = last if envs.continuing else None
+    return Batch(states, actions, rewards, noise, slopes, played, dither, cut_off)
 
 
 def set_units(network: TangentNetwork, batch: Batch, envs: ct_core.EnvBatch) -> None:

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from custom_envs import checks
 from custom_envs.checks import Array
 from custom_envs.interfaces import ControlAffineEnv, ControlAffineVectorEnv
-from custom_envs.sde import DYNAMICS, Exploration, Integrator, LinearDynamics, constant
+from custom_envs.sde import DYNAMICS, Exploration, Integrator, LinearDynamics, constant, matvec
 
 
 class _Default(float):
@@ -156,7 +156,7 @@ class LQRdEnv(ControlAffineEnv):
         return LinearDynamics(self.A, self.B, self.Sigma) if linear else None
 
     def drift(self, state: Array) -> Array:
-        return _times(self.A, state)
+        return matvec(self.A, state)
 
     def control_matrix(self, state: Array) -> Array:
         return constant(self.B, state)
@@ -167,14 +167,14 @@ class LQRdEnv(ControlAffineEnv):
     def reward_rate(self, state: Array, action: Array) -> Array:
         error = state - self.setpoint
         cost = _quadratic(self.Q, error) + _quadratic(self.R, action)
-        return -(cost + 2 * np.vecdot(error, _times(self.N, action)) if self.N.any() else cost)
+        return -(cost + 2 * np.vecdot(error, matvec(self.N, action)) if self.N.any() else cost)
 
     def terminal_reward(self, state: Array) -> Array:
         return -_quadratic(self.Qf, state - self.setpoint)
 
     def reward_action_gradient(self, state: Array, action: Array) -> Array:
-        slope = _times(self.R, action)
-        return -2 * (slope + _times(self.N.T, state - self.setpoint) if self.N.any() else slope)
+        slope = matvec(self.R, action)
+        return -2 * (slope + matvec(self.N.T, state - self.setpoint) if self.N.any() else slope)
 
 
 def _output_matrices(Cz: Array | None, Dz: Array | None, d: int, m: int) -> tuple[Array, Array]:
@@ -189,14 +189,10 @@ def _output_matrices(Cz: Array | None, Dz: Array | None, d: int, m: int) -> tupl
     )
 
 
-def _times(matrix: Array, rows: Array) -> Array:
-    """M x for each row x. Unlike `rows @ matrix.T`, it rounds alike for any number of rows."""
-    return np.asarray(np.matvec(matrix, rows))
-
-
 def _quadratic(matrix: Array, rows: Array) -> Array:
     """x'Mx for each row x."""
-    return np.asarray(np.vecdot(rows, np.matvec(matrix, rows)))
+    image = matvec(matrix, rows)
+    return (rows * image)[..., 0] if len(matrix) == 1 else np.asarray(np.vecdot(rows, image))
 
 
 make_vector_env = partial(ControlAffineVectorEnv.from_keywords, LQRdEnv)

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
@@ -20,6 +21,8 @@ def main(
     argv: Sequence[str] | None = None,
 ) -> NoReturn:
     """Run `train` on the flags in `argv` (default: the command line's) and exit."""
+    if argv is None:
+        gc.freeze()  # or each full collection, and the exit, would walk all the libraries again
     with exit_status_for_errors():
         results = train(parse_flags(args_class, argv))
     sys.exit(DIVERGED if any(result.summary["status"] == "diverged" for result in results) else 0)

@@ -1,6 +1,7 @@
 """`ticks`: the installed command. Each subcommand is imported only when it is asked for."""
 
 import difflib
+import gc
 import importlib
 import sys
 from collections.abc import Sequence
@@ -42,4 +43,5 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         parse = getattr(command, "from_command_line", partial(ct_core.parse_flags, command))
         if argv is None:
             sys.argv[0] = f"ticks {name}"  # for the usage line
+            gc.freeze()  # or each full collection would walk all the libraries again
         sys.exit(1 if parse(words).run() is False else 0)

@@ -5,6 +5,7 @@ from custom_envs.interfaces.evaluation import (
     ONLY_UNTIL_T,
     Evaluation,
     Policy,
+    SameEpisodes,
     evaluate_on_observations,
     evaluate_policy,
 )
@@ -21,6 +22,7 @@ __all__ = [
     "Evaluation",
     "NotPlainError",
     "Policy",
+    "SameEpisodes",
     "evaluate_on_observations",
     "evaluate_policy",
     "is_plain",

@@ -13,10 +13,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from custom_envs import checks
 from custom_envs.checks import Array
-from custom_envs.interfaces.unwrapping import AnyEnv, NotPlainError, plain_system
+from custom_envs.interfaces.single_env import ControlAffineEnv
+from custom_envs.interfaces.unwrapping import AnyEnv, NotPlainError, is_plain, plain_system
 from custom_envs.interfaces.vector_env import ControlAffineVectorEnv
 from custom_envs.oracles.oracle import Oracle
-from custom_envs.sde import DivergenceError, ProblemWarning, time_constant
+from custom_envs.sde import DivergenceError, Lockstep, ProblemWarning, as_action, time_constant
 
 Policy = Callable[[Array, float], ArrayLike]
 """policy(s, t): states (N, d) at time t -> actions (N, m)."""
@@ -31,6 +32,7 @@ ONLY_UNTIL_T = (
     "a continuing env under a wrapper cannot be played beyond T, so its return ends there"
 )
 _BATCH, _BATCH_NORMALS = 1000, 2**25
+_KEPT_VALUES = 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,6 +105,34 @@ def evaluate_on_observations(
     It gets the observations as `env` gives them, with the time if `observe_time` is set.
     """
     return _evaluate(env, lambda observation, *_: policy(observation), beta, episodes, seed)
+
+
+class SameEpisodes:
+    """`evaluate_policy` for several policies. If the noise is small enough, it is drawn once."""
+
+    def __init__(self, env: AnyEnv | Copies, beta: float, episodes: int, seed: int) -> None:
+        self._env, self._arguments = env, (beta, episodes, seed)
+        self._kept: tuple[ControlAffineEnv, Lockstep] | None = None
+        if not isinstance(env, list) and is_plain(env):
+            system = plain_system(env)
+            values = episodes * system.steps * (system.normals_per_step + system.state_dim)
+            if values <= _KEPT_VALUES and not system.continuing:
+                self._kept = system, Lockstep(system, episodes)
+                self._kept[1].reset(range(seed, seed + episodes))
+
+    def evaluate(self, policy: Policy) -> Evaluation:
+        if self._kept is None:
+            return evaluate_policy(self._env, policy, *self._arguments)
+        (system, envs), beta = self._kept, self._arguments[0]
+        state = envs.rewind()
+        for step in range(system.steps):
+            action = policy(state.astype(np.float32).astype(np.float64), step * system.dt)
+            state = envs.advance(as_action(action, (len(state), system.action_dim)))
+            if envs.may_end_early and envs.terminated.all():
+                break
+        rewards = envs.outcomes(0)[0]
+        discounts = [[math.exp(-beta * step * system.dt)] for step in range(len(rewards))]
+        return Evaluation((discounts * rewards).sum(axis=0), rewards.sum(axis=0))
 
 
 def _evaluate(

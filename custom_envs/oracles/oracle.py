@@ -136,7 +136,7 @@ class Oracle(ABC):
         states, times = checks.states_and_times(s, t, self._state_dim)
         steps = self._steps_of(times, last_step)
         result = np.empty((len(states), *shape))
-        for step in np.unique(steps).tolist():
-            rows = steps == step
+        for step in steps[:1].tolist() if np.ndim(t) == 0 else np.unique(steps).tolist():
+            rows = slice(None) if np.ndim(t) == 0 else steps == step
             result[rows] = function(states[rows], step)
         return result

@@ -13,6 +13,7 @@ from custom_envs.sde.integrators import (
 from custom_envs.sde.lockstep import AffineSteps, Lockstep
 from custom_envs.sde.paths import ALL, Paths, as_action
 from custom_envs.sde.stability import euler_instability
+from custom_envs.sde.streams import hashed_seeds
 from custom_envs.sde.system import (
     DYNAMICS,
     FIXED_SETTINGS,
@@ -24,6 +25,7 @@ from custom_envs.sde.system import (
     ProblemWarning,
     constant,
     episode_steps,
+    matvec,
     time_constant,
 )
 
@@ -53,6 +55,8 @@ __all__ = [
     "evaluate",
     "exploration_noise",
     "guarded",
+    "hashed_seeds",
+    "matvec",
     "mean_step",
     "merged_diffusion",
     "next_states",

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from custom_envs.checks import Array
-from custom_envs.sde.system import ControlAffineSystem
+from custom_envs.sde.system import ControlAffineSystem, matvec
 
 
 class Transition(NamedTuple):
@@ -81,7 +81,7 @@ def next_states(
     if system.integrator == "exact":
         F, G, noise = system.exact_step()
         z = dw / math.sqrt(system.dt)
-        return np.asarray(np.matvec(F, state) + np.matvec(G, control) + np.matvec(noise, z))
+        return matvec(F, state) + matvec(G, control) + matvec(noise, z)
     if (count := system.substeps) == 1:
         return _euler_step(system, state, control, action, dw, system.dt)
     for increment in dw.reshape(len(dw), count, -1).swapaxes(0, 1) / math.sqrt(count):
@@ -104,8 +104,8 @@ def _euler_step(
         diffusion = merged_diffusion(gain, system.diffusion_matrix(state), system.exp_noise)
     else:
         diffusion = system.diffusion(state)
-    jolt = diffusion * dw if diffusion.ndim == 2 else np.matvec(diffusion, dw)
-    velocity = system.drift(state) + np.matvec(gain, control)
+    jolt = diffusion * dw if diffusion.ndim == 2 else matvec(diffusion, dw)
+    velocity = system.drift(state) + matvec(gain, control)
     return system.wrap(state + velocity * length + jolt)
 
 

@@ -15,6 +15,7 @@ from custom_envs.checks import Array
 from custom_envs.sde.coefficients import check_shapes
 from custom_envs.sde.episode import LARGEST_OBSERVATION, settle
 from custom_envs.sde.integrators import clipped, exploration_noise, next_states, reward_and_info
+from custom_envs.sde.streams import generators
 from custom_envs.sde.system import ControlAffineSystem, DivergenceError
 
 
@@ -48,11 +49,14 @@ class Lockstep:
         """The first states, as after the vector env's `reset(seed=seeds)`."""
         system = self._system
         d, m = system.state_dim, system.action_dim
-        starts = np.empty((len(seeds), d))
-        draws = np.empty((len(seeds), system.steps, system.normals_per_step))
-        for seed, start, path in zip(seeds, starts, draws, strict=True):
-            (generator := np.random.default_rng(seed)).standard_normal(out=start)
-            system.draw_normals(generator, path)
+        rows = np.empty((len(seeds), d + system.steps * system.normals_per_step))
+        starts, draws = rows[:, :d], rows[:, d:].reshape(len(seeds), system.steps, -1)
+        for copy, generator in enumerate(generators(seeds)):
+            if system.noise_dt is None:
+                generator.standard_normal(out=rows[copy])
+            else:
+                generator.standard_normal(out=starts[copy])
+                system.draw_normals(generator, draws[copy])
         normals = draws.swapaxes(0, 1).copy()
         xi, wiener = normals[..., :m], np.zeros_like(self._actions)
         if system.exploration == "wiener":
@@ -128,7 +132,8 @@ class Lockstep:
         Raises `DivergenceError` for the copies that failed at the earliest step that any did.
         """
         system, last, count = self._system, self._step, len(self._state)
-        step, copies = np.divmod(np.arange((first + 1) * count, (last + 1) * count), count)
+        step = np.arange(first + 1, last + 1).repeat(count)
+        copies = np.arange(count)[None].repeat(last - first, axis=0).ravel()
         played = slice(None) if self._exit_steps is None else step <= self.lengths[copies]
         before, after, given, noise = (
             array.reshape(-1, array.shape[-1])[played]

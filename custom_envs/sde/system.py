@@ -322,6 +322,24 @@ def constant(matrix: Array, state: Array) -> Array:
     return view
 
 
+def matvec(matrices: Array, rows: Array) -> Array:
+    """M x for each row x, from one matrix or one for each row.
+
+    Unlike `rows @ M.T`, it rounds alike for any number of rows. A diagonal M takes a short cut.
+    """
+    shared = matrices[0] if matrices.ndim == 3 and matrices.strides[0] == 0 else matrices
+    if shared.shape == rows.shape[1:] * 2 and (
+        shared.size == 1 or (rows.size >= 256 and _is_diagonal(shared))
+    ):
+        return rows * shared.diagonal()
+    return np.asarray(np.matvec(matrices, rows))
+
+
+def _is_diagonal(matrix: Array) -> bool:
+    is_set = matrix != 0  # counting booleans is ten times as quick as counting floats
+    return np.count_nonzero(is_set) == np.count_nonzero(is_set.diagonal())
+
+
 def _draws_per_step(system: ControlAffineSystem) -> int | None:
     if system.noise_dt is None:
         return None

@@ -214,7 +214,7 @@ def test_an_edit_to_the_activation_takes_effect(edited_agent, command, tmp_path,
 def test_an_edit_to_the_update_takes_effect_on_both_backends(
     edited_agent, small_args, train, read_weights, backend
 ):
-    agent = edited_agent("weight.add_(step)", "weight.sub_(step)")
+    agent = edited_agent("episode.times), coefficients)", "episode.times), -coefficients)")
     (edited,) = agent.train(agent.Args(**vars(small_args(episodes=1, backend=backend))))
     (original,) = train(episodes=1, backend=backend)
     for key in ("actor.displacement", "critic.displacement"):

@@ -1,7 +1,7 @@
 """The envs of all the seeds in a run, stepped as one, in tensors with the seed first."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from types import MethodType
 from typing import Any, NamedTuple, cast
@@ -15,9 +15,10 @@ from torch import Tensor
 from ct_core.envs.gym_lockstep import WHOLE_EPISODES, GymLockstep
 from ct_core.envs.known_rewards import KnownRewards
 from ct_core.envs.problem import Problem
+from ct_core.envs.programs import is_the_same_program
 from ct_core.nets import Network
-from ct_core.nets.fused import FusedLayer
-from ct_core.support import BadInputError, episode_seed
+from ct_core.nets.fused import FusedLayer, Scaled
+from ct_core.support import BadInputError, episode_seeds
 from custom_envs.checks import Array
 from custom_envs.interfaces import NotPlainError, plain_system
 from custom_envs.sde import Lockstep
@@ -129,11 +130,7 @@ class EnvBatch:
         if self._is_begun and self._step:
             self._earlier.append((self._outcomes()[0], self._envs.lengths))
             self._rollout += not same_noise
-        seeds = [
-            episode_seed(seed, self._update, copy, self._rollout)
-            for seed in self._seeds
-            for copy in range(self._copies)
-        ]
+        seeds = episode_seeds(self._seeds, self._update, self._copies, self._rollout)
         self._step, self._known, self._is_begun = 0, None, True
         return self._states(self._envs.reset(seeds))
 
@@ -151,19 +148,21 @@ class EnvBatch:
     def play(self, actor: Network) -> Tensor:
         """Reset, and `advance` by the actor's output to the end. Returns the states it met.
 
-        They are (seeds, copies, steps, d). With the fused backend, one copy, a linear env and an
-        actor whose `inputs` is `return states`, the whole loop is one kernel: a step in Python
-        costs more than the layer does.
+        They are (seeds, copies, steps, d). With the fused backend, a linear env and an actor whose
+        `inputs` is `return states`, the whole loop is one kernel: a step in Python costs more than
+        the layer does.
         """
-        envs, fused = self._envs, getattr(actor, "fused", None)
-        linear = isinstance(envs, Lockstep) and envs.is_linear and self._copies == 1
-        if not (linear and isinstance(fused, FusedLayer) and self._is_as_defined(actor)):
+        if (played := self._play_compiled(actor, _the_states)) is None:
             return interaction_loop(self, actor)
-        assert isinstance(envs, Lockstep)
-        path, actions = fused.closed_loop(self.reset(), envs.affine_steps())
-        envs.adopt(path, actions)
-        self._step = self._problem.steps
-        return self._tensor(path[:, None, :-1])
+        return played[0]
+
+    def play_dithered(self, actor: Network, dither: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """`play`, with `dither` added to the actions: the states, the actions, and the last states.
+
+        It is one kernel if the actor's `inputs` is that of the martingale agent.
+        """
+        played = self._play_compiled(actor, _in_units, dither)
+        return dithered_loop(self, actor, dither) if played is None else played
 
     def step(self, actions: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """The next states, (seeds, copies) rewards, and info: arrays with seeds x copies rows."""
@@ -251,15 +250,33 @@ class EnvBatch:
     def _by_copy(self, flags: NDArray[np.bool_]) -> Tensor:
         return torch.tensor(flags.reshape(-1, self._copies), device=self._device)
 
-    def _is_as_defined(self, actor: Network) -> bool:
-        """Whether `inputs` is just `return states`, and `output` and `advance` are our own."""
-        code = getattr(actor.inputs, "__code__", None)
-        return (
-            inspect.ismethod(actor.inputs)
-            and getattr(code, "co_code", None) == _the_states.__code__.co_code
+    def _play_compiled(
+        self, actor: Network, inputs: Callable[..., Tensor], dither: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor] | None:
+        """None unless the actor has these `inputs`, and `output` and `advance` are our own."""
+        envs, fused = self._envs, getattr(actor, "fused", None)
+        if not (
+            isinstance(envs, Lockstep)
+            and isinstance(fused, FusedLayer)
+            and envs.is_linear
+            and inspect.ismethod(actor.inputs)
+            and is_the_same_program(actor.inputs.__func__, inputs)
             and actor.keeps("output")
             and self.advance == MethodType(_ADVANCE, self)
+            and (dither is None or dither.shape[2:3] == self.times.shape)
+        ):
+            return None
+        start, scaled = self.reset(), None
+        if dither is not None:
+            zeros = start.new_zeros(len(start), len(self.times), start.shape[-1])
+            scaled = Scaled(cast(Tensor, actor.units), actor.inputs(zeros, self.times), dither)
+        path, actions = fused.closed_loop(start, envs.affine_steps(), scaled)
+        states, chosen = (
+            self._tensor(x.reshape(*start.shape[:2], *x.shape[1:])) for x in (path[:, :-1], actions)
         )
+        envs.adopt(path, actions if dither is None else (chosen + dither).flatten(0, 1).numpy())
+        self._step = self._problem.steps
+        return states, chosen, self._states(path[:, -1])
 
     def _outcomes(self) -> tuple[NDArray[np.float64], dict[str, Any]]:
         if self._known is None:
@@ -298,13 +315,29 @@ def interaction_loop(envs: EnvBatch, actor: Network) -> Tensor:
     return torch.stack(states, 2)
 
 
+def dithered_loop(envs: EnvBatch, actor: Network, dither: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """What the kernel of `EnvBatch.play_dithered` computes."""
+    states, actions = [], []
+    state = envs.reset()
+    for time, own_noise in zip(envs.times, dither.unbind(2), strict=True):
+        states.append(state)
+        actions.append(actor.output(actor.inputs(state, time)))
+        state = envs.advance(actions[-1] + own_noise)
+    return torch.stack(states, 2), torch.stack(actions, 2), state
+
+
 def _row_means(rows: Array) -> Array:
     """`rows.mean(axis=1)` to the last bit, in a third of the time."""
     return np.add.reduce(rows, 1) / rows.shape[1] if rows.shape[1] > 1 else rows[:, 0]
 
 
-def _the_states(network: Network, states: Tensor, times: Tensor) -> Tensor:
+def _the_states(self: Network, states: Tensor, times: Tensor) -> Tensor:
     return states
+
+
+def _in_units(self: Any, states: Tensor, times: Tensor) -> Tensor:
+    times = times.expand(states.shape[:-1])[..., None]
+    return torch.cat([states, times * self.clock, torch.ones_like(times)], dim=-1) / self.units  # type: ignore[no-any-return]
 
 
 _ADVANCE = EnvBatch.advance  # as defined, whatever patches it later

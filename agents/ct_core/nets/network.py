@@ -1,4 +1,4 @@
-"""The linearized layer's interface: four operations on a batch of seeds, on either backend."""
+"""The linearized layer's interface: a few operations on a batch of seeds, on either backend."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -26,6 +26,7 @@ class Backend(Protocol):
     def output_and_derivative(self, x: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]: ...
     def weight_derivative(self, x: Tensor, direction: Tensor) -> Tensor: ...
     def weight_gradient(self, x: Tensor, coefficients: Tensor) -> Tensor: ...
+    def ascend(self, x: Tensor, coefficients: Tensor) -> None: ...
     def least_squares(
         self,
         x: Tensor,
@@ -42,8 +43,8 @@ class Network(nn.Module):
     """One network per seed. A subclass defines `inputs` and `forward`.
 
     Every parameter and buffer has the seed as its first axis. `output`, `output_and_derivative`,
-    `weight_derivative` and `weight_gradient` use `forward` and autograd, unless the run has
-    attached the fused kernels.
+    `weight_derivative`, `weight_gradient` and `ascend` use `forward` and autograd, unless the run
+    has attached the fused kernels.
 
     Attributes:
         includes_initial_function: Which of the kernels' two layers `forward` is: equation 7, or
@@ -134,6 +135,14 @@ class Network(nn.Module):
             for weight, gradient in zip(trained, gradients, strict=True):
                 totals[weight] += gradient
         return list(totals.values())
+
+    def ascend(self, x: Tensor, coefficients: Tensor) -> None:
+        """Add `weight_gradient` to the parameters."""
+        if self.keeps("weight_gradient") and (fused := self.fused) is not None:
+            return fused.ascend(x, coefficients)
+        steps = self.weight_gradient(x, coefficients)
+        for weight, step in zip(self.parameters(), steps, strict=True):
+            weight.detach().add_(step)
 
     def seed_state(self, index: int) -> dict[str, Tensor]:
         """A CPU copy of one seed's tensors, each with a first axis of length 1."""

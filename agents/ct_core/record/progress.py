@@ -21,7 +21,8 @@ Policies = Callable[[Array, float], Array]
 
 GROWTH, FEWEST_SCORES = 1.25, 20
 EPISODES, EPISODES_IF_SLOW = 16, 4  # the second is for an env that is stepped copy by copy
-USUAL_VALUES = 2**23  # a large batch gets fewer episodes, so that its memory hardly grows
+# A large batch gets fewer episodes for each seed, so that its memory and time hardly grow.
+USUAL_VALUES, USUAL_EPISODES = 2**23, 400
 
 
 class Progress:
@@ -31,7 +32,8 @@ class Progress:
         self._problem = replace(problem, added_noise=0.0) if problem.is_foreign else problem
         self._scorer, self._budget = scorer, args.episodes or math.inf
         self._discounts = np.exp(-args.beta * problem.dt * np.arange(problem.steps))
-        room = max(USUAL_VALUES // (args.num_seeds * values_per_episode(problem)), 1)
+        room = min(USUAL_VALUES // values_per_episode(problem), USUAL_EPISODES)
+        room = max(room // args.num_seeds, 1)
         usual = min(EPISODES if is_plain(problem.env) else EPISODES_IF_SLOW, room)
         self._episodes = usual if args.score_episodes is None else args.score_episodes
         self._seeds: list[int] = []

@@ -19,9 +19,8 @@ from custom_envs import (
     Oracle,
     Policy,
     ProblemWarning,
-    evaluate_policy,
 )
-from custom_envs.interfaces import ONLY_UNTIL_T, is_plain
+from custom_envs.interfaces import ONLY_UNTIL_T, SameEpisodes, is_plain
 from custom_envs.oracles.verification import RARE_ESCAPES, STANDARD_ERRORS, rests_on_rare_episodes
 
 FIRST_LOOK = 32, 1000  # the least and the most episodes that are played before training
@@ -54,6 +53,8 @@ class Scorer:
 
     def __init__(self, problem: Problem, beta: float, episodes: int) -> None:
         self._problem, self._beta, self._episodes = problem, beta, episodes
+        is_long = problem.continuing and beta
+        self._steps = math.ceil(10 / (beta * problem.dt)) if is_long else problem.steps
         self._costs = getattr(problem.env.unwrapped, "rewards_are_costs", False)
         self.oracle: Oracle | None = None
         self._why_no_score: str | None = None
@@ -166,13 +167,15 @@ class Scorer:
         """Play the policies, and reject the oracle if these episodes and further ones refute it."""
 
         def play(episodes: int, seed: int) -> _Sample:
-            player = _Player(self._problem, self._beta, episodes, seed, watch)
             m, oracle = self._problem.sizes.action_dim, self.oracle
-            return _Sample(
-                None if policy is None else player.play(policy),
-                player.try_to_play(oracle.policy) if oracle and oracle.exact else None,
-                player.try_to_play(lambda s, t: np.zeros((len(s), m))),
-            )
+            with self._problem.envs_to_score(episodes) as envs:
+                same = SameEpisodes(envs, self._beta, episodes, seed)
+                player = _Player(same, 3 * episodes * self._steps, watch)
+                return _Sample(
+                    None if policy is None else player.play(policy),
+                    player.try_to_play(oracle.policy) if oracle and oracle.exact else None,
+                    player.try_to_play(lambda s, t: np.zeros((len(s), m))),
+                )
 
         sample = play(episodes, seed)
         if self.oracle is not None and _objection(self.oracle, sample):
@@ -237,16 +240,10 @@ class Scorer:
 
 
 class _Player:
-    """Plays up to three policies on the same episodes' noise."""
+    """Plays policies on the same episodes, and tells a watcher what share of `steps` is done."""
 
-    def __init__(
-        self, problem: Problem, beta: float, episodes: int, seed: int, watch: Watcher | None = None
-    ) -> None:
-        self._problem, self._arguments, self._watch = problem, (beta, episodes, seed), watch
-        steps = (
-            math.ceil(10 / (beta * problem.dt)) if problem.continuing and beta else problem.steps
-        )
-        self._done, self._total = 0, 3 * episodes * steps
+    def __init__(self, episodes: SameEpisodes, steps: int, watch: Watcher | None) -> None:
+        self._episodes, self._watch, self._done, self._total = episodes, watch, 0, steps
 
     def play(self, policy: Policy) -> Evaluation:
         def checked(state: np.ndarray, time: float) -> np.ndarray:
@@ -257,11 +254,8 @@ class _Player:
                 return np.asarray(action)
             raise DivergenceError("the state or the action is not finite")
 
-        with (
-            warnings.catch_warnings(action="ignore", category=ProblemWarning),  # a note says it
-            self._problem.envs_to_score(self._arguments[1]) as envs,
-        ):
-            result = evaluate_policy(envs, checked, *self._arguments)
+        with warnings.catch_warnings(action="ignore", category=ProblemWarning):  # a note says it
+            result = self._episodes.evaluate(checked)
         with np.errstate(over="ignore", invalid="ignore"):
             if not math.isfinite(result.standard_error):
                 raise DivergenceError("the return is not finite")

@@ -10,6 +10,7 @@ from ct_core.support.process import (
 )
 from ct_core.support.seeding import (
     episode_seed,
+    episode_seeds,
     evaluation_seed,
     initial_weights,
     stream_seed,
@@ -29,6 +30,7 @@ __all__ = [
     "check_path",
     "check_paths",
     "episode_seed",
+    "episode_seeds",
     "evaluation_seed",
     "flag",
     "initial_weights",

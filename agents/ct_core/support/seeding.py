@@ -12,11 +12,21 @@ import torch
 from numpy.random import Generator, SeedSequence
 from numpy.typing import ArrayLike
 
+from custom_envs.sde import hashed_seeds
+
 
 def episode_seed(seed: int, update: int, copy: int, rollout: int = 0) -> int:
     """The seed for `env.reset` of one training episode. `rollout` counts within an update."""
     stream = SeedSequence([seed, update, copy], spawn_key=(0, rollout) if rollout else ())
     return int(stream.generate_state(1, np.uint64)[0])
+
+
+def episode_seeds(seeds: Sequence[int], update: int, copies: int, rollout: int = 0) -> list[int]:
+    """`episode_seed` for each copy of each seed."""
+    keys = [(seed, update, copy) for seed in seeds for copy in range(copies)]
+    if rollout:
+        return [episode_seed(*key, rollout) for key in keys]
+    return list(hashed_seeds(keys, 1)[:, 0].tolist())
 
 
 def stream_seed(seed: int, name: str) -> int:

@@ -5,21 +5,14 @@ checks nothing, and serves `LQRd-v1` alone. Its derivatives and gradients are wr
 """
 
 import math
-import time
-from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 import ct_ac_linearized
 from ct_core.envs import make_problem
-from ct_core.record import EventFile
-
-EPISODES_PER_CALL = 50  # between two visits to the logs
+from ct_experiments.benchmark.jax_twin import JaxTwin, product
 
 
 class Frozen(NamedTuple):
@@ -32,17 +25,16 @@ class Frozen(NamedTuple):
 Displacements = tuple[Array, Array]  # the actor's and the critic's
 
 
-class JaxPeer:
-    """The seeds in `args`, from the agent's own initial weights.
+class JaxPeer(JaxTwin):
+    """The seeds in `args`, from the agent's own initial weights."""
 
-    Args:
-        vmap: Step the seeds together, or else one after another, which keeps a seed in cache.
-    """
+    args: ct_ac_linearized.Args
 
     def __init__(self, args: ct_ac_linearized.Args, vmap: bool = True) -> None:
         problem = make_problem(args)
-        self.args, self._vmap = args.with_defaults(problem.sizes), vmap
+        self.args, self.vmap = args.with_defaults(problem.sizes), vmap
         self._env: Any = problem.env.unwrapped
+        self.draws = problem.steps, sum(problem.sizes)
         seeds = range(args.seed, args.seed + args.num_seeds)
         actor = ct_ac_linearized.Actor(args, problem.sizes, seeds)
         critic = ct_ac_linearized.Critic(args, problem.sizes, seeds)
@@ -67,20 +59,20 @@ class JaxPeer:
         A, B, Q, R, Sigma = (jnp.float32(x) for x in (env.A, env.B, env.Q, env.R, env.Sigma))
         dt, times = env.dt, jnp.arange(env.steps) * env.dt
         xi, z = jnp.split(normals, [env.action_dim], axis=1)
-        kicks = math.sqrt(dt) * (env.exp_noise * _product(xi, B.T) + _product(z, Sigma.T))
+        kicks = math.sqrt(dt) * (env.exp_noise * product(xi, B.T) + product(z, Sigma.T))
 
         def step(s: Array, kick: Array) -> tuple[Array, tuple[Array, Array]]:
-            h = jnp.tanh(_product(s, frozen.actor_W))
-            hidden = h + (1 - h * h) * _product(s, actor_D)
+            h = jnp.tanh(product(s, frozen.actor_W))
+            hidden = h + (1 - h * h) * product(s, actor_D)
             a = jnp.clip(frozen.actor_C @ hidden, -env.u_max, env.u_max)
-            return s + (_product(s, A.T) + _product(a, B.T)) * dt + kick, (s, a)
+            return s + (product(s, A.T) + product(a, B.T)) * dt + kick, (s, a)
 
         path: Any = lax.scan(step, jnp.asarray(env.x0_mean, jnp.float32), kicks)
         _, (states, actions) = path
-        rates = -(states * _product(states, Q)).sum(1) - (actions * _product(actions, R)).sum(1)
+        rates = -(states * product(states, Q)).sum(1) - (actions * product(actions, R)).sum(1)
 
         x = jnp.column_stack([states, times])
-        h, v = jnp.tanh(_product(x, frozen.critic_W)), _product(x, critic_D)
+        h, v = jnp.tanh(product(x, frozen.critic_W)), product(x, critic_D)
         slope = 1 - h * h
         rate = slope * (frozen.critic_W[-1] * (1 - 2 * h * v) + critic_D[-1])
         delta = (rate - args.beta * (h + slope * v)) @ frozen.critic_C + rates
@@ -88,49 +80,8 @@ class JaxPeer:
         w = (discounts * delta)[:, None] * float(args.learning_rate or 0)
 
         critic_D += (args.alpha_critic * w * x).T @ slope * frozen.critic_C
-        slope = 1 - jnp.tanh(_product(states, frozen.actor_W)) ** 2
+        slope = 1 - jnp.tanh(product(states, frozen.actor_W)) ** 2
         actor_D += (args.alpha_actor * w * states).T @ slope * frozen.actor_C.sum(0)
         return (actor_D, critic_D), jnp.stack(
             [discounts @ rates, rates.sum() * dt, abs(delta).mean()]
         )
-
-    def time_training(self, folder: Path) -> float:
-        """Seconds for `args.episodes` episodes of each seed, with their logs, once compiled."""
-        args, steps = self.args, self._env.steps
-        calls = math.ceil(args.updates / EPISODES_PER_CALL)
-        per_call = math.ceil(args.updates / calls)
-        keys = jax.random.split(jax.random.key(args.seed), (calls, args.num_seeds))
-        train = jax.jit(partial(self._train_seeds, per_call), donate_argnums=1)
-        compiled = train.lower(self.frozen, self.displacements, keys[0]).compile()
-        keys_by_call = list(keys)
-        folders = [folder / str(seed) for seed in range(args.num_seeds)]
-        for path in folders:
-            path.mkdir()
-        logs = [EventFile(path, 0, {}) for path in folders]
-
-        start = time.perf_counter()
-        for call, call_keys in enumerate(keys_by_call):
-            self.displacements, metrics = compiled(self.frozen, self.displacements, call_keys)
-            for path, log, rows in zip(folders, logs, np.asarray(metrics).tolist(), strict=True):
-                for episode, row in enumerate(rows, start=call * per_call + 1):
-                    log.log(episode * steps, {"charts/episodic_return": row[1]})
-                log.flush()
-                with (path / "metrics.csv").open("a") as stream:
-                    stream.writelines(",".join(map(str, row)) + "\n" for row in rows)
-        return (time.perf_counter() - start) * args.updates / (calls * per_call)
-
-    def _train_seeds(self, episodes: int, *batch: Any) -> Any:
-        shape = self._env.steps, self._env.action_dim + self._env.state_dim
-
-        def train(frozen: Frozen, displacements: Displacements, key: Array) -> Any:
-            normals = jax.random.normal(key, (episodes, *shape))
-            return lax.scan(partial(self.episode, frozen), displacements, normals)
-
-        return jax.vmap(train)(*batch) if self._vmap else lax.map(lambda one: train(*one), batch)
-
-
-def _product(x: Array, matrix: Array) -> Array:
-    """x @ matrix. XLA fuses a few multiply-adds into the loop around them, but never a dot."""
-    if len(matrix) > 4:
-        return x @ matrix
-    return jnp.asarray(sum(x[..., i, None] * row for i, row in enumerate(matrix)))

@@ -32,7 +32,7 @@ def measure(args: CommonArgs, *, baseline: bool = False) -> Measurement:
     return in_fresh_process(_measure_here, args, baseline)
 
 
-def measure_jax(args: ct_ac_linearized.Args, *, vmap: bool) -> Measurement:
+def measure_jax(args: CommonArgs, *, vmap: bool) -> Measurement:
     return in_fresh_process(_measure_jax_here, args, vmap)
 
 
@@ -68,17 +68,20 @@ def _measure_here(args: CommonArgs, baseline: bool) -> Measurement:
     return Measurement(1000 * seconds / episodes, _peak_megabytes(), summaries)
 
 
-def _measure_jax_here(args: ct_ac_linearized.Args, vmap: bool) -> Measurement:
+def _measure_jax_here(args: CommonArgs, vmap: bool) -> Measurement:
     # XLA sizes its thread pool by the cores that it may use, and leaves AVX-512 off unless asked.
     if args.threads and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.threads])
     os.environ["XLA_FLAGS"] = "--xla_cpu_prefer_vector_width=512"
     os.environ["JAX_PLATFORMS"] = "cpu"
+    from ct_experiments.benchmark.jax_martingale import JaxMartingale
     from ct_experiments.benchmark.jax_peer import JaxPeer
 
+    make: Any = JaxPeer if isinstance(args, ct_ac_linearized.Args) else JaxMartingale
     with without_a_trace() as folder:
-        seconds = JaxPeer(args, vmap).time_training(folder)
-    return Measurement(1000 * seconds / (args.updates * args.num_seeds), _peak_megabytes(), [])
+        seconds = (twin := make(args, vmap)).time_training(folder)
+    episodes = twin.args.updates * twin.args.episodes_per_update * args.num_seeds
+    return Measurement(1000 * seconds / episodes, _peak_megabytes(), [])
 
 
 def _peak_megabytes() -> float:
@@ -86,5 +89,8 @@ def _peak_megabytes() -> float:
         return float("nan")
     import resource
 
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+    return megabytes(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+
+
+def megabytes(maxrss: int) -> float:
+    return maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)

@@ -2,7 +2,7 @@
 
 from ct_core.nets.fused.choice import attach_kernels, choose_backend
 from ct_core.nets.fused.codegen import Floats, Index, Variable, compiling_seconds, kernel, span
-from ct_core.nets.fused.layer import FusedLayer, Operands
+from ct_core.nets.fused.layer import FusedLayer, Operands, Scaled
 from ct_core.nets.fused.tiles import UNITS, tanh
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "FusedLayer",
     "Index",
     "Operands",
+    "Scaled",
     "Variable",
     "attach_kernels",
     "choose_backend",

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from ct_core.nets.fused import tiles
 from ct_core.nets.fused.codegen import (
@@ -93,9 +94,19 @@ def weight_gradient(
         tiles.add_gradient(shape, count, own, coefficients, slopes, C, out)
 
 
+class Loop(NamedTuple):
+    """An actor in `copies` linear envs. The one output of a `shared` layer joins each action."""
+
+    layer: Shape
+    shared: Shape | None
+    state_dim: int
+    copies: int
+    is_scaled: bool  # whether the arguments `units`, `others` and `dither` are read
+
+
 @kernel
 def closed_loop(
-    shapes: tuple[Shape, Shape | None],
+    loop: Loop,
     seed: Index,
     states: Doubles,
     actions: Floats,
@@ -111,36 +122,63 @@ def closed_loop(
     shared_W: Floats,
     shared_D: Floats,
     shared_C: Floats,
+    units: Floats,
+    others: Floats,
+    dither: Floats,
 ) -> None:
-    """Iterate a_k = f(s_k) and s_{k+1} = s_k F + clip(a_k) G + offset_k, from the first states.
+    """Iterate a_k = f(x_k) and s_{k+1} = s_k F + clip(a_k + dither_k) G + offset_k from s_0.
 
-    `states`, `actions` and `offsets` are (seeds, steps, size), with one more step of states. The
-    one output of a `shared` layer is added to each action. One seed plays to the end before the
-    next, so its weights stay in cache.
+    x_k is s_k / `units`, and then the remaining entries of `others[k]`. Paths are (seeds, copies,
+    steps, size). One seed plays to the end before the next, so its weights stay in cache.
     """
-    shape, shared = shapes
-    d, m = shape.inputs, shape.outputs
-    states, offsets = states.part(seed, steps + 1, d), offsets.part(seed, steps, d)
-    x, extra, F, G = scratch(d), scratch(1), F.shaped(d), G.shaped(d)
-    for k in span(steps):
-        action = actions.part(seed, steps, m).starting(k).shaped()
-        for i in span(d):
-            x[i] = states[k, i].to(SINGLE)
-        tiles.outputs_of_point(shape, x, *_layer(shape, seed, W, D, C), action, k & 1)
-        if shared is not None:
-            layer = _layer(shared, seed, shared_W, shared_D, shared_C)
-            tiles.outputs_of_point(shared, x, *layer, extra, k & 1)
-            for j in span(m):
-                action[j] += extra[0]
-        lanes = min(2 ** int(math.log2(d)), tiles.UNITS)
+    shape, d, m = loop.layer, loop.state_dim, loop.layer.outputs
+    states, offsets = (
+        array.part(seed, loop.copies, length, d)
+        for array, length in ((states, steps + 1), (offsets, steps))
+    )
+    actions, dither = (array.part(seed, loop.copies, steps, m) for array in (actions, dither))
+    units, others = units.part(seed, shape.inputs), others.part(seed, steps, shape.inputs)
+    x, out, extra = (
+        scratch(shape.block, shape.inputs),
+        scratch(shape.block, m),
+        scratch(shape.block, 1),
+    )
+    applied, lanes = scratch(m), min(2 ** int(math.log2(d)), tiles.UNITS)
+
+    def evaluate(shape: Shape, k: Index, count: Index, out: Floats, *weights: Floats) -> None:
+        if loop.copies == 1:
+            tiles.outputs_of_point(shape, x, *_layer(shape, seed, *weights), out, k & 1)
+        else:
+            tiles.outputs_of_block(shape, count, x, *_layer(shape, seed, *weights), out)
+
+    def step(copy: Index, k: Index) -> None:
         for i, _ in tiles.strips(d, lanes):
             moved = Variable(lanes, DOUBLE)
             for j in span(d):
-                moved.value += states[k, j] * F.load(lanes, j, i)
+                moved.value += states[copy, k, j] * F.shaped(d).load(lanes, j, i)
             for j in span(m):
-                applied = at_least(at_most(action[j].to(DOUBLE), high[j]), low[j])
-                moved.value += applied * G.load(lanes, j, i)
-            states[k + 1, i] = moved.value + offsets.load(lanes, k, i)
+                clipped = at_least(at_most(applied[j].to(DOUBLE), high[j]), low[j])
+                moved.value += clipped * G.shaped(d).load(lanes, j, i)
+            states[copy, k + 1, i] = moved.value + offsets.load(lanes, copy, k, i)
+
+    for k in span(steps):
+        for first in span(loop.copies, shape.block):
+            count = at_most(loop.copies - first, shape.block)
+            for row in span(count):
+                for i in span(d):
+                    state = states[first + row, k, i].to(SINGLE)
+                    x[row, i] = state / units[i] if loop.is_scaled else state
+                for i in range(d, shape.inputs):
+                    x[row, i] = others[k, i]
+            evaluate(shape, k, count, out, W, D, C)
+            if loop.shared is not None:
+                evaluate(loop.shared, k, count, extra, shared_W, shared_D, shared_C)
+            for row in span(count):
+                for j in span(m):
+                    action = out[row, j] if loop.shared is None else out[row, j] + extra[row, 0]
+                    actions[first + row, k, j] = action
+                    applied[j] = action + dither[first + row, k, j] if loop.is_scaled else action
+                step(first + row, k)
 
 
 def _layer(

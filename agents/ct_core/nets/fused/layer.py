@@ -18,6 +18,14 @@ from custom_envs.checks import Array
 from custom_envs.sde import AffineSteps
 
 
+class Scaled(NamedTuple):
+    """What a closed loop needs for an actor whose inputs are more than the plain state."""
+
+    units: Tensor  # (seeds, 1, inputs), by which the states are divided
+    at_zero: Tensor  # (seeds, steps, inputs): x at s = 0
+    dither: Tensor  # (seeds, copies, steps, m), added to the actions before the clip
+
+
 class Operands(NamedTuple):
     """A layer's tensors as the kernels read them. They check no bounds, so this does."""
 
@@ -56,28 +64,40 @@ class Operands(NamedTuple):
         return out, rate
 
     def weight_gradient(self, x: Tensor, coefficients: Tensor) -> Tensor:
+        return self.add_gradient(x, coefficients, torch.zeros_like(self.W))
+
+    def add_gradient(self, x: Tensor, coefficients: Tensor, gradient: Tensor) -> Tensor:
         x, shape, C = self.points(x), self.shape, self.C
         if coefficients.shape[-1] == 1 < shape.outputs:  # then the outputs' sum is one output
             shape, C = shape._replace(outputs=1), C.sum(dim=1, keepdim=True)
         if coefficients.shape != (size := (*x.shape[:2], shape.outputs)):
             coefficients = coefficients.expand(size)
-        gradient = torch.zeros_like(self.W)
         self.run(kernels.weight_gradient(shape), x, _plain(coefficients), self.W, C, gradient)
         return gradient
 
     def closed_loop(
-        self, steps: AffineSteps, shared: "Operands | None" = None
+        self, steps: AffineSteps, shared: "Operands | None" = None, scaled: Scaled | None = None
     ) -> tuple[Array, NDArray[np.float32]]:
-        (seeds, count, d), m = steps.offsets.shape, len(steps.G)
-        if (seeds, d, m) != (len(self.W), *self.shape[:2]):
+        (rows, count, d), m, (seeds, inputs, _) = steps.offsets.shape, len(steps.G), self.W.shape
+        if rows % seeds or m != self.shape.outputs or (d > inputs if scaled else d != inputs):
             raise ValueError("the actor's seeds, inputs and outputs must be those of the envs")
-        states, actions = np.empty((seeds, count + 1, d)), np.empty((seeds, count, m), np.float32)
-        states[:, 0] = steps.start
-        paths = [torch.from_numpy(array) for array in (states, actions)]
-        system = [torch.from_numpy(np.ascontiguousarray(x, np.float64)) for x in steps[1:]]
-        kernel = kernels.closed_loop((self.shape, shared and shared.shape))
-        work = self.W.numel() * count
-        over_seeds(kernel, work, *paths, count, *system, *self[1:], *(shared or self)[1:])
+        states, actions = np.empty((rows, count + 1, d)), np.empty((rows, count, m), np.float32)
+        states[:, 0], copies = steps.start, rows // seeds
+        F, G, offsets, low, high = (np.ascontiguousarray(x, np.float64) for x in steps[1:])
+        states_by_seed, actions_by_seed, offsets = (
+            array.reshape(seeds, copies, -1) for array in (states, actions, offsets)
+        )
+        arrays = states_by_seed, actions_by_seed, F, G, offsets, low, high
+        tensors, rest = list(map(torch.from_numpy, arrays)), list(self[1:])  # unread if not scaled
+        if scaled is not None:
+            sizes = (1, inputs), (count, inputs), (copies, count, m)
+            rest = [
+                _plain(tensor.expand(seeds, *size)).view(seeds, size[0], -1)
+                for tensor, size in zip(scaled, sizes, strict=True)
+            ]
+        loop = kernels.Loop(self.shape, shared and shared.shape, d, copies, scaled is not None)
+        arguments = *tensors[:2], count, *tensors[2:], *self[1:], *(shared or self)[1:], *rest
+        over_seeds(kernels.closed_loop(loop), self.W.numel() * count * copies, *arguments)
         return states, actions
 
     def run(self, kernel: Kernel, x: Tensor, *arguments: Any) -> None:
@@ -123,6 +143,13 @@ class FusedLayer:
     def weight_gradient(self, x: Tensor, coefficients: Tensor) -> Tensor:
         return _widened(self._operands().weight_gradient(x, coefficients), self._size[2])
 
+    def ascend(self, x: Tensor, coefficients: Tensor) -> None:
+        layer, D = self._operands(), self._tensors()[1]
+        layer.add_gradient(x, coefficients, layer.D)
+        if layer.D.data_ptr() != D.data_ptr():  # the kernel had a copy
+            D.detach().copy_(layer.D[..., : D.shape[2]])
+        torch.autograd.graph.increment_version(D)  # as any operation in place does
+
     def least_squares(
         self,
         x: Tensor,
@@ -156,9 +183,11 @@ class FusedLayer:
         )
         return _widened(solution, self._size[2])
 
-    def closed_loop(self, start: Tensor, steps: AffineSteps) -> tuple[Array, NDArray[np.float32]]:
-        """The (seeds, steps + 1, d) states and (seeds, steps, m) actions of one episode a seed."""
-        return self._operands().closed_loop(steps)
+    def closed_loop(
+        self, start: Tensor, steps: AffineSteps, scaled: Scaled | None = None
+    ) -> tuple[Array, NDArray[np.float32]]:
+        """The (N, steps + 1, d) states and (N, steps, m) actions of all the seeds' N episodes."""
+        return self._operands().closed_loop(steps, None, scaled)
 
     def _tensors(self) -> list[Any]:
         network = self._network  # its own look-up of an attribute costs as much as a small kernel
@@ -209,14 +238,21 @@ class FusedSum(FusedLayer):
         return initial_output + output, initial_rate + rate
 
     def weight_gradient(self, x: Tensor, coefficients: Tensor) -> Tensor:
-        summed = coefficients.expand(-1, -1, self._outputs).sum(dim=-1, keepdim=True)
-        return super().weight_gradient(x, summed)
+        return super().weight_gradient(x, self._summed(coefficients))
+
+    def ascend(self, x: Tensor, coefficients: Tensor) -> None:
+        super().ascend(x, self._summed(coefficients))
 
     def least_squares(self, *_: Any) -> None:
         return None
 
-    def closed_loop(self, start: Tensor, steps: AffineSteps) -> tuple[Array, NDArray[np.float32]]:
-        return self._start._operands().closed_loop(steps, self._operands())
+    def closed_loop(
+        self, start: Tensor, steps: AffineSteps, scaled: Scaled | None = None
+    ) -> tuple[Array, NDArray[np.float32]]:
+        return self._start._operands().closed_loop(steps, self._operands(), scaled)
+
+    def _summed(self, coefficients: Tensor) -> Tensor:
+        return coefficients.expand(-1, -1, self._outputs).sum(dim=-1, keepdim=True)
 
 
 def layer_for(network: Network) -> FusedLayer:
