@@ -74,20 +74,25 @@ class Value:
 
     def to(self, element: Any) -> "Value":
         """In `SINGLE` or `DOUBLE` precision."""
-        kind, convert = (
-            self.llvm.type,
-            _this.code.fpext if element == DOUBLE else _this.code.fptrunc,
-        )
-        return Value(convert(self.llvm, _vector_of(element, getattr(kind, "count", 1))))
+        convert = _this.code.fpext if element == DOUBLE else _this.code.fptrunc
+        return Value(convert(self.llvm, _vector_of(element, self.lanes)))
 
     def pieces(self, lanes: int) -> list["Value"]:
-        starts, mask = range(0, self.llvm.type.count, lanes), ir.VectorType(_INDEX, lanes)
+        starts, mask = range(0, self.lanes, lanes), ir.VectorType(_INDEX, lanes)
         indices = (mask(list(range(start, start + lanes))) for start in starts)
         return [Value(_this.code.shuffle_vector(self.llvm, self.llvm, i)) for i in indices]
 
+    def followed_by(self, other: "Value") -> "Value":
+        indices = ir.VectorType(_INDEX, 2 * self.lanes)(list(range(2 * self.lanes)))
+        return Value(_this.code.shuffle_vector(self.llvm, other.llvm, indices))
+
+    @property
+    def lanes(self) -> int:
+        return getattr(self.llvm.type, "count", 1)
+
     def total(self) -> "Value":
         """The sum of the lanes, by halves."""
-        if (half := self.llvm.type.count // 2) == 0:
+        if (half := self.lanes // 2) == 0:
             return Value(_this.code.extract_element(self.llvm, _INDEX(0)))
         low, high = self.pieces(half)
         return (low + high).total()
@@ -188,8 +193,7 @@ class Floats:
     def __setitem__(self, index: Index | tuple[Index, ...], value: Value) -> None:
         """A vector fills as many entries as it has lanes."""
         index = index if isinstance(index, tuple) else (index,)
-        lanes = getattr(value.llvm.type, "count", 1)
-        _this.code.store(value.llvm, self._address(index, lanes), align=4)
+        _this.code.store(value.llvm, self._address(index, value.lanes), align=4)
 
     def prefetch(self, lanes: int, *index: Index) -> None:
         """Ask for these entries' cache lines. An address beyond the array is harmless."""

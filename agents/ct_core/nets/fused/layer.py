@@ -170,9 +170,15 @@ class FusedLayer:
         matrix = torch.eye(d, device="cpu") if preconditioner is None else preconditioner
         solution = x.new_zeros((seeds, d, shape.width))
         over_seeds(
-            solver.conjugate_gradients(solver.Fit(shape, count // steps)),
+            solver.conjugate_gradients(fit := solver.Fit(shape, count // steps)),
             solution.numel() * count * iterations,
-            *(by_step.contiguous(), steps, iterations, x.new_tensor([damping])),
+            *(
+                by_step.contiguous(),
+                steps,
+                -(-steps // fit.steps),
+                iterations,
+                x.new_tensor([damping]),
+            ),
             *(
                 _plain(weight.expand(seeds, 1, steps, shape.outputs)[:, 0])
                 for weight in weights or [x.new_ones(())] * 2

@@ -1,12 +1,10 @@
 """`least_squares` as one kernel: each slope is computed once, and read once for each iteration."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from ct_core.nets.fused import tiles
 from ct_core.nets.fused.codegen import (
     DOUBLE,
-    INTEGER,
     SINGLE,
     Doubles,
     Floats,
@@ -20,7 +18,8 @@ from ct_core.nets.fused.codegen import (
     span,
     where,
 )
-from ct_core.nets.fused.tiles import UNITS, Hidden, Shape
+from ct_core.nets.fused.jacobians import Jacobian, ScalarJacobian
+from ct_core.nets.fused.tiles import UNITS, Shape
 
 MOST_SLOPES = 2**23  # points x units, for each thread: 32 MB, resident only as far as it is used
 
@@ -32,9 +31,13 @@ class Fit(NamedTuple):
     episodes: int
 
     @property
+    def steps(self) -> int:
+        """Of a group: the points whose outputs are weighed together, from all the episodes."""
+        return max(1, self.layer.block // self.episodes)
+
+    @property
     def group(self) -> int:
-        """The points whose outputs are weighed together: all the episodes, at some steps."""
-        return self.episodes * max(1, self.layer.block // self.episodes)
+        return self.episodes * self.steps
 
 
 @kernel
@@ -43,6 +46,7 @@ def conjugate_gradients(
     seed: Index,
     x: Floats,
     steps: Index,
+    groups: Index,
     iterations: Index,
     damping: Floats,
     of_mean: Floats,
@@ -60,22 +64,23 @@ def conjugate_gradients(
     target, solution = target.part(seed, d * n), solution.part(seed, d * n)
     residual, unwhitened, direction, image, downhill = (scratch(d * n) for _ in range(5))
     slopes, outputs = scratch(MOST_SLOPES), scratch(fit.group, m)
-    error, mu, curvature, step = Variable(), Variable(), Variable(), Variable(element=INTEGER)
+    error, mu, curvature = Variable(), Variable(), Variable()
 
-    def blocks(first: Index) -> Iterator[tuple[Index, Floats, Floats, Floats]]:
-        """For the group at `first`: each block's size, x, slopes and outputs."""
-        size = at_most(points - first, fit.group)
+    def blocks(first: Index, ahead: Index = 0) -> Iterator[tuple[Jacobian, Floats]]:
+        """For the group at `first`: each block's Jacobian, and its outputs."""
+        size, kind = at_most(points - first, fit.group), ScalarJacobian if m == 1 else Jacobian
         for start in span(size if fit.group > fit.layer.block else 1, fit.layer.block):
             count, at = at_most(size - start, fit.layer.block), first + start
-            yield count, x.starting(at), slopes.starting(at * n), outputs.starting(start)
+            F = kind(fit.layer, count, x.starting(at), C, slopes.starting(at * n), ahead)
+            yield F, outputs.starting(start)
 
     def precondition() -> Value:
         _multiply(preconditioner.part(seed, d, d), residual, downhill, d, n)
         return _dot(residual, downhill, d * n)
 
     for first in span(points, fit.group):
-        for count, own, stored, _ in blocks(first):
-            _store_slopes(fit.layer, count, own, W, stored)
+        for F, _ in blocks(first):
+            F.store_slopes(W)
     for k in span(d * n, UNITS):
         residual[k] = unwhitened[k] = target.load(UNITS, k)
     error.value = precondition()
@@ -85,19 +90,18 @@ def conjugate_gradients(
     for iteration in span(iterations):
         for k in span(d * n, UNITS):
             image[k] = constant([0.0] * UNITS)
-        step.value = constant([0], INTEGER)
-        for first in span(points, fit.group):
-            for count, own, stored, out in blocks(first):
-                loaded = _loaded(stored, count, ahead=fit.group * n)
-                hidden = _moved_units(fit.layer, own, direction.shaped(n), loaded)
-                tiles.read_out(fit.layer, count, hidden, C, out)
-            for start in span(at_most(points - first, fit.group), fit.episodes):
-                at_step = (weight.starting(step.value) for weight in weights)
-                curvature.value += _weigh(fit, outputs.starting(start), *at_step)
-                step.value += 1
-            for count, own, stored, out in blocks(first):
-                loaded = _loaded(stored, count)
-                tiles.add_gradient(fit.layer, count, own, out, loaded, C, image.shaped(n))
+        # Every other pass goes backwards, to begin with the slopes that are still in the cache.
+        forwards = 2 * (iteration & 1) - 1
+        for index in span(groups):
+            group = where(forwards, "<", 0, groups - 1 - index, index)
+            first, ahead = group * fit.group, forwards * (fit.group * n)
+            for F, out in blocks(first, ahead):
+                F.multiply(direction.shaped(n), out)
+            for step in span(at_most(steps - group * fit.steps, fit.steps)):
+                at_step = (weight.starting(group * fit.steps + step) for weight in weights)
+                curvature.value += _weigh(fit, outputs.starting(step * fit.episodes), *at_step)
+            for F, out in blocks(first, ahead):
+                F.add_transposed(out, image.shaped(n))
         first_mu = damping[0] * _ratio(curvature.value, error.value)
         mu.value = where(iteration, "==", 0, first_mu, mu.value)
 
@@ -108,42 +112,6 @@ def conjugate_gradients(
         previous, error.value = error.value, precondition()
         _add(downhill, _ratio(error.value, previous), direction, direction, d * n)
         _add(residual, _ratio(error.value, previous), unwhitened, unwhitened, d * n)
-
-
-def _store_slopes(shape: Shape, count: Index, x: Floats, W: Floats, stored: Floats) -> None:
-    """As (n / UNITS, count, UNITS): the order in which they are read."""
-    for k in span(shape.width, UNITS):
-        slopes_at = tiles.computed_slopes(shape, x, W)(k)
-        for p in span(count, tiles.ROWS):
-            points = tiles.tile(p, count)
-            for point, (slope,) in zip(points, slopes_at(points), strict=True):
-                stored[k * count + point * UNITS] = slope
-
-
-def _loaded(stored: Floats, count: Index, ahead: int = 0) -> Hidden:
-    """The stored slopes. The ones that are `ahead` of them start on their way into the cache."""
-
-    def slope(k: Index, point: Index) -> Value:
-        if ahead:
-            stored.prefetch(UNITS, k * count + point * UNITS + ahead)
-        return stored.load(UNITS, k * count + point * UNITS)
-
-    return lambda k: lambda points: [[slope(k, point)] for point in points]
-
-
-def _moved_units(shape: Shape, x: Floats, direction: Floats, slopes: Hidden) -> Hidden:
-    def hidden(k: Index) -> Callable[[list[Index]], list[list[Value]]]:
-        panel, slopes_at = [tiles.panel(direction, shape.inputs, k)], slopes(k)
-        return lambda points: [
-            [v * slope]
-            for (v,), (slope,) in zip(
-                tiles.products(tiles.rows_of(x, points), panel, shape.inputs),
-                slopes_at(points),
-                strict=True,
-            )
-        ]
-
-    return hidden
 
 
 def _weigh(fit: Fit, outputs: Floats, of_mean: Floats, of_difference: Floats) -> Value:

@@ -63,8 +63,12 @@ def tanh(u: Value) -> Value:
 
 def tanh_slope(u: Value) -> Value:
     """Within 7e-7 of tanh' = 1 / cosh^2, in two thirds of the operations of 1 - tanh^2."""
-    cosh = _polynomial(R, u * u)
-    return 1 / (cosh * cosh)
+    # A division takes as long as all the rest, so each serves two values. The limit keeps their
+    # product finite, and leaves a slope of 7e-21 where a unit is saturated.
+    low, high = _polynomial(R, at_most(u * u, 2000.0)).pieces(u.lanes // 2)
+    inverse = 1 / (low * high)
+    sech = (inverse * high).followed_by(inverse * low)
+    return sech * sech
 
 
 def unit(u: Value, v: Value, initial: bool) -> Value:
@@ -213,7 +217,6 @@ def add_gradient(
 ) -> None:
     """out += x' (slopes * (c @ C)) / sqrt(n), for a block of `count` points."""
     signal = scratch(shape.block + ROWS, UNITS)
-    height = math.ceil(shape.inputs / math.ceil(shape.inputs / (3 * ROWS)))
     for k, silence in strips(shape.width, UNITS):
         slopes_at, head = slopes(k), [panel(C, shape.outputs, k, silence)]
         for p in span(count, ROWS):
@@ -221,15 +224,22 @@ def add_gradient(
             gains = products(rows_of(c, points), head, shape.outputs)
             for row, ((slope,), (gain,)) in enumerate(zip(slopes_at(points), gains, strict=True)):
                 signal[p + row, 0] = slope * gain
-        for first in span(shape.inputs, height):
-            inputs = tile(first, shape.inputs, height)
-            for i in inputs:
-                out.prefetch(UNITS, i, k + UNITS)
-            columns = [x.starting(0, i) for i in inputs]
-            sums = products(columns, [lambda p: signal.load(UNITS, p, 0)], count)
-            before = [out.load(UNITS, i, k) for i in inputs]  # first, as a row may come twice
-            for i, old, (total,) in zip(inputs, before, sums, strict=True):
-                out[i, k] = old + total * shape.scale
+        add_moments(shape, count, x, lambda p: signal.load(UNITS, p, 0), k, out)
+
+
+def add_moments(
+    shape: Shape, count: Index, x: Floats, signal: Panel, k: Index, out: Floats
+) -> None:
+    """out[:, k : k + UNITS] += x' signal / sqrt(n)."""
+    height = math.ceil(shape.inputs / math.ceil(shape.inputs / (3 * ROWS)))
+    for first in span(shape.inputs, height):
+        inputs = tile(first, shape.inputs, height)
+        for i in inputs:
+            out.prefetch(UNITS, i, k + UNITS)
+        sums = products([x.starting(0, i) for i in inputs], [signal], count)
+        before = [out.load(UNITS, i, k) for i in inputs]  # first, as a row may come twice
+        for i, old, (total,) in zip(inputs, before, sums, strict=True):
+            out[i, k] = old + total * shape.scale
 
 
 def _polynomial(coefficients: Sequence[float], z: Value) -> Value:
