@@ -12,11 +12,11 @@ from ct_experiments import output
 from ct_experiments.plots.groups import Group
 from ct_experiments.sweep.cell import Cell, load_agent, make_cells
 from ct_experiments.sweep.pool import available_cores, run_on_pool
+from ct_experiments.time_steps import TIME_STEPS
 from custom_envs import checks
 
 AGENTS = {"ct_ac_linearized": "Algorithm 1", "ct_ac_martingale": "martingale"}
 MIRRORS = {"B = -1": {"B": -1}, "s0 = -1": {"x0_mean": -1}}
-TIME_STEPS = (0.05, 0.02, 0.005, 0.001)
 TICK_EPISODES = {"ct_ac_martingale": 240, "ct_q_learning": 240, "ct_ac_model_based": 3}
 PEER_TICK_EPISODES = {"ppo": 240, "sac": 8}  # SAC learns at every step, and so is far slower
 Layout = dict[str, dict[str, Cell]]  # by panel, then by curve

@@ -12,6 +12,7 @@ with a = w x.x + k^2, b = w y.y + k'^2 and c = w x.y. Each function takes x (N, 
 returns (N, M) in float64.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -28,8 +29,13 @@ _BLOCK = 2**7  # rows and columns at a time, so that the temporaries stay in cac
 
 # The trapezoid rule in log k, which converges geometrically.
 _SCALES = np.exp(np.arange(math.log(0.2), math.log(4.5), 0.14))
-_WEIGHTS = _SCALES * scipy.stats.kstwobign.pdf(_SCALES)
-_WEIGHTS /= _WEIGHTS.sum()
+
+
+@functools.cache
+def _weights() -> Array:
+    """On first use, as scipy.stats takes longer to import than a short run takes to train."""
+    weights = _SCALES * scipy.stats.kstwobign.pdf(_SCALES)
+    return np.asarray(weights / weights.sum())
 
 
 def nngp_kernel(x: ArrayLike, y: ArrayLike, weight_variance: float) -> Array:
@@ -108,9 +114,9 @@ class _Pairs:
     def average(self, term: Callable[[Array, float, float], Array]) -> Array:
         """2/(3 pi) E term(sqrt(a b - c^2), k^2, k'^2)."""
         total = np.zeros_like(self.dot)
-        for k2, weight in zip(_SCALES**2, _WEIGHTS, strict=True):
+        for k2, weight in zip(_SCALES**2, _weights(), strict=True):
             first = self._area + k2 * self.yy
-            for other_k2, other_weight in zip(_SCALES**2, _WEIGHTS, strict=True):
+            for other_k2, other_weight in zip(_SCALES**2, _weights(), strict=True):
                 root = np.sqrt(first + other_k2 * (self.xx + k2))
                 total += weight * other_weight * term(root, k2, other_k2)
         return 2 / (3 * math.pi) * total

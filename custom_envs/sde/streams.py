@@ -51,7 +51,7 @@ def hashed_seeds(entropies: Sequence[Sequence[int]], count: int) -> NDArray[np.u
 
 def _hashed(words: Words, constants: Words) -> Words:
     product = (words ^ constants[:-1]) * constants[1:]
-    return product ^ product >> 16
+    return np.asarray(product ^ product >> 16)
 
 
 class _Hashed(ISeedSequence):

@@ -337,7 +337,7 @@ def matvec(matrices: Array, rows: Array) -> Array:
 
 def _is_diagonal(matrix: Array) -> bool:
     is_set = matrix != 0  # counting booleans is ten times as quick as counting floats
-    return np.count_nonzero(is_set) == np.count_nonzero(is_set.diagonal())
+    return bool(np.count_nonzero(is_set) == np.count_nonzero(is_set.diagonal()))
 
 
 def _draws_per_step(system: ControlAffineSystem) -> int | None:

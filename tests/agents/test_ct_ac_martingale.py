@@ -316,9 +316,10 @@ def foreign_env():
 
 
 def test_any_env_with_the_info_keys_trains_as_a_native_one(train, read_metrics, foreign_env):
-    foreign = train(env_id=foreign_env, eval_episodes=2)[0].folder
-    native = [row | {"episodic_length": 50} for row in read_metrics(train()[0].folder)]
-    assert read_metrics(foreign) == native
+    # The kernels would play the native episodes whole, and so round differently.
+    foreign = train(env_id=foreign_env, eval_episodes=2, backend="torch")[0].folder
+    native = read_metrics(train(backend="torch")[0].folder)
+    assert read_metrics(foreign) == [row | {"episodic_length": 50} for row in native]
 
 
 @pytest.mark.parametrize(

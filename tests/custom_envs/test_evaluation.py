@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from custom_envs import LQRdEnv, evaluate_on_observations, evaluate_policy, optimal_control
+from custom_envs.interfaces import SameEpisodes
 
 
 def feedback(s, t):
@@ -74,3 +75,20 @@ def test_an_oracles_policy_knows_its_beta():
     oracle = optimal_control(env := LQRdEnv(dt=0.25), beta=2)
     with pytest.warns(UserWarning, match="made for beta=2"):
         evaluate_policy(env, oracle.policy, episodes=2)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "keywords"),
+    [
+        ("LQRd-v1", {"x0_std": 1, "Qf": 2, "R": 1, "exploration": "wiener"}),
+        ("LQRd-v1", {"noise_dt": 0.005, "observe_time": True}),
+        ("Merton-v0", {}),
+        ("DoubleWell-v0", {"substeps": 2}),
+    ],
+)
+def test_episodes_that_are_drawn_once_are_those_of_evaluate_policy(env_id, keywords):
+    env = gym.make(env_id, **keywords)
+    same = SameEpisodes(env, 0.3, 12, seed=7)
+    for policy in (lambda s, t: t - s, lambda s, t: 0.5 + 0 * s):
+        expected = evaluate_policy(env, policy, 0.3, 12, seed=7)
+        assert same.evaluate(policy).returns == pytest.approx(expected.returns, rel=1e-12)

@@ -64,3 +64,30 @@ def test_old_paths_work_as_attributes_in_a_pickle_and_for_a_patch(monkeypatch):
     monkeypatch.setattr("custom_envs.evaluation.MAX_EPISODES", 5)
     with pytest.raises(ValueError, match="from 1 to 5"):
         custom_envs.evaluate_policy(custom_envs.LQRdEnv(), lambda s, t: 0 * s, episodes=6)
+
+
+def test_the_kernels_keep_their_released_arguments():
+    kernels, random = importlib.import_module("ct_core.kernels"), np.random.default_rng(0)
+    x, c, W, D, C = (
+        random.normal(size=(2, *size)).astype(np.float32)
+        for size in [(3, 2), (3, 1), (2, 9), (2, 9), (1, 9)]
+    )
+
+    def layer(x):
+        return (np.tanh(x @ W) + x @ D / np.cosh(x @ W) ** 2) @ C.mT / 3
+
+    out, rate, gradient = np.zeros_like(c), np.zeros_like(c), np.zeros_like(W)
+    weights, along = (W, D, C, kernels.unrolled_for(2, 1), np.float32(1)), np.float32([[1, -1]])
+    kernels.output(x, *weights, out)
+    assert out == pytest.approx(layer(x), abs=1e-5)
+    kernels.output_and_derivative(x, along, *weights, out * 0, rate)
+    step = 1e-6 * np.float64(along)
+    assert rate == pytest.approx((layer(x + step) - layer(x - step)) / 2e-6, abs=1e-4)
+    kernels.weight_gradient(x, c, W, C, None, gradient)
+    assert gradient == pytest.approx(x.mT @ (c @ C / np.cosh(x @ W) ** 2), abs=1e-5)
+
+    states, actions, none = np.ones((2, 2, 2)), np.zeros((2, 1, 1), np.float32), W[:, :0, :0]
+    steps = np.eye(2) / 2, np.ones((1, 2)), np.zeros((2, 1, 2)), 0.1
+    kernels.closed_loop(states, actions, *steps, *weights, none, none, none)
+    assert actions == pytest.approx(layer(states[:, :1]), abs=1e-5)
+    assert states[:, 1:, :1] == pytest.approx(0.5 + actions.clip(-0.1, 0.1))

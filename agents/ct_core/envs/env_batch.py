@@ -93,7 +93,8 @@ class EnvBatch:
     def has_fixed_start(self) -> bool:
         """Whether two episodes of a spare env begin in the same state."""
         with self._problem.make_env() as env:
-            return np.array_equal(env.reset(seed=0)[0], env.reset(seed=1)[0])
+            starts = [env.reset(seed=seed)[0] for seed in (0, 1)]
+        return np.array_equal(*starts)
 
     @cached_property
     def periods(self) -> Tensor:
@@ -148,9 +149,9 @@ class EnvBatch:
     def play(self, actor: Network) -> Tensor:
         """Reset, and `advance` by the actor's output to the end. Returns the states it met.
 
-        They are (seeds, copies, steps, d). With the fused backend, a linear env and an actor whose
-        `inputs` is `return states`, the whole loop is one kernel: a step in Python costs more than
-        the layer does.
+        They are (seeds, copies, steps, d). With the fused backend and an actor whose `inputs` is
+        `return states`, the loop leaves torch out, and for a linear env it is one kernel: a step in
+        Python costs more than the layer does.
         """
         if (played := self._play_compiled(actor, _the_states)) is None:
             return interaction_loop(self, actor)
@@ -159,7 +160,7 @@ class EnvBatch:
     def play_dithered(self, actor: Network, dither: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """`play`, with `dither` added to the actions: the states, the actions, and the last states.
 
-        It is one kernel if the actor's `inputs` is that of the martingale agent.
+        It is as quick if the actor's `inputs` is that of the martingale agent.
         """
         played = self._play_compiled(actor, _in_units, dither)
         return dithered_loop(self, actor, dither) if played is None else played
@@ -258,7 +259,6 @@ class EnvBatch:
         if not (
             isinstance(envs, Lockstep)
             and isinstance(fused, FusedLayer)
-            and envs.is_linear
             and inspect.ismethod(actor.inputs)
             and is_the_same_program(actor.inputs.__func__, inputs)
             and actor.keeps("output")
@@ -270,11 +270,15 @@ class EnvBatch:
         if dither is not None:
             zeros = start.new_zeros(len(start), len(self.times), start.shape[-1])
             scaled = Scaled(cast(Tensor, actor.units), actor.inputs(zeros, self.times), dither)
-        path, actions = fused.closed_loop(start, envs.affine_steps(), scaled)
+        if envs.is_linear:
+            path, actions = fused.closed_loop(start, envs.affine_steps(), scaled)
+        else:
+            path, actions = fused.stepped_loop(start, len(self.times), envs.advance, scaled)
         states, chosen = (
             self._tensor(x.reshape(*start.shape[:2], *x.shape[1:])) for x in (path[:, :-1], actions)
         )
-        envs.adopt(path, actions if dither is None else (chosen + dither).flatten(0, 1).numpy())
+        if envs.is_linear:
+            envs.adopt(path, actions if dither is None else (chosen + dither).flatten(0, 1).numpy())
         self._step = self._problem.steps
         return states, chosen, self._states(path[:, -1])
 

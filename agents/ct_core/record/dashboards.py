@@ -2,6 +2,7 @@
 
 import io
 import re
+import reprlib
 import struct
 import time
 from collections.abc import Mapping
@@ -14,6 +15,9 @@ from torch.utils.tensorboard.summary import text
 
 from ct_core.storage import append
 from ct_core.support import printable
+
+_ABRIDGED = reprlib.Repr()  # config.json has a large matrix in full
+_ABRIDGED.maxlist, _ABRIDGED.maxdict, _ABRIDGED.maxstring, _ABRIDGED.maxother = 12, 100, 1000, 1000
 
 
 class EventFile:
@@ -57,4 +61,5 @@ class EventFile:
 
 def _as_text(value: object) -> str:
     """`value` in a cell of a Markdown table, with no character read as markup."""
+    value = _ABRIDGED.repr(value) if isinstance(value, dict | list) else value
     return re.sub(r"[|*`\[\]<>&\\]|\b_|_\b", lambda match: f"&#{ord(match[0])};", printable(value))

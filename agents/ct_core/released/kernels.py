@@ -72,8 +72,7 @@ def closed_loop(
     F: Floats,
     G: Floats,
     offsets: Floats,
-    low: Floats,
-    high: Floats,
+    bound: float,
     W: Floats,
     D: Floats,
     C: Floats,
@@ -84,7 +83,7 @@ def closed_loop(
     shared_C: Floats,
 ) -> None:
     shared = _layer(shared_W, shared_D, shared_C, 0) if shared_W.size else None
-    steps = AffineSteps(states[:, 0], F, G, offsets, low, high)
+    steps = AffineSteps(states[:, 0], F, G, offsets, *np.outer([-bound, bound], np.ones(len(G))))
     states[:], actions[:] = _layer(W, D, C, initial).closed_loop(steps, shared)
 
 

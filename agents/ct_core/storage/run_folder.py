@@ -51,7 +51,7 @@ class RunFolder:
         return cls(path)
 
     def write_json(self, file: Path, content: Mapping[str, Any]) -> None:
-        text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2, default=plain)
+        text = _one_key_a_line({"format_version": FORMAT_VERSION, **content})
         # JSON has no Infinity, but every reader takes 1e999 for it. Strings are passed over.
         text = re.sub(r'("(?:\\.|[^"\\])*")|Infinity', lambda match: match[1] or "1e999", text)
         replace_file(file, (text + "\n").encode())
@@ -112,6 +112,15 @@ class RunFolder:
 def plain(value: Any) -> Any:
     """The JSON form of a path or a NumPy value; anything else is only described."""
     return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _one_key_a_line(value: Any, margin: str = "\n") -> str:
+    """JSON. With `indent`, each entry of a matrix would take a line and a trip through Python."""
+    if not (isinstance(value, dict) and value and all(isinstance(key, str) for key in value)):
+        return json.dumps(value, default=plain)
+    inner = margin + "  "
+    items = (f"{inner}{json.dumps(key)}: {_one_key_a_line(x, inner)}" for key, x in value.items())
+    return "{" + ",".join(items) + margin + "}"
 
 
 def append(file: Path, data: bytes, *, sync: bool = False) -> None:

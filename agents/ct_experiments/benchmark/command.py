@@ -1,6 +1,7 @@
 """The flags of `ticks benchmark`, and the suite that each name stands for."""
 
 import platform
+import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -16,6 +17,7 @@ from ct_experiments.benchmark import (
     linearized_suites,
     martingale_suites,
     research_suite,
+    whole_commands,
 )
 from ct_experiments.benchmark.martingale_suites import RACES
 from ct_experiments.benchmark.targets import TARGETS
@@ -23,7 +25,9 @@ from ct_experiments.output import Rows, print_table, require_extra
 from custom_envs import checks
 
 Suite = Literal[
+    "commands",
     "speed",
+    "twin",
     "scaling",
     "infinite",
     "envs",
@@ -43,7 +47,9 @@ class Benchmark:
     """Measure the agents and the envs, and print Markdown tables."""
 
     suites: tuple[Suite, ...] = ("speed", "scaling", "infinite", "envs", "oracles")
-    """speed: both backends, the baseline, JAX and the floor;
+    """commands: whole commands, from the start of the process to its exit;
+    speed: both backends, the baseline, JAX and the floor;
+    twin: the martingale agent and its twin in JAX;
     scaling: ten times the width, seeds and steps;
     infinite: the infinite-width agent and a network of 16 times the width;
     envs: the native vector env and SyncVectorEnv; oracles: each built-in env's;
@@ -55,19 +61,21 @@ class Benchmark:
     width: int | None = None
     """the usual width; None means 4096 for Algorithm 1, and else 256"""
     num_seeds: int | None = None
-    """the usual seed count; None means 20 for Algorithm 1, 3 for peers, and else 5"""
+    """the usual seed count; None means 20 for Algorithm 1 and twin, 3 for peers, and else 5"""
     problems: tuple[str, ...] = ()
-    """the rows of solve, research, model and peers to measure, by name; none means all"""
+    """the rows of commands, solve, research, model and peers to measure, by name; none means all"""
     cpu_cap: float = 120.0
     """the CPU seconds after which a seed in peers gives up"""
     episodes: int = 200
-    """episodes per seed in a timed run"""
+    """episodes per seed in a timed run; twin makes an eighth as many updates"""
     num_envs: int = 1024
     """copies in a timed vector env"""
     repeats: int = 3
     """timed runs of each case, taken in turns; the fastest counts"""
     plants: Path | None = None
     """for research and model: a folder of .mat files with A, B2, C1 and D12, as in COMPleib"""
+    against: Path | None = None
+    """for commands: another checkout of this project, which runs each command too"""
 
     def run(self) -> None:
         with as_bad_input():
@@ -78,6 +86,13 @@ class Benchmark:
             with waiting(f"Measuring {name}"):
                 rows = list(suite())
             print_table(name, rows)
+
+    def commands(self) -> Rows:
+        return whole_commands.commands(self.problems, self.repeats, self.against)
+
+    def twin(self) -> Rows:
+        updates = max(1, self.episodes // 8)
+        return martingale_suites.twin(self._martingale_args(256, 20), updates, self.repeats)
 
     def speed(self) -> Rows:
         if not (with_jax := find_spec("jax") is not None):
@@ -143,6 +158,7 @@ class Benchmark:
         checks.integer("--num-envs", self.num_envs, 1, 2**16)
         checks.number("--cpu-cap", self.cpu_cap, positive=True)
         rows: dict[str, Collection[str]] = {
+            "commands": whole_commands.COMMANDS,
             "solve": TARGETS,
             "peers": RACES,
             "research": research_suite.cases(self.plants),
@@ -151,5 +167,11 @@ class Benchmark:
         for known in [rows[suite] for suite in self.suites if suite in rows] or [TARGETS]:
             if unknown := [name for name in self.problems if name not in known]:
                 raise ValueError(f"--problems: {unknown[0]!r} is not one of {' '.join(known)}")
+        if self.against and not (self.against / "agents/ct_ac_linearized.py").is_file():
+            raise ValueError(f"--against {self.against}: it has no agents/ct_ac_linearized.py")
+        if "commands" in self.suites and sys.platform == "win32":
+            raise ValueError("--suites commands cannot measure a process on Windows")
+        if "twin" in self.suites:
+            require_extra("--suites twin", "jax", extra="jax")
         if "peers" in self.suites:
             require_extra("--suites peers", "stable_baselines3", extra="peers")

@@ -162,7 +162,7 @@ class JaxMartingale(JaxTwin):
             kicks = math.sqrt(dt) * product(normals, Sigma)
 
             def move(state: Array, control: Array, kick: Array) -> Array:
-                return state + (product(state, A) + product(control, B)) * dt + kick
+                return jnp.asarray(state + (product(state, A) + product(control, B)) * dt + kick)
         else:
             kicks = math.sqrt(dt) * env.Sigma * normals[..., 1]
 

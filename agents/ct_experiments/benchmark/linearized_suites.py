@@ -13,6 +13,7 @@ from ct_core.envs import make_problem
 from ct_experiments.benchmark import floor
 from ct_experiments.benchmark.measurement import (
     Measurement,
+    fastest,
     in_fresh_process,
     measure,
     measure_jax,
@@ -23,7 +24,7 @@ from ct_experiments.output import Rows
 def speed(usual: Args, repeats: int, with_jax: bool) -> Rows:
     yield (
         *("d", "implementation", "seeds", "threads", "ms / seed-episode"),
-        *("speed-up on baseline", "speed-up on JAX", "times the floor", "peak MB"),
+        *("speed-up on baseline", "on the quicker JAX", "times the floor", "peak MB"),
     )
     rates = in_fresh_process(floor.measure_rates)
     for d in (1, 32):
@@ -31,26 +32,30 @@ def speed(usual: Args, repeats: int, with_jax: bool) -> Rows:
         long = replace(usual, data_dim=d)
         brief = replace(long, episodes=max(1, usual.updates // 10))
         batch = long if d == 1 else brief
-        two_threads, jax_peer = replace(batch, threads=2), partial(measure_jax, vmap=True)
+        two_threads, alone = replace(batch, threads=2), replace(long, num_seeds=1)
         cases: list[tuple[str, Callable[[Args], Measurement], Args]] = [
-            ("baseline", partial(measure, baseline=True), replace(long, num_seeds=1)),
-            ("fused", measure, batch),
-            ("fused", measure, two_threads),
-            ("fused", measure, replace(long, num_seeds=1)),
+            ("baseline", partial(measure, baseline=True), alone),
+            *(("fused", measure, args) for args in (batch, two_threads, alone)),
             ("torch", measure, replace(brief, backend="torch")),
         ]
         if with_jax:
-            cases += [("JAX, vmap", jax_peer, batch), ("JAX, vmap", jax_peer, two_threads)]
+            together = partial(measure_jax, vmap=True)
+            cases += [("JAX, vmap", together, args) for args in (batch, two_threads, alone)]
             cases += [("JAX, seed by seed", partial(measure_jax, vmap=False), batch)]
-        results = _fastest([partial(run, args) for _, run, args in cases], repeats)
+        results = fastest([partial(run, args) for _, run, args in cases], repeats)
+        rows = list(zip(cases, results, strict=True))
         least = rates.floor_milliseconds(d, usual.width, make_problem(long).steps)
-        for (name, _, args), (time, megabytes, _) in zip(cases, results, strict=True):
-            jax = results[4 + (args.threads or 1)].milliseconds / time if with_jax else None
-            ratios = results[0].milliseconds / time, jax, time * (args.threads or 1) / least
-            yield d, name, args.num_seeds, args.threads, time, *ratios, round(megabytes)
+        for (name, _, args), (time, megabytes, _) in rows:
+            rivals = [
+                result.milliseconds / time
+                for (other, _, its), result in rows
+                if "JAX" in other and (its.num_seeds, its.threads) == (args.num_seeds, args.threads)
+            ]
+            ratios = results[0].milliseconds / time, min(rivals, default=None)
+            floors = time * (args.threads or 1) / least
+            yield d, name, args.num_seeds, args.threads, time, *ratios, floors, round(megabytes)
         name = f"floor: {rates.tanh:.2g} ns a tanh, {rates.multiply_add:.2g} ns a multiply-add"
-        jax = results[5].milliseconds / least if with_jax else None
-        yield d, name, None, 1, least, results[0].milliseconds / least, jax, 1, None
+        yield d, name, None, 1, least, results[0].milliseconds / least, None, 1, None
 
 
 def scaling(usual: Args, repeats: int) -> Rows:
@@ -63,7 +68,7 @@ def scaling(usual: Args, repeats: int) -> Rows:
         "10 x steps": replace(usual, dt=0.002),
         "256 x width, one seed": replace(usual, width=256 * usual.width, num_seeds=1),
     }
-    results = _fastest([partial(measure, args) for args in cases.values()], repeats)
+    results = fastest([partial(measure, args) for args in cases.values()], repeats)
     for (name, args), (time, megabytes, _) in zip(cases.items(), results, strict=True):
         ratio = time * args.num_seeds / (results[0].milliseconds * usual.num_seeds)
         yield name, time * args.num_seeds, ratio, round(megabytes), megabytes / results[0].megabytes
@@ -79,7 +84,7 @@ def infinite(usual: Args, repeats: int) -> Rows:
             ("limit", replace(limit, num_seeds=seeds, episodes=usual.updates)),
             ("limit", replace(limit, num_seeds=seeds, episodes=10 * usual.updates)),
         ]
-        results = _fastest([partial(measure, args) for _, args in cases], repeats)
+        results = fastest([partial(measure, args) for _, args in cases], repeats)
         for (name, args), (time, _, _) in zip(cases, results, strict=True):
             yield name, seeds, args.episodes, time, results[0].milliseconds / time
 
@@ -118,19 +123,6 @@ def _outcomes(usual: Args, cases: dict[str, dict[str, Any]]) -> Rows:
             _statistic(statistics.median, done, "score"),
             _statistic(min, done, "score"),
         )
-
-
-def _fastest(cases: Sequence[Callable[[], Measurement]], repeats: int) -> list[Measurement]:
-    """Other load only ever adds time, and taking turns spreads its changes over all cases."""
-    rounds = [[case() for case in cases] for _ in range(repeats)]
-    return [
-        Measurement(
-            min(run.milliseconds for run in runs),
-            max(run.megabytes for run in runs),
-            runs[0].summaries,
-        )
-        for runs in zip(*rounds, strict=True)
-    ]
 
 
 def _statistic(

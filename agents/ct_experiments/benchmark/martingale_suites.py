@@ -2,15 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from ct_ac_martingale import Args
-from ct_experiments.benchmark.measurement import measure, without_a_trace
+from ct_core.envs import make_problem
+from ct_experiments.benchmark.measurement import fastest, measure, measure_jax, without_a_trace
 from ct_experiments.benchmark.targets import TARGETS
 from ct_experiments.leaderboard import standings
 from ct_experiments.leaderboard.command import Leaderboard
 from ct_experiments.output import Rows
 
 RACES = ("paper", "d=8", "d=32", "dt=0.002")
+TWIN_PROBLEMS: dict[str, dict[str, Any]] = {
+    "d=8": {"data_dim": 8},
+    "pendulum": {"env_id": "StochasticPendulum-v0"},
+}
 
 
 def solve(usual: Args, problems: Sequence[str]) -> Rows:
@@ -38,6 +45,24 @@ def memory(usual: Args, episodes: int) -> Rows:
     peaks = [measure(args).megabytes for args in runs]
     for args, peak in zip(runs, peaks, strict=True):
         yield f"{args.updates:,}", f"{peak:.0f}", f"{peak / peaks[0]:.2f}"
+
+
+def twin(usual: Args, updates: int, repeats: int) -> Rows:
+    """The first updates of a run at the defaults, beside the same updates in JAX."""
+    yield "problem", "implementation", "ms / seed-episode", "speed-up on the quicker JAX", "peak MB"
+    for name, flags in TWIN_PROBLEMS.items():
+        args = replace(usual, **flags, threads=1, eval_episodes=2, score_episodes=0)
+        args = args.with_defaults(make_problem(args).sizes)
+        args = replace(args, episodes=updates * args.episodes_per_update)
+        cases = {
+            "fused": partial(measure, args),
+            "JAX, vmap": partial(measure_jax, args, vmap=True),
+            "JAX, seed by seed": partial(measure_jax, args, vmap=False),
+        }
+        results = fastest(list(cases.values()), repeats)
+        of_jax = min(result.milliseconds for result in results[1:])
+        for case, (time, megabytes, _) in zip(cases, results, strict=True):
+            yield name, case, time, of_jax / time, round(megabytes)
 
 
 def peers(usual: Args, problems: Sequence[str], cpu_cap: float) -> Rows:

@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -34,6 +34,19 @@ def measure(args: CommonArgs, *, baseline: bool = False) -> Measurement:
 
 def measure_jax(args: CommonArgs, *, vmap: bool) -> Measurement:
     return in_fresh_process(_measure_jax_here, args, vmap)
+
+
+def fastest(cases: Sequence[Callable[[], Measurement]], repeats: int) -> list[Measurement]:
+    """Other load only ever adds time, and taking turns spreads its changes over all cases."""
+    rounds = [[case() for case in cases] for _ in range(repeats)]
+    return [
+        Measurement(
+            min(run.milliseconds for run in runs),
+            max(run.megabytes for run in runs),
+            runs[0].summaries,
+        )
+        for runs in zip(*rounds, strict=True)
+    ]
 
 
 def in_fresh_process(function: Callable[..., T], *arguments: Any) -> T:

@@ -10,8 +10,8 @@ import ct_ac_martingale
 import ct_ac_model_based
 import ct_q_learning
 from ct_experiments.benchmark.measurement import without_a_trace
-from ct_experiments.reproduce import TIME_STEPS
 from ct_experiments.theory_checks.findings import Finding, Plan, Rate
+from ct_experiments.time_steps import TIME_STEPS
 from custom_envs.checks import Array
 
 FINEST, COARSE = 2**-12, [2.0**-power for power in (4, 5, 6, 7)]

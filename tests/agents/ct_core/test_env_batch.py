@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -5,9 +7,12 @@ import torch
 
 import ct_ac_infinite_width
 import ct_ac_linearized
+import ct_ac_martingale
+import ct_core
 from ct_core import EnvBatch
 from ct_core.envs import make_problem
 from ct_core.nets.fused.layer import layer_for
+from ct_core.storage import import_agent
 from custom_envs.sde import Lockstep
 
 
@@ -104,8 +109,66 @@ def test_an_edit_to_the_interaction_loop_takes_effect(
 
 def test_a_comment_in_the_loop_leaves_it_compiled(edited_agent, small_args, monkeypatch):
     agent = edited_agent("    states = []\n", "    # A note.\n\n    states = []\n")
+    with ct_core.Run(small_args(), "test", networks=agent.NETWORKS) as run:
+        monkeypatch.delattr(Lockstep, "advance")
+        assert agent.interact(run.envs, run.actor).shape == (1, 1, 50, 1)
+
+
+def dithered_episodes(agent, small_args, is_fused, **flags):
+    problem = make_problem(small_args(dt=0.1, **flags))
+    actor = agent.Actor(agent.Args(width=50), problem.sizes, [4, 5])
+    envs, random = EnvBatch(problem, [4, 5], 67, torch.device("cpu")), torch.Generator()
+    actor.displacement.data.normal_(generator=random.manual_seed(0))
+    actor.units.uniform_(0.5, 2, generator=random)
+    actor.dither.fill_(0.2)
+    actor.fused = layer_for(actor) if is_fused else None
+    draws = torch.randn(2, 67, 10, problem.sizes.action_dim, generator=random)
+    with torch.no_grad():
+        return agent.rollout(envs, actor, draws)[:-1]
+
+
+@pytest.mark.parametrize(
+    "keywords", [{"u_max": 0.3, "x0_std": 1, "R": 1}, {"state_dim": 7, "action_dim": 5, "Qf": 2}]
+)
+def test_the_compiled_dithered_episodes_are_those_of_the_loop(small_args, monkeypatch, keywords):
+    by_the_loop = dithered_episodes(ct_ac_martingale, small_args, False, env_kwargs=keywords)
     monkeypatch.delattr(Lockstep, "advance")
-    assert agent.train(small_args(score_episodes=0))[0].status == "finished"
+    compiled = dithered_episodes(ct_ac_martingale, small_args, True, env_kwargs=keywords)
+    torch.testing.assert_close(compiled, by_the_loop, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("env_id", ["StochasticPendulum-v0", "DoubleWell-v0"])
+def test_a_nonlinear_envs_quick_episodes_have_the_bits_of_the_loop(small_args, monkeypatch, env_id):
+    problem = make_problem(small_args(env_id=env_id, dt=0.02, horizon=0.2))
+    limit = ct_ac_infinite_width.Actor(ct_ac_infinite_width.Args(width=50), problem.sizes, [4, 5])
+    limit.fused = layer_for(limit)
+
+    def episodes():
+        envs = EnvBatch(problem, [4, 5], 1, torch.device("cpu"))
+        batch = dithered_episodes(ct_ac_martingale, small_args, True, env_id=env_id, horizon=1.0)
+        return *batch, envs.play(limit), envs.rewards()
+
+    quick, advance = episodes(), EnvBatch.advance
+    monkeypatch.setattr(EnvBatch, "advance", lambda *arguments: advance(*arguments))
+    assert all(map(torch.equal, quick, episodes()))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("actions[-1] + own_noise", "actions[-1] - own_noise"),
+        ("torch.cat([states, times", "torch.cat([states.sin(), times"),
+    ],
+)
+def test_an_edit_to_the_martingale_agents_loop_or_inputs_takes_effect(
+    small_args, tmp_path, old, new
+):
+    copy = tmp_path / "my_martingale.py"
+    copy.write_text(Path(ct_ac_martingale.__file__).read_text().replace(old, new))
+    agent = import_agent(copy)
+    fused, by_torch = (dithered_episodes(agent, small_args, is_fused) for is_fused in (True, False))
+    torch.testing.assert_close(fused, by_torch, rtol=1e-4, atol=1e-4)
+    assert (fused[0] - dithered_episodes(ct_ac_martingale, small_args, True)[0]).abs().max() > 0.01
 
 
 def test_each_rollout_of_an_update_has_its_own_noise_unless_it_asks_for_the_same(small_args):

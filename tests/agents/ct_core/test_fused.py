@@ -8,6 +8,7 @@ import ct_ac_linearized
 import ct_ac_martingale
 from ct_ac_linearized import Actor, Args
 from ct_core import Sizes
+from ct_core.nets import Weights, least_squares
 from ct_core.nets.fused import UNITS, Floats, FusedLayer, Index, kernel, span, threads, tiles
 from ct_core.nets.fused.layer_check import difference_from_kernels
 from ct_core.support import thread_limit
@@ -63,6 +64,39 @@ def test_the_kernels_match_autograd_in_float64(agent, shape, width, points, seed
     tolerance = 2e-5 * inputs * (1 + scale) ** 1.5
     for result, expected in zip(actual, [output, output, rate, gradient, change], strict=True):
         torch.testing.assert_close(result.double(), expected, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("shape", "width", "episodes", "steps", "is_weighted"),
+    [((1, 1), 5, 4, 9, False), ((7, 1), 70, 70, 3, True), ((3, 2), 64, 6, 23, True)],
+)
+def test_the_solver_matches_the_loop_in_float64(shape, width, episodes, steps, is_weighted):
+    torch.manual_seed(0)
+    network = ct_ac_martingale.Actor(ct_ac_martingale.Args(width=width), Sizes(*shape), [1, 2])
+    x = torch.randn(2, episodes * steps, shape[0] + 2)
+    (target,) = network.weight_gradient(x, torch.randn(2, episodes * steps, shape[1]))
+    weights = Weights(*(0.5 + torch.rand(2, 2, 1, steps, shape[1]))) if is_weighted else None
+    inverse = weights.whitening(x, 0.1) if is_weighted else None
+    size = target.abs().amax(dim=(1, 2), keepdim=True)
+    fused = FusedLayer(network).least_squares(x, target / size, 0.1, 4, weights, inverse) * size
+
+    weights = weights and Weights(*(weight.double() for weight in weights))
+    expected = least_squares(
+        network.double(), x.double(), target.double(), 0.1, 4, weights, inverse
+    )
+    assert (fused - expected).abs().max() < 1e-3 * expected.abs().max()
+
+
+@pytest.mark.parametrize("width", [3, 100])
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_ascend_adds_the_gradient_to_the_weights(width, is_fused):
+    network, x = Actor(Args(width=width), Sizes(2, 2), [0, 1]), torch.randn(2, 9, 2)
+    network.displacement.data.normal_()
+    (gradient,) = torch.autograd.grad(network(x), network.displacement, x.flip(1))
+    expected = network.displacement.detach() + gradient
+    network.fused = FusedLayer(network) if is_fused else None
+    network.ascend(x, x.flip(1))
+    torch.testing.assert_close(network.displacement.detach(), expected)
 
 
 def test_a_seeds_result_depends_on_neither_its_neighbours_nor_the_threads(monkeypatch):

@@ -150,19 +150,22 @@ def test_the_look_before_training_is_small_and_ctrl_c_stops_the_scoring(
 ):
     sizes, steps = [], []
 
-    def evaluate(env, policy, beta, episodes, seed):
-        def interrupting(s, t):
-            steps.append(t)
-            if len(steps) == 3:
-                signal.raise_signal(signal.SIGINT)
-            return policy(s, t)
+    class Interrupted(scoring.SameEpisodes):
+        def __init__(self, env, beta, episodes, seed):
+            super().__init__(env, beta, episodes, seed)
+            self.episodes = episodes
 
-        sizes.append(episodes)
-        return evaluate_policy(
-            env, interrupting if episodes > 1000 else policy, beta, episodes, seed
-        )
+        def evaluate(self, policy):
+            def interrupting(s, t):
+                steps.append(t)
+                if len(steps) == 3:
+                    signal.raise_signal(signal.SIGINT)
+                return policy(s, t)
 
-    monkeypatch.setattr(scoring, "evaluate_policy", evaluate)
+            sizes.append(self.episodes)
+            return super().evaluate(interrupting if self.episodes > 1000 else policy)
+
+    monkeypatch.setattr(scoring, "SameEpisodes", Interrupted)
     with pytest.raises(KeyboardInterrupt):
         train(eval_episodes=10**6)
     assert (sizes, len(steps)) == ([1000, 1000, 10**6], 3)

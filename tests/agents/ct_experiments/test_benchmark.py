@@ -4,10 +4,19 @@ import numpy as np
 import pytest
 import torch
 
+import ct_ac_martingale as martingale
 from ct_ac_linearized import Args
+from ct_core import EnvBatch
+from ct_core.envs import make_problem
 from ct_core.support import episode_seed
 from ct_experiments.benchmark import command as benchmark
-from ct_experiments.benchmark import env_suites, floor, linearized_suites, measurement
+from ct_experiments.benchmark import (
+    env_suites,
+    floor,
+    linearized_suites,
+    measurement,
+    whole_commands,
+)
 from ct_experiments.benchmark.baseline import Baseline
 
 
@@ -61,6 +70,58 @@ def test_the_jax_peers_timed_loop_learns_the_agents_curve(
         assert returns[20:].mean() == pytest.approx(np.mean(expected[20:]), rel=0.05)  # other noise
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"data_dim": 3, "batch_size": 16},
+        {"env_id": "StochasticPendulum-v0", "batch_size": 8, "horizon": 1.0},
+    ],
+)
+@pytest.mark.slow
+def test_the_martingale_agents_twin_makes_the_same_updates(flags):
+    import jax
+
+    from ct_experiments.benchmark.jax_martingale import JaxMartingale
+
+    # Few iterations, as conjugate gradients amplify the rounding errors of float32.
+    args = martingale.Args(width=64, episodes=400, critic_iterations=3, actor_iterations=3, **flags)
+    twin, problem = JaxMartingale(args), make_problem(args)
+    (d, m), args, episodes = problem.sizes, twin.args, args.batch_size
+    actor, critic = (make(args, problem.sizes, [1]) for make in martingale.NETWORKS.values())
+    envs = EnvBatch(problem, [1], episodes, torch.device("cpu"))
+    frozen, state = jax.tree.map(lambda x: x[0], (twin.frozen, twin.displacements))
+    twins_update = jax.jit(twin.episode)
+    for update in range(5):
+        envs.update, random = update, np.random.default_rng
+        dither = random(update).standard_normal((episodes, problem.steps, m), np.float32)
+        draws = [random(episode_seed(1, update, copy)) for copy in range(episodes)]
+        of_env = [x.standard_normal(d + problem.steps * (m + d))[d:] for x in draws]
+        normals = np.concat([np.reshape(of_env, (episodes, problem.steps, -1)), dither], axis=2)
+        state, metrics = twins_update(frozen, state, normals.swapaxes(0, 1))
+        with torch.no_grad():
+            batch = martingale.rollout(envs, actor, torch.from_numpy(dither)[None])
+        martingale.update(actor, critic, batch, envs, args)
+        assert float(metrics[0]) == pytest.approx(envs.returns(args.beta)[0], rel=1e-3)
+    state["critic_units"] = state["units"]  # the twin keeps one copy
+    for prefix, network in (("", actor), ("critic_", critic)):
+        for name in state.keys() & {prefix + name for name in network.state_dict()}:
+            expected = network.state_dict()[name.removeprefix(prefix)][0].numpy()
+            assert np.abs(state[name] - expected).max() <= 2e-3 * np.abs(expected).max(), name
+        assert network.displacement.any()
+
+
+@pytest.mark.slow
+def test_a_whole_command_is_timed_here_and_in_another_checkout(monkeypatch, capsys, agent_file):
+    command = whole_commands.Command("ct_ac_linearized", "--width 8 --episodes 2", True, True)
+    monkeypatch.setitem(whole_commands.COMMANDS, "tiny", command)
+    root = agent_file.parent.parent
+    benchmark.Benchmark(("commands",), problems=("tiny",), repeats=1, against=root).run()
+    _, *cells = table_rows(capsys.readouterr().out)[-1]
+    seconds, megabytes, score, other_seconds, _, other_score, speed_up, _ = map(float, cells)
+    assert (score, megabytes > 50) == (other_score, True)
+    assert speed_up == pytest.approx(other_seconds / seconds, abs=0.06)
+
+
 @pytest.mark.slow
 def test_a_measurement_reports_its_own_process():
     args = Args(width=16, episodes=5, num_seeds=2, eval_episodes=2)
@@ -93,6 +154,7 @@ def test_the_agent_suites_print_what_they_measured(monkeypatch, capsys):
     monkeypatch.setattr(linearized_suites, "measure", measure_in_this_process)
     monkeypatch.setattr(linearized_suites, "in_fresh_process", lambda _: floor.Rates(1e6, 1e4))
     jax_times = {(1, True): 700.0, (2, True): 400.0, (1, False): 500.0}
+    quicker_jax = {("2", "1"): 500.0, ("2", "2"): 400.0, ("1", "1"): 700.0}  # by seeds and threads
     monkeypatch.setattr(
         linearized_suites,
         "measure_jax",
@@ -109,7 +171,8 @@ def test_the_agent_suites_print_what_they_measured(monkeypatch, capsys):
     assert float(others[-1][4]) == 50 * 4 * (2 + 21 / 100)  # the floor: 2 tanh, 21 multiply-adds
     for row in others:
         assert float(row[5]) == pytest.approx(float(baseline[4]) / float(row[4]), 0.02, 0.06)
-        assert float(row[6]) == pytest.approx(jax_times[int(row[3]), True] / float(row[4]), 0.02)
+    for row in others[:-1]:
+        assert float(row[6]) == pytest.approx(quicker_jax[row[2], row[3]] / float(row[4]), 0.02)
     by_name = {row[0]: row for row in rows}
     assert {"10 x width", "10 x seeds", "10 x steps", "B = -1"} < by_name.keys()
     assert float(by_name["d = 8"][3]) == pytest.approx(8 * -13.93, rel=1e-3)

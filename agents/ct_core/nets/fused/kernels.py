@@ -147,7 +147,8 @@ def closed_loop(
 
     def evaluate(shape: Shape, k: Index, count: Index, out: Floats, *weights: Floats) -> None:
         if loop.copies == 1:
-            tiles.outputs_of_point(shape, x, *_layer(shape, seed, *weights), out, k & 1)
+            backwards = k & 1 if shape.inputs > tiles.FEW else None  # a small layer stays in cache
+            tiles.outputs_of_point(shape, x, *_layer(shape, seed, *weights), out, backwards)
         else:
             tiles.outputs_of_block(shape, count, x, *_layer(shape, seed, *weights), out)
 

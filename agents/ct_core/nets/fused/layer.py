@@ -1,5 +1,7 @@
 """The fused backend: a `Network`'s operations by the kernels, if they are the same layer."""
 
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -54,6 +56,19 @@ class Operands(NamedTuple):
         self.run(kernel(self.shape), x, self.W, self.D, self.C, out)
         return out
 
+    def output_at(self, x: Tensor) -> Callable[[], NDArray[np.float32]]:
+        """`output` of a plain x whose entries change, with the checks and look-ups done once."""
+        seeds, count, _ = self.points(x).shape
+        out = x.new_empty((seeds, count, self.shape.outputs))
+        kernel = (kernels.single_output if count == 1 else kernels.output)(self.shape)
+        arguments, result = (self.W.numel() * count, x, count, *self[1:], out), out.numpy()
+
+        def output() -> NDArray[np.float32]:
+            over_seeds(kernel, *arguments)
+            return result.copy()
+
+        return output
+
     def output_and_derivative(self, x: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
         x, inputs = self.points(x), self.shape.inputs
         along = _plain(direction if direction.numel() == inputs else direction.expand(inputs))
@@ -84,10 +99,8 @@ class Operands(NamedTuple):
         states, actions = np.empty((rows, count + 1, d)), np.empty((rows, count, m), np.float32)
         states[:, 0], copies = steps.start, rows // seeds
         F, G, offsets, low, high = (np.ascontiguousarray(x, np.float64) for x in steps[1:])
-        states_by_seed, actions_by_seed, offsets = (
-            array.reshape(seeds, copies, -1) for array in (states, actions, offsets)
-        )
-        arrays = states_by_seed, actions_by_seed, F, G, offsets, low, high
+        *paths, noise = (array.reshape(seeds, copies, -1) for array in (states, actions, offsets))
+        arrays = *paths, F, G, noise, low, high
         tensors, rest = list(map(torch.from_numpy, arrays)), list(self[1:])  # unread if not scaled
         if scaled is not None:
             sizes = (1, inputs), (count, inputs), (copies, count, m)
@@ -169,16 +182,12 @@ class FusedLayer:
         by_step = x.view(seeds, -1, steps, d).transpose(1, 2).reshape(x.shape)
         matrix = torch.eye(d, device="cpu") if preconditioner is None else preconditioner
         solution = x.new_zeros((seeds, d, shape.width))
+        fit = solver.Fit(shape, count // steps)
         over_seeds(
-            solver.conjugate_gradients(fit := solver.Fit(shape, count // steps)),
+            solver.conjugate_gradients(fit),
             solution.numel() * count * iterations,
-            *(
-                by_step.contiguous(),
-                steps,
-                -(-steps // fit.steps),
-                iterations,
-                x.new_tensor([damping]),
-            ),
+            *(by_step.contiguous(), steps, math.ceil(steps / fit.steps), iterations),
+            x.new_tensor([damping]),
             *(
                 _plain(weight.expand(seeds, 1, steps, shape.outputs)[:, 0])
                 for weight in weights or [x.new_ones(())] * 2
@@ -194,6 +203,31 @@ class FusedLayer:
     ) -> tuple[Array, NDArray[np.float32]]:
         """The (N, steps + 1, d) states and (N, steps, m) actions of all the seeds' N episodes."""
         return self._operands().closed_loop(steps, None, scaled)
+
+    def stepped_loop(
+        self, start: Tensor, steps: int, advance: Callable[[Any], Array], scaled: Scaled | None
+    ) -> tuple[Array, NDArray[np.float32]]:
+        """`closed_loop` for any env: `advance` takes the (N, m) actions to the next states."""
+        seeds, copies, d = start.shape
+        x = start.new_empty((seeds, copies, self._operands().shape.inputs))
+        inputs, output = x.numpy(), self._output_at(x)
+        if scaled is not None:
+            units, at_zero = scaled.units[..., :d].numpy(), scaled.at_zero[:, None, :, d:].numpy()
+            dither = scaled.dither.numpy()
+        states, actions = [start.flatten(0, 1).numpy()], []
+        for k in range(steps):
+            inputs[..., :d] = states[-1].reshape(seeds, copies, d)
+            if scaled is not None:
+                inputs[..., :d] /= units
+                inputs[..., d:] = at_zero[:, :, k]
+            actions.append((action := output()).reshape(seeds * copies, -1))
+            sent = action if scaled is None else action + dither[:, :, k]
+            states.append(advance(sent.reshape(seeds * copies, -1)))
+        return np.stack(states, 1), np.stack(actions, 1)
+
+    def _output_at(self, x: Tensor) -> Callable[[], NDArray[np.float32]]:
+        """A function that gives the output at whatever `x` then holds."""
+        return self._operands().output_at(x)
 
     def _tensors(self) -> list[Any]:
         network = self._network  # its own look-up of an attribute costs as much as a small kernel
@@ -256,6 +290,10 @@ class FusedSum(FusedLayer):
         self, start: Tensor, steps: AffineSteps, scaled: Scaled | None = None
     ) -> tuple[Array, NDArray[np.float32]]:
         return self._start._operands().closed_loop(steps, self._operands(), scaled)
+
+    def _output_at(self, x: Tensor) -> Callable[[], NDArray[np.float32]]:
+        initial, shared = self._start._output_at(x), super()._output_at(x)
+        return lambda: initial() + shared()
 
     def _summed(self, coefficients: Tensor) -> Tensor:
         return coefficients.expand(-1, -1, self._outputs).sum(dim=-1, keepdim=True)

@@ -9,7 +9,7 @@ tile serve many of them from the nearest cache.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ct_core.nets.fused.codegen import (
     LANES,
@@ -38,6 +38,7 @@ R = 1.0, 0.5000025724, 0.04165946219, 1.393865755e-3, 2.3642802e-5, 3.704859e-7
 LARGEST_SQUARE = 7.5**2
 
 Panel = Callable[[Index], Value]  # a row of the weights, for one tile's units
+Mask = Callable[[Value], Value]
 
 
 class Shape(NamedTuple):
@@ -87,7 +88,7 @@ def unit_and_rate(u: Value, v: Value, du: Value, dv: Value, initial: bool) -> li
     return [v * slope, slope * (dv - bend)]
 
 
-def strips(width: int, lanes: int, backwards: Value | None = None) -> Iterator[tuple[Index, Panel]]:
+def strips(width: int, lanes: int, backwards: Index | None = None) -> Iterator[tuple[Index, Mask]]:
     """The first of each `lanes` units, and a function that silences the units that came before.
 
     The last strip ends at the last unit, and so may overlap another. No load is out of bounds.
@@ -103,10 +104,11 @@ def strips(width: int, lanes: int, backwards: Value | None = None) -> Iterator[t
         yield at_most(k, width - lanes), factor.__mul__
 
 
-def panel(weights: Floats, rows: int, k: Index, silence: Panel = lambda values: values) -> Panel:
+def panel(weights: Floats, rows: int, k: Index, silence: Mask = lambda values: values) -> Panel:
     """weights[:, k : k + UNITS], copied together: rows that are 2^j apart evict each other."""
     if rows <= FEW:
-        return [silence(weights.load(UNITS, i, k)) for i in range(rows)].__getitem__
+        held: Any = [silence(weights.load(UNITS, i, k)) for i in range(rows)]
+        return lambda i: held[i]  # so few rows are unrolled, and i is a plain int
     copy = scratch(rows, UNITS)
     for i in span(rows):
         copy[i, 0] = silence(weights.load(UNITS, i, k))
@@ -178,7 +180,7 @@ def outputs_of_block(
 
 
 def outputs_of_point(
-    shape: Shape, x: Floats, W: Floats, D: Floats, C: Floats, out: Floats, backwards: Value | None
+    shape: Shape, x: Floats, W: Floats, D: Floats, C: Floats, out: Floats, backwards: Index | None
 ) -> None:
     """One point uses each weight once, so it waits on memory, which is quickest along the rows.
 
