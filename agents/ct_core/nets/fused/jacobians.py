@@ -47,7 +47,7 @@ class Jacobian:
                 )
             ]
 
-        tiles.read_out(self.shape, self.count, hidden, self.C, out)
+        tiles.read_out(self.shape, self.count, hidden, self.C, out, rows=tiles.TALL)
 
     def add_transposed(self, values: Floats, out: Floats) -> None:
         """out += F' values."""
@@ -73,7 +73,7 @@ class ScalarJacobian(Jacobian):
 
     def multiply(self, direction: Floats, out: Floats) -> None:
         inputs = self.shape.inputs
-        height = math.ceil(inputs / math.ceil(inputs / (ROWS + 1)))
+        height = math.ceil(inputs / math.ceil(inputs / 5))  # so the sums fill 5/8 of the registers
         for p in span(self.count, ROWS):
             points = tiles.tile(p, self.count)
             totals = [Variable(LANES) for _ in points]

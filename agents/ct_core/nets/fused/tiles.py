@@ -28,6 +28,7 @@ from ct_core.nets.fused.codegen import (
 
 UNITS = 2 * LANES  # two registers, so that each operation has another to overlap with
 ROWS = REGISTERS // 8
+TALL = 4  # rows for a single product, which else would have too few sums under way
 FEW = REGISTERS // 8  # so many rows of weights stay in registers too
 
 # tanh(u) ~ u P(u^2) / Q(u^2): a minimax fit of the relative error on [0, 7.5].
@@ -143,15 +144,17 @@ Hidden = Callable[[Index], Callable[[list[Index]], list[list[Value]]]]
 """From a tile's first unit, and then from its points, to each point's units for each result."""
 
 
-def read_out(shape: Shape, count: Index, hidden: Hidden, C: Floats, *results: Floats) -> None:
+def read_out(
+    shape: Shape, count: Index, hidden: Hidden, C: Floats, *results: Floats, rows: int = ROWS
+) -> None:
     """Write hidden @ C' / sqrt(n) into each of `results`, for a block of `count` points."""
-    m, sums = shape.outputs, scratch(shape.block + ROWS, len(results), shape.outputs, LANES)
-    for row in span((count + ROWS) * (len(results) * m)):
+    m, sums = shape.outputs, scratch(shape.block + rows, len(results), shape.outputs, LANES)
+    for row in span((count + rows) * (len(results) * m)):
         sums.shaped(LANES)[row, 0] = constant([0.0] * LANES)
     for k, silence in strips(shape.width, UNITS):
         units_at, head = hidden(k), panel(C, m, k, silence)
-        for p in span(count, ROWS):
-            units = units_at(tile(p, count))
+        for p in span(count, rows):
+            units = units_at(tile(p, count, rows))
             for j in span(m, unroll=FEW):
                 weights = head(j).pieces(LANES)
                 for row, of_row in enumerate(units):
@@ -218,11 +221,11 @@ def add_gradient(
     shape: Shape, count: Index, x: Floats, c: Floats, slopes: Hidden, C: Floats, out: Floats
 ) -> None:
     """out += x' (slopes * (c @ C)) / sqrt(n), for a block of `count` points."""
-    signal = scratch(shape.block + ROWS, UNITS)
+    signal = scratch(shape.block + TALL, UNITS)
     for k, silence in strips(shape.width, UNITS):
         slopes_at, head = slopes(k), [panel(C, shape.outputs, k, silence)]
-        for p in span(count, ROWS):
-            points = tile(p, count)
+        for p in span(count, TALL):
+            points = tile(p, count, TALL)
             gains = products(rows_of(c, points), head, shape.outputs)
             for row, ((slope,), (gain,)) in enumerate(zip(slopes_at(points), gains, strict=True)):
                 signal[p + row, 0] = slope * gain
