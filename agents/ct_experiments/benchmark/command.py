@@ -59,7 +59,7 @@ class Benchmark:
     peers: four rows of `ticks leaderboard`, for that agent, PPO and SAC;
     model: the model-based agent, in a few episodes of each problem"""
     width: int | None = None
-    """the usual width; None means 4096 for Algorithm 1, and else 256"""
+    """the usual width; None means 4096 for Algorithm 1, 1024 for twin, and else 256"""
     num_seeds: int | None = None
     """the usual seed count; None means 20 for Algorithm 1 and twin, 3 for peers, and else 5"""
     problems: tuple[str, ...] = ()
@@ -92,7 +92,7 @@ class Benchmark:
 
     def twin(self) -> Rows:
         updates = max(1, self.episodes // 8)
-        return martingale_suites.twin(self._martingale_args(256, 20), updates, self.repeats)
+        return martingale_suites.twin(self._martingale_args(1024, 20), updates, self.repeats)
 
     def speed(self) -> Rows:
         if not (with_jax := find_spec("jax") is not None):
