@@ -54,7 +54,8 @@ def test_a_wider_martingale_agent_begins_nearer_to_its_limit():
     assert np.abs(wide - limit).mean() < np.abs(narrow - limit).mean() / 4
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("agent", ["martingale", "model-based"])
+@pytest.mark.parametrize(
+    "agent", ["martingale", pytest.param("model-based", marks=pytest.mark.slow)]
+)
 def test_an_agent_keeps_its_score_at_a_tenth_of_the_step(agent):
     assert min(small_ticks.final_scores(agent, dt, 1)[0] for dt in (0.05, 0.005)) > 0.98
