@@ -362,9 +362,9 @@ def test_where_control_can_barely_help_the_step_shrinks_and_does_no_harm(train):
 @pytest.mark.slow
 def test_a_continuing_problem_gets_a_stationary_policy_that_holds_beyond_T(train):
     keywords = {"A": 1, "Q": 1, "R": 0.1, "u_max": math.inf, "continuing": True}
-    (result,) = train(env_kwargs=keywords, beta=0.5, episodes=2400)
-    assert result.summary["cost_ratio"] < 1.05
-    assert result.policy([[1.0]], 0) == result.policy([[1.0]], 9)
+    results = train(env_kwargs=keywords, beta=0.5, episodes=2400, num_seeds=3)
+    assert np.median([result.summary["cost_ratio"] for result in results]) < 1.02
+    assert results[0].policy([[1.0]], 0) == results[0].policy([[1.0]], 9)
 
 
 def test_a_step_that_does_harm_is_taken_back(tmp_path):

@@ -88,9 +88,10 @@ def test_it_learns_mertons_share_although_the_action_scales_the_noise(train):
 @pytest.mark.slow
 def test_it_learns_riccatis_gain_and_value_in_a_continuing_problem(train):
     keywords = {"A": 1, "Q": 1, "R": 0.1, "u_max": np.inf, "continuing": True}
-    (run,) = train(env_kwargs=keywords, beta=0.5, eval_episodes=100)
-    assert run.policy([[0.5]], 0.0) == pytest.approx(-3.873382 * 0.5, rel=0.2)  # SciPy's solver
-    assert run.summary["cost_ratio"] < 1.05
+    runs = train(env_kwargs=keywords, beta=0.5, eval_episodes=100, num_seeds=5)
+    actions = [run.policy([[0.5]], 0.0) for run in runs]
+    assert np.median(actions) == pytest.approx(-3.873382 * 0.5, rel=0.1)  # SciPy's solver
+    assert np.median([run.summary["cost_ratio"] for run in runs]) < 1.05
 
 
 @pytest.mark.slow
