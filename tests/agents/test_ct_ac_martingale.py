@@ -2,6 +2,7 @@ import math
 import types
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 

@@ -87,6 +87,13 @@ def test_the_solver_matches_the_loop_in_float64(shape, width, episodes, steps, i
     assert (fused - expected).abs().max() < 1e-3 * expected.abs().max()
 
 
+@pytest.mark.parametrize(("shape", "width"), [((5, 1), 17), ((2, 7), 1000), ((9, 6), 4100)])
+def test_one_point_has_the_output_of_torch(shape, width):
+    network, x = Actor(Args(width=width), Sizes(*shape), [0, 1]), torch.randn(2, 1, shape[0])
+    network.displacement.data.normal_()
+    torch.testing.assert_close(FusedLayer(network).output(x), network(x).detach())
+
+
 @pytest.mark.parametrize("width", [3, 100])
 @pytest.mark.parametrize("is_fused", [False, True])
 def test_ascend_adds_the_gradient_to_the_weights(width, is_fused):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ct_core.nets.fused import tiles
+from ct_core.nets.fused import one_point, tiles
 from ct_core.nets.fused.codegen import (
     DOUBLE,
     SINGLE,
@@ -45,7 +45,7 @@ def single_output(
 ) -> None:
     """`output` for one point."""
     own, result = x.part(seed, shape.inputs), out.part(seed, shape.outputs)
-    tiles.outputs_of_point(shape, own, *_layer(shape, seed, W, D, C), result, None)
+    one_point.outputs(shape, own, *_layer(shape, seed, W, D, C), result)
 
 
 @kernel
@@ -147,8 +147,7 @@ def closed_loop(
 
     def evaluate(shape: Shape, k: Index, count: Index, out: Floats, *weights: Floats) -> None:
         if loop.copies == 1:
-            backwards = k & 1 if shape.inputs > tiles.FEW else None  # a small layer stays in cache
-            tiles.outputs_of_point(shape, x, *_layer(shape, seed, *weights), out, backwards)
+            one_point.outputs(shape, x, *_layer(shape, seed, *weights), out, backwards=k & 1)
         else:
             tiles.outputs_of_block(shape, count, x, *_layer(shape, seed, *weights), out)
 

@@ -89,14 +89,13 @@ def unit_and_rate(u: Value, v: Value, du: Value, dv: Value, initial: bool) -> li
     return [v * slope, slope * (dv - bend)]
 
 
-def strips(width: int, lanes: int, backwards: Index | None = None) -> Iterator[tuple[Index, Mask]]:
+def strips(width: int, lanes: int) -> Iterator[tuple[Index, Mask]]:
     """The first of each `lanes` units, and a function that silences the units that came before.
 
     The last strip ends at the last unit, and so may overlap another. No load is out of bounds.
     """
     last = (math.ceil(width / lanes) - 1) * lanes
     for k in span(width, lanes):
-        k = k if backwards is None else k + backwards * (last - 2 * k)
         if width % lanes == 0:
             yield k, lambda values: values
             continue
@@ -117,11 +116,9 @@ def panel(weights: Floats, rows: int, k: Index, silence: Mask = lambda values: v
     return lambda i: copy.load(UNITS, i, 0)
 
 
-def products(
-    rows: Sequence[Floats], panels: Sequence[Panel], length: Index, lanes: int = UNITS
-) -> list[list[Value]]:
+def products(rows: Sequence[Floats], panels: Sequence[Panel], length: Index) -> list[list[Value]]:
     """row @ panel, for each row and each panel. A row's entry i is `row[i]`, or `row[i, 0]`."""
-    sums = [[Variable(lanes) for _ in panels] for _ in rows]
+    sums = [[Variable(UNITS) for _ in panels] for _ in rows]
     for i in span(length, unroll=FEW):
         weights = [weight(i) for weight in panels]
         for row, own in zip(rows, sums, strict=True):
@@ -180,31 +177,6 @@ def outputs_of_block(
         ]
 
     read_out(shape, count, hidden, C, out)
-
-
-def outputs_of_point(
-    shape: Shape, x: Floats, W: Floats, D: Floats, C: Floats, out: Floats, backwards: Index | None
-) -> None:
-    """One point uses each weight once, so it waits on memory, which is quickest along the rows.
-
-    A pass that goes `backwards` begins with the weights that the last one left in the cache.
-    """
-    wanted = UNITS if shape.inputs <= FEW else LANES * REGISTERS // 4
-    lanes, m = min(wanted, 2 ** int(math.log2(shape.width))), shape.outputs
-    sums = scratch(m, UNITS)
-    for j in span(m):
-        sums[j, 0] = constant([0.0] * UNITS)
-    for k, silence in strips(shape.width, lanes, backwards):
-        panels = [lambda i, w=weights, k=k: w.load(lanes, i, k) for weights in (W, D)]
-        ((u, v),) = products([x.shaped()], panels, shape.inputs, lanes)
-        units = silence(unit(u, v, shape.initial)).pieces(UNITS)
-        for j in span(m, unroll=2):
-            total = sums.load(UNITS, j, 0)
-            for piece, values in enumerate(units):
-                total += values * C.load(UNITS, j, k + piece * UNITS)
-            sums[j, 0] = total
-    for j in span(m):
-        out.shaped()[j] = sums.load(UNITS, j, 0).total() * shape.scale
 
 
 def computed_slopes(shape: Shape, x: Floats, W: Floats) -> Hidden:
