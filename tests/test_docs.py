@@ -120,6 +120,7 @@ def test_links_and_flags_exist(page):
     ]
     commands += [Benchmark, CheckTheory, Evaluate, Leaderboard, Plot, Reproduce, Sweep]
     known = {field.name.replace("_", "-") for cls in commands for field in fields(cls)}
+    known |= {f"no-{f.name}" for cls in commands for f in fields(cls) if f.default is True}
     assert set(re.findall(r"(?<![\w-])--([a-z][\w-]*)", text)) <= known | {
         "help",
         "check",
