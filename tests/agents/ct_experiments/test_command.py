@@ -23,7 +23,10 @@ def test_each_subcommand_is_listed_has_help_and_a_script(ticks, root, name):
             "--scale: expected one of auto, linear, log, got 'time'",
         ),
         (["plot"], "name at least one run folder"),
-        (["benchmark", "--suites", "sped"], "--suites: expected values that are each one of commands, speed"),
+        (
+            ["benchmark", "--suites", "sped"],
+            "--suites: expected values that are each one of commands, speed",
+        ),
     ],
 )
 def test_a_mistake_gets_one_line(ticks, words, message):
