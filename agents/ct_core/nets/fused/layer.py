@@ -50,22 +50,17 @@ class Operands(NamedTuple):
         return _plain(x)
 
     def output(self, x: Tensor) -> Tensor:
+        return self.output_at(x)()
+
+    def output_at(self, x: Tensor) -> Callable[[], Tensor]:
+        """Checks and look-ups are done once. A plain x may change its entries between calls."""
         seeds, count, _ = (x := self.points(x)).shape
-        out = x.new_empty((seeds, count, self.shape.outputs))
-        kernel = kernels.single_output if count == 1 else kernels.output
-        self.run(kernel(self.shape), x, self.W, self.D, self.C, out)
-        return out
-
-    def output_at(self, x: Tensor) -> Callable[[], NDArray[np.float32]]:
-        """`output` of a plain x whose entries change, with the checks and look-ups done once."""
-        seeds, count, _ = self.points(x).shape
-        out = x.new_empty((seeds, count, self.shape.outputs))
         kernel = (kernels.single_output if count == 1 else kernels.output)(self.shape)
-        arguments, result = (self.W.numel() * count, x, count, *self[1:], out), out.numpy()
 
-        def output() -> NDArray[np.float32]:
-            over_seeds(kernel, *arguments)
-            return result.copy()
+        def output() -> Tensor:
+            out = x.new_empty((seeds, count, self.shape.outputs))
+            self.run(kernel, x, self.W, self.D, self.C, out)
+            return out
 
         return output
 
@@ -186,7 +181,10 @@ class FusedLayer:
         over_seeds(
             solver.conjugate_gradients(fit),
             solution.numel() * count * iterations,
-            *(by_step.contiguous(), steps, math.ceil(steps / fit.steps), iterations),
+            by_step.contiguous(),
+            steps,
+            math.ceil(steps / fit.steps),
+            iterations,
             x.new_tensor([damping]),
             *(
                 _plain(weight.expand(seeds, 1, steps, shape.outputs)[:, 0])
@@ -220,12 +218,12 @@ class FusedLayer:
             if scaled is not None:
                 inputs[..., :d] /= units
                 inputs[..., d:] = at_zero[:, :, k]
-            actions.append((action := output()).reshape(seeds * copies, -1))
+            actions.append((action := output().numpy()).reshape(seeds * copies, -1))
             sent = action if scaled is None else action + dither[:, :, k]
             states.append(advance(sent.reshape(seeds * copies, -1)))
         return np.stack(states, 1), np.stack(actions, 1)
 
-    def _output_at(self, x: Tensor) -> Callable[[], NDArray[np.float32]]:
+    def _output_at(self, x: Tensor) -> Callable[[], Tensor]:
         """A function that gives the output at whatever `x` then holds."""
         return self._operands().output_at(x)
 
@@ -291,7 +289,7 @@ class FusedSum(FusedLayer):
     ) -> tuple[Array, NDArray[np.float32]]:
         return self._start._operands().closed_loop(steps, self._operands(), scaled)
 
-    def _output_at(self, x: Tensor) -> Callable[[], NDArray[np.float32]]:
+    def _output_at(self, x: Tensor) -> Callable[[], Tensor]:
         initial, shared = self._start._output_at(x), super()._output_at(x)
         return lambda: initial() + shared()
 

@@ -15,9 +15,10 @@ MIN_WORK = 2**20  # weights x points for a thread: about 0.2 ms, a few times the
 
 def over_seeds(kernel: Callable[..., None], work: int, *arguments: Any) -> None:
     """Call `kernel`, which releases the GIL. Its 3-D arguments have the seed first."""
-    if work < 2 * MIN_WORK or (threads := min(kernel_threads(), work // MIN_WORK)) < 2:
+    if work < 2 * MIN_WORK:
         return kernel(*arguments)
-    if (threads := min(threads, seeds := len(arguments[0]))) < 2:
+    seeds = len(arguments[0])
+    if (threads := min(kernel_threads(), seeds, work // MIN_WORK)) < 2:
         return kernel(*arguments)
     parts = [slice(seeds * k // threads, seeds * (k + 1) // threads) for k in range(threads)]
     own, *others = ([x[part] if np.ndim(x) == 3 else x for x in arguments] for part in parts)
