@@ -26,7 +26,7 @@ from custom_envs.merton_env import MertonEnv
 from custom_envs.mixed_copies_env import MixedCopiesEnv
 from custom_envs.modulated_gain_env import ModulatedGainEnv
 from custom_envs.optimum import optimal_control
-from custom_envs.oracles.oracle import Kind, NoOracleError, Oracle
+from custom_envs.oracles import Kind, NoOracleError, Oracle
 from custom_envs.radial_hjb_env import RadialHJBEnv
 from custom_envs.sde import CoefficientError, DivergenceError, ProblemWarning, episode_steps
 from custom_envs.stochastic_pendulum_env import StochasticPendulumEnv

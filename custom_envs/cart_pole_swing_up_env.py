@@ -39,7 +39,6 @@ class CartPoleSwingUpEnv(ControlAffineEnv):
     state_dim, action_dim = 4, 1
     rewards_are_costs = True
     picture = "cart-pole"
-    tolerated_growth = 2.5  # the default step doubles a free swing, which is part of this problem
     defaults = dict(
         dt=0.02,
         T=3.0,

@@ -116,6 +116,12 @@ def matrix(name: str, array: Array, rows: int, columns: int) -> Array:
     return result
 
 
+def noise_matrix(name: str, array: Array, rows: int) -> Array:
+    """`matrix`, with a column for each of any number of Brownian motions."""
+    columns = array.shape[1] if array.ndim == 2 else rows
+    return matrix(name, array, rows, integer(f"the columns of {name}", columns, 1, MAX_DIMENSION))
+
+
 def cost_matrix(name: str, array: Array, size: int) -> Array:
     """A symmetric matrix with no negative diagonal entry, up to the rounding of its computation."""
     result = matrix(name, array, size, size)

@@ -1,6 +1,5 @@
 """`ControlAffineSDE-v0`: a system given as functions, with no subclass to write."""
 
-import contextlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -37,7 +36,7 @@ class ControlAffineSDEEnv(ControlAffineEnv):
 
         drift(s)            -> (N, d)
         control_matrix(s)   -> (N, d, m)
-        diffusion(s)        -> (N, d, d), or (N, d) for a diagonal; it is not a covariance
+        diffusion(s)        -> (N, d, k), or (N, d) for a diagonal; it is not a covariance
         reward_rate(s, a)   -> (N,), for actions (N, m)
         terminal_reward(s)  -> (N,); optional
 
@@ -59,6 +58,7 @@ class ControlAffineSDEEnv(ControlAffineEnv):
     """
 
     defaults = dict(dt=0.02, T=1.0, x0_mean=1.0, x0_std=0.0, u_max=20.0, exp_noise=0.05)
+    checks_its_functions = True
 
     def __init__(
         self,
@@ -122,20 +122,23 @@ class ControlAffineSDEEnv(ControlAffineEnv):
             arrays["control_matrix"] = gain = gain[:, None] if gain.ndim == 1 else gain
             columns["control_matrix"] = gain.shape[1]
         m = checks.common_size("action_dim", action_dim, columns, default=d)
-        for name in self._constants:
-            matrix = checks.matrix(name, arrays[name], d, d if name == "diffusion" else m)
-            is_diagonal = name == "diffusion" and arrays[name].ndim < 2
-            self._constants[name] = np.diag(matrix).copy() if is_diagonal else matrix
-        if controlled_diffusion is not None:
-            self.noise_dim = _columns_of(controlled_diffusion, np.broadcast_to(start, (1, d)), m)
+        if gain is not None:
+            self._constants["control_matrix"] = checks.matrix("control_matrix", gain, d, m)
+        if (sigma := arrays.get("diffusion")) is not None:
+            matrix = checks.noise_matrix("diffusion", sigma, d)
+            self._constants["diffusion"] = np.diag(matrix).copy() if sigma.ndim < 2 else matrix
         super().__init__(state_dim=d, action_dim=m, **settings)
         check_shapes(self)
-        self._stated = None
+        self._stated: tuple[float, float] | None = None
+        self._registered = getattr(optimal_return, "keywords", None)
         if optimal_return is not None:
-            registered = getattr(optimal_return, "keywords", None)
-            problem = self if registered is None else ControlAffineSDEEnv(**registered)
             number = checks.scalar("optimal_return", optimal_return)
-            self._stated = number, checks.number("optimal_beta", optimal_beta), problem._identity()
+            self._stated = number, checks.number("optimal_beta", optimal_beta)
+
+    def _complete(self) -> None:
+        super()._complete()
+        meant = self if self._registered is None else ControlAffineSDEEnv(**self._registered)
+        self._stated_for = meant._identity()
 
     @property
     def has_exits(self) -> bool:
@@ -150,8 +153,9 @@ class ControlAffineSDEEnv(ControlAffineEnv):
     ) -> tuple[Callable[[Array, float], Array] | None, float | None]:
         """The user's `optimal_policy`, and their `optimal_return` if it holds for this problem."""
         policy = self._optimal_actions if "optimal_policy" in self._functions else None
-        holds = self._stated is not None and self._stated[1:] == (beta, self._identity())
-        return policy, self._stated[0] if self._stated and holds else None
+        if self._stated is None or self._stated[1] != beta or self._stated_for != self._identity():
+            return policy, None
+        return policy, self._stated[0]
 
     def drift(self, state: Array) -> Array:
         return self._call("drift", state)
@@ -195,13 +199,6 @@ class ControlAffineSDEEnv(ControlAffineEnv):
         settings = [np.asarray(getattr(self, name)).tolist() for name in sorted(_SETTINGS)]
         functions = [self._functions.get(name) for name in FUNCTIONS]
         return [*settings, *functions, *(x.tolist() for x in self._constants.values())]
-
-
-def _columns_of(function: Callable[[Array, Array], ArrayLike], state: Array, m: int) -> int | None:
-    """The k of a controlled diffusion. If this fails, `check_shapes` says why."""
-    with contextlib.suppress(Exception), np.errstate(all="ignore"):
-        return int(np.shape(function(state.copy(), np.zeros((1, m))))[2])
-    return None
 
 
 class _RegisteredReturn(float):

@@ -20,7 +20,7 @@ class ConverseHJBEnv(ControlAffineEnv):
         ds2 = (-s1 w - 5 s1^2 / (2 (1 + 25 s1^2)) + 4 s2 + 3 a) dt + Sigma dw
 
     In continuous time, with no discount and no clip, a = -3 s2 is optimal, and the cost-to-go is
-    s1^2 w + s2^2 + (9 exp_noise^2 + Sigma^2) (T - t). The Euler step departs from that by O(dt), so
+    s1^2 w + s2^2 + (9 exp_noise^2 + Sigma^2) (T - t). Holding the action over a step costs more, so
     `optimal_control` solves the env itself, and reaches this closed form as dt falls.
 
     ## Spaces

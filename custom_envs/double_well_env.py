@@ -18,8 +18,7 @@ class DoubleWellEnv(ControlAffineEnv):
     between exploration and diffusion: 0.8^2 + 0.6^2 = 1.
 
     ## Spaces
-    The observation is (s,); the action is (a,), clipped to [-u_max, u_max]. Keep a clip: the Euler
-    step of a cubic drift overflows from |s| > sqrt(1 + 1 / (2 k dt)).
+    The observation is (s,); the action is (a,), clipped to [-u_max, u_max].
 
     ## Reward
     -a^2 / 2 dt. The last step adds -nu (s - 1)^2.

@@ -34,7 +34,8 @@ _NEVER_MATRICES = {
     "periods",
     "setpoint",
 }
-_ALWAYS_MATRICES = {"N", "Cz", "Dz"}  # a row and a column of these differ
+_NOISE_MATRICES = {"Sigma", "diffusion"}
+_ALWAYS_MATRICES = {"N", "Cz", "Dz", *_NOISE_MATRICES}  # a row and a column of these differ
 _SIZED_BY_THE_STATE = ("A", "Q", "Qf", "Sigma", "x0_mean", "x0_std")
 _MATLAB_ADVICE = "save only numbers, matrices and 'quoted' text, with save(file, 'A', 'B', '-v7')"
 _OBJECT_ADVICE = (
@@ -160,11 +161,17 @@ def _read_matlab(data: bytes, choose: Chooser) -> Keywords:
         whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
         keywords[name] = int(value) if whole else value
 
+    rows = {name: array.size for name, array in arrays.items() if len(array) == 1 < array.size}
     # A row B is one state's several actions, unless the other keys say that it spans the states.
-    if "B" in keywords and arrays["B"].shape[0] == 1 < (columns := arrays["B"].shape[-1]):
+    if "B" in rows:
         sizes = [max(arrays[key].shape) for key in _SIZED_BY_THE_STATE if key in keywords]
-        if columns not in (*sizes, keywords.get("state_dim")):
+        if rows["B"] not in (*sizes, keywords.get("state_dim")):
             keywords["B"] = [keywords["B"]]
+    for key in (chosen[name] for name in _NOISE_MATRICES & rows.keys()):
+        raise _ContentError(
+            f"{key} is a row, which may mean two things. Save diag({key}) if each state has a "
+            f"noise of its own, or the column {key}(:) if one noise moves them all"
+        )
     return keywords
 
 

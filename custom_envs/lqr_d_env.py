@@ -36,10 +36,9 @@ class LQRdEnv(ControlAffineEnv):
     ## Arguments
     A scalar stands for that multiple of the identity, and a vector for a diagonal (for `B` and `N`,
     one column; for `Cz`, one row). The sizes come from the arrays, else from `state_dim` (1) and
-    `action_dim` (`state_dim`). `Sigma` is a diffusion matrix, not a covariance. `Q`, `R` and `Qf`
-    must be symmetric; an indefinite one gets a warning. None for `Sigma` or `x0_mean` means the
-    default. `exp_noise` and `exploration` set the exploration noise, and `integrator="exact"` steps
-    a stiff or oscillating plant without error; see docs/environments.md.
+    `action_dim` (`state_dim`). `Sigma` is a d x k diffusion matrix, not a covariance. `Q`, `R` and
+    `Qf` must be symmetric; an indefinite one gets a warning. None for `Sigma` or `x0_mean` means
+    the default. The other keywords are those of `ControlAffineEnv`.
     """
 
     Q: Array
@@ -66,8 +65,8 @@ class LQRdEnv(ControlAffineEnv):
         u_max: ArrayLike = 20.0,
         exp_noise: float = 0.05,
         exploration: Exploration = "white",
-        integrator: Integrator = "euler",
-        substeps: int = 1,
+        integrator: Integrator = "auto",
+        substeps: int | None = None,
         observe_time: bool = False,
         seed: int | None = None,
         render_mode: str | None = None,
@@ -78,6 +77,7 @@ class LQRdEnv(ControlAffineEnv):
         u_min: ArrayLike | None = None,
         continuing: bool = False,
         noise_dt: float | None = None,
+        beta: float | None = None,
     ) -> None:
         Sigma, x0_mean = 0.1 if Sigma is None else Sigma, 1.0 if x0_mean is None else x0_mean
         given = dict(A=A, B=B, Q=Q, R=R, Qf=Qf, Sigma=Sigma, x0_mean=x0_mean, x0_std=x0_std)
@@ -101,7 +101,7 @@ class LQRdEnv(ControlAffineEnv):
 
         self.A = checks.matrix("A", arrays["A"], d, d)
         self.B = checks.matrix("B", arrays["B"], d, m)
-        self.Sigma = checks.matrix("Sigma", arrays["Sigma"], d, d)
+        self.Sigma = checks.noise_matrix("Sigma", arrays["Sigma"], d)
         self.setpoint = checks.vector("setpoint", arrays.get("setpoint", 0), d)
         self.Qf = checks.cost_matrix("Qf", arrays["Qf"], d)
         if arrays.keys() & {"Cz", "Dz"}:
@@ -135,6 +135,7 @@ class LQRdEnv(ControlAffineEnv):
             u_min=u_min,
             continuing=continuing,
             noise_dt=noise_dt,
+            beta=beta,
             exp_noise=exp_noise,
             exploration=exploration,
             integrator=integrator,

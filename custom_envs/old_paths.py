@@ -60,7 +60,7 @@ MOVED = {
     "custom_envs.evaluation": "custom_envs.interfaces.evaluation",
     "custom_envs.lockstep": "custom_envs.sde.lockstep",
     "custom_envs.oracles": "custom_envs.oracles custom_envs.optimum",
-    "custom_envs.oracles.grid.episodes": "custom_envs.oracles.episodes",
+    "custom_envs.oracles.grid.episodes": "custom_envs.sde.simulation",
     "custom_envs.paths": "custom_envs.sde.paths custom_envs.sde.episode",
     "custom_envs.single_env": "custom_envs.interfaces.single_env",
     "custom_envs.unwrapping": "custom_envs.interfaces.unwrapping",

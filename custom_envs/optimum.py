@@ -1,6 +1,5 @@
-"""The optimal control of an env as it is configured: its dt, its clip and its noise."""
+"""The yardstick of an env as it is configured: the methods that apply, before the referee."""
 
-import contextlib
 from collections.abc import Callable
 from functools import partial
 from typing import TypeGuard, TypeVar
@@ -8,42 +7,49 @@ from typing import TypeGuard, TypeVar
 import numpy as np
 
 from custom_envs import checks
-from custom_envs.checks import Array
 from custom_envs.constant_drift_env import ConstantDriftEnv
 from custom_envs.control_affine_sde_env import ControlAffineSDEEnv
-from custom_envs.interfaces import AnyEnv, ControlAffineEnv, NotPlainError, Policy, plain_system
+from custom_envs.interfaces import AnyEnv, ControlAffineEnv, NotPlainError, plain_system
 from custom_envs.lqr_d_env import LQRdEnv
 from custom_envs.merton_env import MertonEnv
 from custom_envs.mixed_copies_env import MixedCopiesEnv
-from custom_envs.oracles.constant_drift import ConstantDriftOracle
-from custom_envs.oracles.copies import CopiesOracle
-from custom_envs.oracles.grid import MAX_ACTIONS as MAX_GRID_ACTIONS
-from custom_envs.oracles.grid import MAX_STATES, GridOracle
-from custom_envs.oracles.linear import LinearOracle
-from custom_envs.oracles.linear_problem import Costs, linear_step
-from custom_envs.oracles.merton import MertonOracle
-from custom_envs.oracles.oracle import NoOracleError, Oracle
-from custom_envs.oracles.planner import best_known
-from custom_envs.oracles.played import PlayedOracle, StatedOracle
-from custom_envs.oracles.radial import RadialOracle
-from custom_envs.oracles.riccati import UnboundedError
+from custom_envs.oracles import NoOracleError, Oracle
+from custom_envs.oracles.constant_drift import constant_drift_offer
+from custom_envs.oracles.copies import oracle_of_copies
+from custom_envs.oracles.grid import fits_a_grid, grid_offer
+from custom_envs.oracles.linear import linear_offer
+from custom_envs.oracles.linear_problem import Costs
+from custom_envs.oracles.merton import merton_offer
+from custom_envs.oracles.meter import Meter
+from custom_envs.oracles.offer import Offer
+from custom_envs.oracles.radial import radial_offer
+from custom_envs.oracles.referee import Referee
+from custom_envs.oracles.search import Search
+from custom_envs.oracles.stated import check_stated, stated_offer
 from custom_envs.radial_hjb_env import RadialHJBEnv
 from custom_envs.sde import FUNCTIONS, check_shapes, time_constant
 
 EnvT = TypeVar("EnvT", bound=ControlAffineEnv)
 
+# The seconds of work that each method may do, as `Meter` counts them.
+GRID_SECONDS = 7.0
+CHALLENGE_SECONDS, CHALLENGE_STARTS = 0.2, 4  # for each search that only tries to beat a claim
+SEARCH_SECONDS, PLAN_SECONDS = 0.7, 3.0
+POLISH_SECONDS, POLISH_SECONDS_AFTER_A_GRID = 9.0, 2.5
 
-def optimal_control(env: AnyEnv, beta: float = 0.1) -> Oracle:
+
+def optimal_control(env: AnyEnv, beta: float | None = None) -> Oracle:
     """Maximise J = E sum_k exp(-beta t_k) reward_k over policies of the state and the time.
 
-    The oracle's `kind` says whether it is exact, an upper bound, or the best known. Raises
-    `NoOracleError`, with the reason, where there is none of these.
+    `beta` is by default the env's. The oracle's `kind` says whether it is exact, an upper bound, or
+    the best known. Raises `NoOracleError`, with the reason, where there is none of these.
     """
-    beta = checks.number("beta", beta)
+    beta = None if beta is None else checks.number("beta", beta)
     try:
         system = plain_system(env)
     except NotPlainError as error:
         raise NoOracleError(str(error)) from None
+    beta = system.discount_rate if beta is None else beta
     if system.exploration == "wiener" and system.exp_noise > 0:
         raise NoOracleError(
             "under exploration='wiener' the noise has a memory, so the state is not Markov"
@@ -51,63 +57,67 @@ def optimal_control(env: AnyEnv, beta: float = 0.1) -> Oracle:
     check_shapes(system)
     if system.continuing:
         time_constant(system, beta)
-    if not isinstance(system, ControlAffineSDEEnv):
-        return _computed(system, beta)
+    if _is_unchanged(system, MixedCopiesEnv):
+        part = optimal_control(system.part, beta)
+        return oracle_of_copies(system, part, system.copies, system.unmix)
 
-    theirs, stated = system.stated_optimum(beta)
-    if theirs is not None:
-        policy = partial(_at_step, theirs, system.dt)
-        if stated is None:
-            return PlayedOracle(system, beta, policy, "optimal_policy")
-        return StatedOracle(system, beta, policy, stated, is_theirs=True)
-    if stated is None:
-        return _computed(system, beta)
-    ours: Policy = lambda s, _: np.zeros((len(s), system.action_dim))  # noqa: E731
-    with contextlib.suppress(NoOracleError):
-        ours = _computed(system, beta).policy
-    return StatedOracle(system, beta, partial(_at_step, ours, system.dt), stated, is_theirs=False)
+    meter = Meter(system)
+    referee = Referee(meter, beta)
+    stated = None
+    if isinstance(system, ControlAffineSDEEnv):
+        stated = stated_offer(system, *system.stated_optimum(beta))
+        referee.offers += [stated] if stated else []
+    _hear_the_methods(referee, meter, system, beta)
+    if stated:
+        check_stated(stated, referee, system.dt)
+    return referee.decision()
 
 
-def _computed(system: ControlAffineEnv, beta: float) -> Oracle:
+def _hear_the_methods(
+    referee: Referee, meter: Meter, system: ControlAffineEnv, beta: float
+) -> None:
+    """From the surest method to the most general, until the yardstick cannot get better."""
+    has_grid, heard = fits_a_grid(system), len(referee.offers)
+    if theory := _theory(system, beta):
+        referee.hear(partial(theory, not has_grid))
+    is_proved = any(offer.is_bound for offer in referee.offers[heard:])
+    if is_proved and (not has_grid or referee.exact()):
+        return
+
+    search = Search(meter, beta)
+    if has_grid:
+        referee.hear(partial(search.linear_feedback, CHALLENGE_SECONDS))
+        referee.hear(partial(search.plan, CHALLENGE_SECONDS, CHALLENGE_STARTS))
+        referee.hear(partial(search.plan_to_goal, CHALLENGE_SECONDS))
+        leader = next(iter(referee.ranking()), referee.zero)
+        referee.hear(partial(grid_offer, meter, beta, GRID_SECONDS, leader.policy))
+        if referee.exact():
+            return
+    if theory and is_proved:
+        return referee.hear(partial(theory, True))
+
+    referee.hear(partial(search.linear_feedback, SEARCH_SECONDS))
+    referee.hear(partial(search.plan, SEARCH_SECONDS if has_grid else PLAN_SECONDS))
+    referee.hear(partial(search.plan_to_goal, SEARCH_SECONDS))
+    if np.any(system.x0_std):
+        referee.hear(partial(search.plan_library, SEARCH_SECONDS))
+    seconds = POLISH_SECONDS_AFTER_A_GRID if has_grid else POLISH_SECONDS
+    referee.hear(partial(search.polished, seconds, referee.ranking()))
+
+
+def _theory(system: ControlAffineEnv, beta: float) -> Callable[[bool], Offer] | None:
+    """The method for a system of known form. It is told whether a slow, tight bound is wanted."""
     if _is_unchanged(system, LQRdEnv):
         costs = Costs(system.Q, system.R, system.N, system.Qf, system.setpoint)
-        return _linear(
-            system, beta, partial(LinearOracle, system, beta, costs, partial(linear_step, system))
-        )
+        return partial(linear_offer, system, beta, costs)
     if _is_unchanged(system, ConstantDriftEnv):
-        return _linear(system, beta, partial(ConstantDriftOracle, system, beta))
-    if _is_unchanged(system, MixedCopiesEnv):
-        return CopiesOracle(system, optimal_control(system.part, beta), system.copies, system.unmix)
+        return partial(constant_drift_offer, system, beta)
     if _is_unchanged(system, RadialHJBEnv) and not system.continuing:
-        return RadialOracle(system, beta, system.strength)
+        return lambda _: radial_offer(system, beta, system.strength)
     if _is_unchanged(system, MertonEnv):
-        with contextlib.suppress(NoOracleError):
-            return MertonOracle(system, beta, system.risk_aversion)
-    if system.state_dim > MAX_STATES or system.action_dim > MAX_GRID_ACTIONS:
-        return best_known(system, beta)
-    return GridOracle(system, beta)
-
-
-def _linear(system: ControlAffineEnv, beta: float, solve: Callable[[bool], Oracle]) -> Oracle:
-    """Riccati; if the clip binds, the grid; and where that does not serve, the bracket."""
-    try:
-        oracle = solve(system.state_dim > MAX_STATES)
-    except UnboundedError:
-        if np.isinf([np.min(system.u_min), np.max(system.u_max)]).any():
-            raise
-        fits = system.state_dim <= MAX_STATES
-        return GridOracle(system, beta) if fits else best_known(system, beta)  # the clip bounds it
-    if oracle.exact or oracle.doubt is not None or system.state_dim > MAX_STATES:
-        return oracle
-    try:
-        return GridOracle(system, beta)
-    except NoOracleError:
-        return solve(True)
+        return lambda _: merton_offer(system, beta, system.risk_aversion)
+    return None
 
 
 def _is_unchanged(system: ControlAffineEnv, cls: type[EnvT]) -> TypeGuard[EnvT]:
     return isinstance(system, cls) and system.keeps(cls, FUNCTIONS)
-
-
-def _at_step(policy: Policy, dt: float, state: Array, step: int) -> Array:
-    return np.asarray(policy(state, step * dt))

@@ -19,10 +19,6 @@ class StochasticPendulumEnv(ControlAffineEnv):
         d theta = omega dt
         d omega = (gravity sin(theta) - friction omega + a) dt + Sigma dw
 
-    The explicit Euler step adds energy: at the default dt it multiplies that of a free swing (of
-    0.3 rad) by 4.3 over an episode. The oracle solves the env with that error in it. More
-    `substeps` are closer to the physical pendulum, and harder.
-
     ## Spaces
     The observation is (theta, omega), with theta wrapped to (-pi, pi]. The action is the torque
     (a,), clipped to [-u_max, u_max].
@@ -40,7 +36,6 @@ class StochasticPendulumEnv(ControlAffineEnv):
 
     state_dim, action_dim = 2, 1
     picture = "pendulum"
-    tolerated_growth = 2.5  # the default step's, which is part of this problem: see above
     defaults = dict(
         dt=0.04,
         T=4.0,

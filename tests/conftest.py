@@ -45,17 +45,27 @@ def shared_oracle():
     """`optimal_control`, computed once for each built-in problem that several tests pose."""
     known = {}
 
-    def optimal_control(env, beta=0.1):
+    def optimal_control(env, beta=None):
         spec = getattr(env, "spec", None)
         if spec is None or spec.id not in custom_envs.BUILT_IN_SYSTEMS or spec.max_episode_steps:
             return custom_envs.optimal_control(env, beta)
-        if (
-            key := pickle.dumps((spec.id, spec.kwargs, spec.additional_wrappers, beta))
-        ) not in known:
+        system = env.unwrapped
+        beta = system.discount_rate if beta is None else beta
+        step = system.integrator, system.substeps
+        key = pickle.dumps((spec.id, spec.kwargs, spec.additional_wrappers, beta, step))
+        if key not in known:
             known[key] = custom_envs.optimal_control(env, beta)
         return known[key]
 
     return optimal_control
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_record_of_trust(tmp_path_factory):
+    """The tests' env files stay out of the developer's own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ is the linearized layer's interface, behind which the fused kernels sit.
 """
 
 from ct_core.cli import exit_status_for_errors, main
-from ct_core.envs import EnvBatch, compiled_while_unedited
+from ct_core.envs import EnvBatch, compiled_while_unedited, trust
 from ct_core.flags import CommonArgs, Sizes, parse_flags
 from ct_core.nets import Network, PerSeed
 from ct_core.record import Recorder
@@ -38,6 +38,7 @@ __all__ = [
     "main",
     "observing",
     "parse_flags",
+    "trust",
 ]
 
 old_paths.serve(__name__)  # `CoupledArgs` is among these: it lives in ct_coupling

@@ -12,7 +12,7 @@ import gymnasium as gym
 import numpy as np
 from torch import nn
 
-from ct_core.envs import MOST_COPIES, make_env, make_problem
+from ct_core.envs import MOST_COPIES, Problem, as_named, stored_problem, with_a_fresh_step
 from ct_core.flags import CommonArgs
 from ct_core.nets import StateFunction
 from ct_core.storage import (
@@ -99,7 +99,8 @@ class Result(_FolderAndSummary):
     @cached_property
     def scores(self) -> dict[str, Array]:
         """Each column of scores.csv: the effort and the policy's result at some of the updates."""
-        rows = np.array(read_scores(self._files), float).reshape(-1, len(SCORE_COLUMNS))
+        episodes = 0 if self.status == "interrupted" else self.summary["episodes"]
+        rows = np.array(read_scores(self._files, episodes), float).reshape(-1, len(SCORE_COLUMNS))
         columns = dict(zip(SCORE_COLUMNS, rows.T, strict=True))
         if self.summary["return"] is not None and self.summary["score"] is None:
             columns["score"].fill(np.nan)  # the last evaluation may have refuted the oracle
@@ -153,15 +154,14 @@ class Result(_FolderAndSummary):
         """The stored state of each network and of all else that the run kept, by name."""
         return dict(as_it_was(states_in(self._files.read_checkpoint())))
 
-    def make_env(self, **changes: Any) -> gym.Env[Any, Any]:
+    def make_env(self, *, env_id: str | None = None, **changes: Any) -> gym.Env[Any, Any]:
         """The env that it trained on, with any of its keywords changed.
 
-        Another library's env has no noise added, unless `exp_noise` is given. This imports the
-        file or the module in the run's --env-id, if it names one.
+        Another library's env has no noise added, unless `exp_noise` is given. The file or the
+        module in the run's --env-id is run only if you have named it before, and only if it is
+        unchanged. Naming it as `env_id` uses it as it is now.
         """
-        problem = make_problem(self.args)
-        problem.env.close()
-        return make_env(problem.spec, problem.given_keywords | changes)
+        return self._problem(env_id).make_env_with_warnings(**changes)
 
     def evaluate(
         self,
@@ -169,6 +169,7 @@ class Result(_FolderAndSummary):
         episodes: int = 1000,
         seed: int | None = None,
         beta: float | None = None,
+        env_id: str | None = None,
         **changes: Any,
     ) -> Evaluation:
         """The policy's returns in `make_env(**changes)`: their `mean` and its `standard_error`.
@@ -177,10 +178,11 @@ class Result(_FolderAndSummary):
         """
         seed = evaluation_seed(self.args.seed) if seed is None else seed
         beta = self.args.beta if beta is None else beta
+        problem = self._problem(env_id)
         with contextlib.ExitStack() as stack:
-            envs = [stack.enter_context(self.make_env(**changes))]
+            envs = [stack.enter_context(problem.make_env_with_warnings(**changes))]
             count = min(episodes, MOST_COPIES) if isinstance(envs[0], ContinuousTime) else 1
-            envs += [stack.enter_context(self.make_env(**changes)) for _ in range(count - 1)]
+            envs += [stack.enter_context(problem.make_env(**changes)) for _ in range(count - 1)]
             return evaluate_policy(envs, self.policy, beta, episodes, seed)
 
     def plot(
@@ -201,6 +203,12 @@ class Result(_FolderAndSummary):
         axes.set_ylabel(metric.replace("_", " "), parse_math=False)
         axes.legend()
         return axes.figure
+
+    def _problem(self, env_id: str | None) -> Problem:
+        args = self.args if env_id is None else with_a_fresh_step(as_named(self.args, env_id))
+        problem = stored_problem(args, self.folder)
+        problem.env.close()
+        return problem
 
     def _by_update(self, name: str) -> tuple[Array, Array]:
         """The updates that have this number, and its values. A column of the agent's own wins."""

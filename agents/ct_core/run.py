@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ct_core.envs import EnvBatch, Problem
 from ct_core.flags import ArgsT, Sizes
 from ct_core.nets import Builder
-from ct_core.record import FULL_LOG_EVERY, Recording, SeedLog, as_numbers, is_filmed
+from ct_core.record import Recording, SeedLog, as_numbers, is_charted_in_full, is_filmed
 from ct_core.result import Result
 from ct_core.seed_batch import Initialiser, SeedBatch
 from ct_core.storage import Blueprint
@@ -260,7 +260,7 @@ class Run(Generic[ArgsT, ActorT, CriticT]):
         update, names = self.envs.update + 1, metrics.keys()
         # A number that is logged now and then must not fall between the dashboards' updates.
         is_rare = self._names is not None and not names <= set(self._names)
-        in_full = update % FULL_LOG_EVERY == 0 or update == self.args.updates or is_rare
+        in_full = is_charted_in_full(update) or update == self.args.updates or is_rare
         self._names, lists = names, [column.tolist() for column in columns.values()]
         for member, *values in zip(self._batch.members, *lists, strict=True):
             numbers = dict(zip(columns, values, strict=True))

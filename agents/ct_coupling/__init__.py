@@ -10,7 +10,7 @@ import torch
 import tyro
 
 from ct_core import BadInputError, CommonArgs
-from ct_core.envs import make_problem
+from ct_core.envs import make_problem, stored_problem, with_a_fresh_step
 from ct_core.flags import check_weight_count
 from ct_core.nets import State
 from ct_core.storage import ADJUSTABLE, ROLES, Checkpoint, Networks, RunFolder, stored_args
@@ -20,7 +20,7 @@ __all__ = ["CoupledArgs"]
 
 # The flags that say where and how a run is carried out. The others say what it computes.
 _NOT_TAKEN = {*ADJUSTABLE, "exp_name", "runs_dir", "resume", "env_file", "init_from"}
-_NOT_TAKEN |= {"env_keys"}
+_NOT_TAKEN |= {"env_keys", "env_fingerprint", "seed_loop"}
 _NOT_TAKEN -= {"episodes"}
 
 
@@ -57,7 +57,9 @@ class CoupledArgs(CommonArgs):
         taken = self._flags_to_take([args for args, _ in runs], [path for _, path in runs])
         args = replace(self, **taken, init_from=[path for _, path in runs])
 
-        problem = make_problem(args)
+        if "env_id" not in self.requested():
+            stored_problem(runs[0][0], runs[0][1]).env.close()  # its code may be a stranger's
+        problem = make_problem(with_a_fresh_step(args))
         problem.env.close()
         for _, path in runs:
             with as_bad_input(f"--init-from {path}"):
@@ -69,7 +71,7 @@ class CoupledArgs(CommonArgs):
                 count = sum(stored[role][key].numel() for role in ROLES for key in stored[role])
                 check_weight_count(args, "its width", count)
         if names := ", ".join(
-            flag(n.removesuffix("_keywords")) for n in taken if n != "env_source"
+            flag(n.removesuffix("_keywords")) for n in taken if n not in ("env_source", "env_step")
         ):
             say(f"Taking from {runs[0][1]}: {names}.")
         return args

@@ -4,10 +4,10 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from ct_core import CommonArgs, Result, load_policy, load_runs
-from ct_core.envs import make_problem
+from ct_core import CommonArgs, load_policy, load_runs
+from ct_core.envs import as_named, make_problem, stored_problem, with_a_fresh_step
 from ct_core.flags import ENV_FLAGS, JsonObject
 from ct_core.record import Scorer
 from ct_core.storage import RunFolder, plain
@@ -15,6 +15,7 @@ from ct_core.support import as_bad_input, say, waiting
 from ct_experiments import output
 from ct_experiments.output import Folders
 from custom_envs import DivergenceError, checks
+from custom_envs.sde import Integrator
 
 _COLUMNS = {
     "return": "return",
@@ -24,6 +25,10 @@ _COLUMNS = {
     "score": "score",
     "cost_ratio": "cost ratio",
     "oracle_kind": "yardstick",
+}
+_OF_OTHER_LIBRARIES = {
+    "undiscounted_return": "undiscounted return",
+    "zero_policy_undiscounted": "zero policy undiscounted",
 }
 
 
@@ -55,10 +60,12 @@ class Evaluate:
     """the copy of an agent that trained the runs"""
     csv: Path | None = None
     """also write the table to this file"""
-    integrator: Literal["euler", "exact"] | None = None
+    integrator: Integrator | None = None
     """how the env takes a step; given alone, it also resets the substeps to 1"""
     substeps: int | None = None
-    """Euler steps for each time step; given alone, it also selects Euler's integrator"""
+    """the integrator's steps for each time step; given alone, they are Euler's"""
+    env_id: str | None = None
+    """the env to score on, as it is now: a run's own, if its file has changed or moved"""
 
     def run(self) -> bool:
         """Whether no policy's episodes overflowed."""
@@ -69,15 +76,20 @@ class Evaluate:
             output.make_folder("--csv", self.csv.parent)
         scorers: dict[str, Scorer] = {}  # an oracle serves all the runs of its problem
         for run in runs:
-            path, args = run.folder, self._changed(run)
+            path = run.folder
+            stored_args = run.args if self.env_id is None else as_named(run.args, self.env_id)
+            stored_problem(stored_args, path).env.close()
+            args = self._changed(stored_args)
             policy = load_policy(path, self.agent_file)
             with as_bad_input(str(path)), waiting(f"Scoring {path}") as show:
                 problem, stored = make_problem(args), RunFolder(path).read_checkpoint()
+                args = problem.settled(args)
                 if problem.sizes != (sizes := (stored["state_dim"], stored["action_dim"])):
                     raise ValueError(f"its (d, m) is {sizes}, and the env's {tuple(problem.sizes)}")
                 if problem.is_foreign and self.exploration_noise:
                     raise ValueError("another library's env is scored without --exploration-noise")
-                key = json.dumps([args.env_id, problem.given_keywords, args.beta], default=plain)
+                env = problem.origin, problem.given_keywords, problem.env_step
+                key = json.dumps([args.env_id, *env, args.beta], default=plain)
                 if key not in scorers:
                     scorers[key] = Scorer(problem, args.beta, self.episodes)
                 scorer = scorers[key]
@@ -88,11 +100,13 @@ class Evaluate:
                     failures.append(f"{path} diverged here: {error}.")
             scored.append(((str(path), run.status, stored["update"]), scorer, summary))
 
-        table: list[Sequence[object]] = [("run", "training", "updates", *_COLUMNS.values())]
+        is_foreign = any(summary["undiscounted_return"] is not None for *_, summary in scored)
+        columns = _OF_OTHER_LIBRARIES | _COLUMNS if is_foreign else _COLUMNS
+        table: list[Sequence[object]] = [("run", "training", "updates", *columns.values())]
         notes: list[str] = []
         for labels, scorer, summary in scored:
             revised = scorer.revised(summary)
-            table.append((*labels, *map(revised.get, _COLUMNS)))
+            table.append((*labels, *map(revised.get, columns)))
             notes += revised["notes"]
         output.print_table(f"{self.episodes:,} episodes each", table, digits=5)
         if self.csv is not None:
@@ -101,19 +115,24 @@ class Evaluate:
             say(note)
         return not failures
 
-    def _changed(self, run: Result) -> CommonArgs:
+    def _changed(self, stored: CommonArgs) -> CommonArgs:
         names = "seed", "beta", "dt", "horizon", "process_noise", "exploration_noise", "u_max"
         # A stored flag would beat a keyword that is given now.
         flags: dict[str, Any] = {
             name: None for name, key in ENV_FLAGS.items() if key in self.env_kwargs
         }
         flags |= {name: getattr(self, name) for name in names if getattr(self, name) is not None}
-        if self.integrator is not None or self.substeps is not None:
+        keywords = stored.env_kwargs | self.env_kwargs
+        if self.integrator == "auto":
+            flags |= {"integrator": "auto", "substeps": self.substeps, "env_step": None}
+            keywords.pop("substeps", None)
+        elif self.integrator is not None or self.substeps is not None:
             flags["integrator"] = self.integrator or "euler"
             flags["substeps"] = 1 if self.substeps is None else self.substeps
-        args = replace(
-            run.args, env_kwargs=run.args.env_kwargs | self.env_kwargs, num_seeds=1, **flags
-        )
+        if "beta" in self.env_kwargs:
+            flags.setdefault("beta", None)
+        args = replace(stored, env_kwargs=keywords, num_seeds=1, **flags)
         with as_bad_input():
             args.validate()
-        return args
+        is_changed = self.env_id or self.env_kwargs or flags.keys() - {"seed", "beta"}
+        return with_a_fresh_step(args) if is_changed else args

@@ -11,6 +11,7 @@ from matplotlib.colors import CenteredNorm
 from matplotlib.figure import Figure
 
 from ct_core.support import say
+from ct_experiments.output import save_figure
 from custom_envs import BUILT_IN_SYSTEMS, ControlAffineEnv, Oracle, optimal_control
 from custom_envs.checks import Array
 from custom_envs.rendering.pictures import broken_at_wraps
@@ -31,7 +32,7 @@ class Gallery:
     def run(self) -> None:
         self.out.mkdir(parents=True, exist_ok=True)
         for env_id in self.env_ids:
-            draw(env_id).savefig(file := self.out / f"{env_id}.png")
+            save_figure(file := self.out / f"{env_id}.png", draw(env_id))
             say(f"Saved {file}")
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import io
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ct_core import BadInputError, StorageError
+from ct_core.storage import replace_file
 from ct_core.support import printable
 from custom_envs.rendering import require
 
@@ -48,13 +50,28 @@ def save(
     for name, rows in tables.items():
         write_csv(folder / f"{name}.csv", rows)
     for (name, figure), suffix in itertools.product(figures.items(), formats):
-        with writing(file := folder / f"{name}.{suffix}"):
-            figure.savefig(file)
+        save_figure(folder / f"{name}.{suffix}", figure)
+
+
+def save_figure(file: Path, figure: "Figure") -> None:
+    picture = io.BytesIO()
+    figure.savefig(picture, format=file.suffix.removeprefix("."))
+    _replace(file, picture.getvalue())
 
 
 def write_csv(file: Path, rows: Rows) -> None:
-    with writing(file), file.open("w", encoding="utf-8", newline="") as stream:
-        csv.writer(stream).writerows(map(_inert, row) for row in rows)
+    text = io.StringIO(newline="")
+    csv.writer(text).writerows(map(_inert, row) for row in rows)
+    _replace(file, text.getvalue().encode())
+
+
+def _replace(file: Path, data: bytes) -> None:
+    """If the write fails, an earlier file stays. A pipe or a device has nothing to keep."""
+    if file.exists() and not file.is_file():
+        with writing(file):
+            file.write_bytes(data)
+    else:
+        replace_file(file.resolve() if file.is_symlink() else file, data)
 
 
 def _inert(cell: object) -> object:

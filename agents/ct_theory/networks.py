@@ -12,6 +12,7 @@ from ct_theory.kernels import checked_points
 from custom_envs import checks
 from custom_envs.checks import Array
 
+_PROBE_TOLERANCE = 2e-4  # of the largest output, which a run computed in float32
 _CHUNK = 2**16  # points x units at a time, so that the temporaries stay in cache
 
 
@@ -56,7 +57,24 @@ class LinearizedNetwork:
 
     @classmethod
     def from_checkpoint(cls, state: Mapping[str, ArrayLike], output: int = 0) -> Self:
-        """One output of `checkpoint["actor"]` or `["critic"]` of Algorithm 1, at any width."""
+        """One output of `checkpoint["actor"]` or `["critic"]` of Algorithm 1, at any width.
+
+        Raises a ValueError if the run computed another function with these weights, as under
+        `--network canonical` or with another activation.
+        """
+        network = cls._from_state(state, output)
+        if (probe := getattr(state, "probe", None)) is not None:
+            inputs, outputs = (np.asarray(part, np.float64)[0] for part in probe)
+            tolerance = _PROBE_TOLERANCE * np.abs(outputs).max()
+            if not np.abs(network(inputs) - outputs[:, output]).max() <= tolerance:
+                raise ValueError(
+                    "these weights are not of a linearized tanh network: the run computed other "
+                    "outputs with them. ct_core.load_policy gives its own function"
+                )
+        return network
+
+    @classmethod
+    def _from_state(cls, state: Mapping[str, ArrayLike], output: int) -> Self:
         if not state.keys() <= {
             "first_layer",
             "head",

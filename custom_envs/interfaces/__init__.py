@@ -2,10 +2,10 @@
 
 from custom_envs.interfaces.continuous_time import ContinuousTime
 from custom_envs.interfaces.evaluation import (
-    ONLY_UNTIL_T,
     Evaluation,
     Policy,
     SameEpisodes,
+    discount_rate_of,
     evaluate_on_observations,
     evaluate_policy,
 )
@@ -14,7 +14,6 @@ from custom_envs.interfaces.unwrapping import AnyEnv, NotPlainError, is_plain, p
 from custom_envs.interfaces.vector_env import ControlAffineVectorEnv
 
 __all__ = [
-    "ONLY_UNTIL_T",
     "AnyEnv",
     "ContinuousTime",
     "ControlAffineEnv",
@@ -23,6 +22,7 @@ __all__ = [
     "NotPlainError",
     "Policy",
     "SameEpisodes",
+    "discount_rate_of",
     "evaluate_on_observations",
     "evaluate_policy",
     "is_plain",

@@ -1,6 +1,9 @@
 """Any Gymnasium env with Box spaces, as a problem in continuous time."""
 
+import contextlib
 import math
+from collections.abc import Iterator
+from numbers import Real
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -8,9 +11,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from custom_envs import checks
-from custom_envs.sde import as_action, episode_steps
+from custom_envs.sde import as_action, default_discount_rate, episode_steps
+from custom_envs.sde.system import LARGEST_START, DiscountRate
 
 USUAL_NOISE = 0.4  # the default spread of one step's noise, as a share of the action's half range
+_OF_GYM_MAKE = gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker
 
 
 class ContinuousTime(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
@@ -24,14 +29,17 @@ class ContinuousTime(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructo
 
     Args:
         env: An env whose observation space and action space are Boxes.
-        dt: The time that a step takes. It is needed only if the env has no attribute `dt`.
-        T: The time at which an episode is truncated. By default it is the env's own limit.
+        dt: The time that a step takes. By default it is the env's attribute `dt`.
+        T: The time at which an episode is truncated. By default it is the env's time limit, or
+            failing that its attribute `T`.
         exp_noise: The strength of the noise. By default, one step's noise has a standard deviation
             of a fifth of the narrowest action range, or of 0.4 if no action is bounded.
+        beta: The discount rate. By default it is 0.1, or 1 / T if that is less.
     """
 
     exploration = "white"
     noise_precedes_clip = True
+    beta = DiscountRate()
 
     def __init__(
         self,
@@ -39,16 +47,20 @@ class ContinuousTime(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructo
         dt: float | None = None,
         T: float | None = None,
         exp_noise: float | None = None,
+        beta: float | None = None,
     ) -> None:
-        gym.utils.RecordConstructorArgs.__init__(self, dt=dt, T=T, exp_noise=exp_noise)
+        gym.utils.RecordConstructorArgs.__init__(self, dt=dt, T=T, exp_noise=exp_noise, beta=beta)
         gym.Wrapper.__init__(self, env)
         if env.has_wrapper_attr("exp_noise"):
             raise ValueError("the env already has exploration noise: set its own exp_noise")
         self.observation_space = _flattened("observation", env.observation_space)
-        self.action_space = actions = _flattened("action", env.action_space)
+        actions = _flattened("action", env.action_space)
         if actions.dtype is None or actions.dtype.kind != "f":
             raise ValueError(f"the actions must be real numbers, got {env.action_space}")
-        self._low, self._high = actions.low, actions.high
+        # Many envs write "no bound" as the largest number of the type.
+        self._low = np.where(actions.low.astype(float) < -LARGEST_START, -np.inf, actions.low)
+        self._high = np.where(actions.high.astype(float) > LARGEST_START, np.inf, actions.high)
+        self.action_space = gym.spaces.Box(self._low, self._high, dtype=actions.dtype.type)
         self.dt = _time_step(env, dt)
         self.steps = _steps(env, self.dt, T)
         self.T, self._cut = self.steps * self.dt, math.inf if T is None else self.steps
@@ -57,6 +69,8 @@ class ContinuousTime(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructo
             half = min(ranges[(ranges > 0) & (ranges < math.inf)] / 2, default=1.0)
             exp_noise = USUAL_NOISE * half * math.sqrt(self.dt)
         self.exp_noise = checks.number("exp_noise", exp_noise)
+        usual = default_discount_rate(self.T)
+        self.discount_rate = usual if beta is None else checks.number("beta", beta)
         self._rng, self._step = np.random.default_rng(), 0
 
     def reset(
@@ -81,7 +95,18 @@ class ContinuousTime(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructo
         self._step += 1
         info = info | {"exploration_noise": noise, "time": self._step * self.dt}
         truncated = truncated or self._step >= self._cut
-        return np.ravel(observation), reward, terminated, truncated, info
+        return np.ravel(observation), _scalar(reward), bool(terminated), bool(truncated), info
+
+
+def adapter_in(env: gym.Env[Any, Any]) -> ContinuousTime | None:
+    """The `ContinuousTime` among the wrappers of `env`, if there is one."""
+    return next((x for x in _wrappers(env) if isinstance(x, ContinuousTime)), None)
+
+
+def _scalar(reward: SupportsFloat) -> float:
+    if np.size(reward) != 1:  # type: ignore[arg-type]
+        raise ValueError(f"the reward must be one number, got {checks.brief(reward)}")
+    return float(np.asarray(reward).item())
 
 
 def _flattened(kind: str, space: gym.Space[Any]) -> gym.spaces.Box:
@@ -91,26 +116,54 @@ def _flattened(kind: str, space: gym.Space[Any]) -> gym.spaces.Box:
     return gym.spaces.Box(space.low.ravel(), space.high.ravel(), dtype=space.low.dtype.type)
 
 
+def _wrappers(env: gym.Env[Any, Any]) -> Iterator[gym.Wrapper[Any, Any, Any, Any]]:
+    """From the outside in."""
+    while isinstance(env, gym.Wrapper):
+        yield env
+        env = env.env
+
+
 def _time_step(env: gym.Env[Any, Any], dt: float | None) -> float:
-    own = env.get_wrapper_attr("dt") if env.has_wrapper_attr("dt") else None
-    if own is None and dt is None:
-        raise ValueError(
-            "the env has no attribute dt: give the time that a step takes as dt (--dt)"
-        )
-    step = checks.number("dt", own if dt is None else dt, positive=True)
-    if own is not None and not math.isclose(step, own):
+    """`dt`, or the env's own times the repeats of an action that Gymnasium's wrappers make."""
+    own, repeats = getattr(env.unwrapped, "dt", None), 1
+    for wrapper in _wrappers(env):
+        if hasattr(wrapper, "dt"):
+            own = wrapper.dt
+            break
+        repeats *= getattr(wrapper, "num_repeats", 1)
+    if dt is None:
+        if own is None:
+            raise ValueError(
+                "the env has no attribute dt: give the time that a step takes as dt (--dt)"
+            )
+        return repeats * checks.number("dt", own, positive=True)
+    step = checks.number("dt", dt, positive=True)
+    # Any other wrapper may make a step longer, which only its user knows.
+    is_bare = all(isinstance(wrapper, _OF_GYM_MAKE) for wrapper in _wrappers(env))
+    if is_bare and isinstance(own, Real) and not math.isclose(step, own, rel_tol=1e-6):
         raise ValueError(f"the env steps by its own dt = {own:g}, which a wrapper cannot change")
     return step
 
 
+def _time_limit(env: gym.Env[Any, Any]) -> int | None:
+    """The most steps that the env's time limits allow."""
+    limits, repeats = [], 1
+    for wrapper in _wrappers(env):
+        if isinstance(wrapper, gym.wrappers.TimeLimit):
+            limits.append(math.ceil(wrapper._max_episode_steps / repeats))  # it has no public name
+        repeats *= getattr(wrapper, "num_repeats", 1)
+    return min(limits, default=env.spec.max_episode_steps if env.spec else None)
+
+
 def _steps(env: gym.Env[Any, Any], dt: float, T: float | None) -> int:
-    limit = env.spec.max_episode_steps if env.spec else None
-    if env.has_wrapper_attr("T"):
-        limit = min(episode_steps(env.get_wrapper_attr("T"), dt), limit or 2**63)
-    if T is None:
-        if not limit:
-            raise ValueError("the env has no time limit: give an episode's length as T (--horizon)")
+    """From `T`, else from the time limit. An attribute T comes last, as it may be anything."""
+    limit = _time_limit(env)
+    if T is None and limit:
         return limit
+    if T is None:
+        with contextlib.suppress(AttributeError, ValueError):
+            return episode_steps(env.get_wrapper_attr("T"), dt)
+        raise ValueError("the env has no time limit: give an episode's length as T (--horizon)")
     steps = episode_steps(checks.number("T", T, positive=True), dt)
     if limit and steps > limit:
         raise ValueError(

@@ -1,11 +1,12 @@
 """Monte Carlo estimates of a policy's discounted return."""
 
+import contextlib
 import itertools
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -13,24 +14,27 @@ from numpy.typing import ArrayLike, NDArray
 
 from custom_envs import checks
 from custom_envs.checks import Array
+from custom_envs.interfaces.continuous_time import adapter_in
 from custom_envs.interfaces.single_env import ControlAffineEnv
-from custom_envs.interfaces.unwrapping import AnyEnv, NotPlainError, is_plain, plain_system
+from custom_envs.interfaces.unwrapping import AnyEnv, is_plain, plain_system
 from custom_envs.interfaces.vector_env import ControlAffineVectorEnv
 from custom_envs.oracles.oracle import Oracle
-from custom_envs.sde import DivergenceError, Lockstep, ProblemWarning, as_action, time_constant
+from custom_envs.sde import (
+    DivergenceError,
+    Lockstep,
+    as_action,
+    default_discount_rate,
+    time_constant,
+)
 
 Policy = Callable[[Array, float], ArrayLike]
 """policy(s, t): states (N, d) at time t -> actions (N, m)."""
 
 Copies = list[gym.Env[Any, Any]]
 
-DEFAULT_BETA = 0.1
 MAX_EPISODES = 10_000_000
 # A continuing env is played in windows of 1 / beta, until one has a negligible share of the return.
 FEWEST_WINDOWS, MOST_WINDOWS, NEGLIGIBLE_WINDOW = 7, 40, 5e-5
-ONLY_UNTIL_T = (
-    "a continuing env under a wrapper cannot be played beyond T, so its return ends there"
-)
 _BATCH, _BATCH_NORMALS = 1000, 2**25
 _KEPT_VALUES = 2**20
 
@@ -67,8 +71,8 @@ def evaluate_policy(
 
     Episode i is the one after `env.reset(seed=seed + i)`, so policies evaluated with one seed meet
     the same noise. The policy gets the observation without the appended time; for a function of
-    the whole observation, see `evaluate_on_observations`. If `beta` is left out it is 0.1, with a
-    warning if the policy was trained or solved for another one.
+    the whole observation, see `evaluate_on_observations`. If `beta` is left out it is the env's,
+    with a warning if the policy was trained or solved for another one.
 
     A continuing env is played beyond T, until further rewards no longer count. If that never
     happens, the return is not finite, and this raises `DivergenceError`.
@@ -78,11 +82,12 @@ def evaluate_policy(
     A list of copies of such an env is quicker, as each call of the policy then serves them all.
     """
     if beta is None:
-        beta, owner = DEFAULT_BETA, getattr(policy, "__self__", None)
+        beta = discount_rate_of(env)
+        owner = getattr(policy, "__self__", None)
         own = owner.beta if isinstance(owner, Oracle) else getattr(policy, "beta", beta)
         if own != beta:
             warnings.warn(
-                f"this policy was made for beta={own}, and is evaluated with the default "
+                f"this policy was made for beta={own}, and is evaluated with the env's "
                 f"beta={beta}: pass the beta that you mean",
                 stacklevel=2,
             )
@@ -96,7 +101,7 @@ def evaluate_policy(
 def evaluate_on_observations(
     env: AnyEnv | Copies,
     policy: Callable[[NDArray[Any]], ArrayLike],
-    beta: float = DEFAULT_BETA,
+    beta: float | None = None,
     episodes: int = 1000,
     seed: int = 0,
 ) -> Evaluation:
@@ -104,7 +109,21 @@ def evaluate_on_observations(
 
     It gets the observations as `env` gives them, with the time if `observe_time` is set.
     """
+    beta = discount_rate_of(env) if beta is None else beta
     return _evaluate(env, lambda observation, *_: policy(observation), beta, episodes, seed)
+
+
+def discount_rate_of(given: AnyEnv | Copies) -> float:
+    """The env's beta. One from another library, which has none, gets the default for its length."""
+    env = given[0] if isinstance(given, list) else given
+    if isinstance(env, gym.vector.VectorEnv):
+        return plain_system(env).discount_rate
+    if isinstance(env.unwrapped, ControlAffineEnv):
+        return env.unwrapped.discount_rate
+    if (adapter := adapter_in(env)) is not None:
+        return adapter.discount_rate
+    steps = env.spec and env.spec.max_episode_steps
+    return default_discount_rate((steps or 1) * env.get_wrapper_attr("dt"))
 
 
 class SameEpisodes:
@@ -144,26 +163,51 @@ def _evaluate(
 ) -> Evaluation:
     beta, seed = checks.number("beta", beta), checks.integer("seed", seed, 0)
     episodes = checks.integer("episodes", episodes, 1, MAX_EPISODES)
-    env = given[0] if isinstance(given, list) else given
+    with _batch_of(given, beta, episodes) as batch:
+        return _play(batch, act, beta, episodes, seed)
+
+
+class _Batch(NamedTuple):
     envs: gym.vector.VectorEnv[Any, Any, Any]
-    try:
+    dt: float
+    has_time: bool  # as the last entry of an observation
+    window: int | None  # the steps in 1 / beta, if the env is continuing
+
+
+@contextlib.contextmanager
+def _batch_of(given: AnyEnv | Copies, beta: float, episodes: int) -> Iterator[_Batch]:
+    """Copies of the env that step together. If it is continuing, they are not cut off at T."""
+    env = given[0] if isinstance(given, list) else given
+    if isinstance(env, gym.vector.VectorEnv) or is_plain(env):
         system = plain_system(env)
-    except NotPlainError:
-        if isinstance(env, gym.vector.VectorEnv):
-            raise
-        copies = given[:episodes] if isinstance(given, list) else [env]
-        envs = gym.vector.SyncVectorEnv([lambda copy=copy: copy for copy in copies])
-        dt = env.get_wrapper_attr("dt")
-        has_time, window = getattr(env.unwrapped, "observe_time", False), None
-        if getattr(env.unwrapped, "continuing", False):
-            warnings.warn(ONLY_UNTIL_T, ProblemWarning, stacklevel=3)
-    else:
         window = time_constant(system, beta) if system.continuing else None
         system = system.lengthened(MOST_WINDOWS * window) if window else system
         batches = math.ceil(episodes / min(_BATCH, _BATCH_NORMALS // system.normals_per_step))
-        envs, dt = ControlAffineVectorEnv(system, math.ceil(episodes / batches)), system.dt
-        has_time = system.observe_time
+        native = ControlAffineVectorEnv(system, math.ceil(episodes / batches))
+        yield _Batch(native, system.dt, system.observe_time, window)
+        return
 
+    copies = given[:episodes] if isinstance(given, list) else [env]
+    with contextlib.ExitStack() as stack:
+        window = None
+        for inner in (copy.unwrapped for copy in copies):
+            if isinstance(inner, ControlAffineEnv) and inner.continuing:
+                window = time_constant(inner, beta)
+                stack.callback(vars(inner).update, steps=inner.steps)
+                vars(inner).update(steps=MOST_WINDOWS * window)
+        envs = gym.vector.SyncVectorEnv([lambda copy=copy: copy for copy in copies])
+        has_time = getattr(env.unwrapped, "observe_time", False)
+        yield _Batch(envs, env.get_wrapper_attr("dt"), has_time, window)
+
+
+def _play(
+    batch: _Batch,
+    act: Callable[[Any, float, bool], ArrayLike],
+    beta: float,
+    episodes: int,
+    seed: int,
+) -> Evaluation:
+    envs, dt, has_time, window = batch
     returns, sums = [], []
     for first_seed in range(seed, seed + episodes, envs.num_envs):
         observation, _ = envs.reset(seed=first_seed)
@@ -179,6 +223,11 @@ def _evaluate(
             observation, reward, terminated, truncated, _ = envs.step(action)
             total += (earned := math.exp(-beta * step * dt) * reward * running)
             sums[-1] += reward * running
+            if window and (running & truncated).any() and step + 1 < MOST_WINDOWS * window:
+                raise ValueError(
+                    f"a wrapper cuts this continuing env off after {step + 1} steps, and its "
+                    "return goes on for ever: leave out max_episode_steps and any TimeLimit"
+                )
             running &= ~(terminated | truncated)  # a vector env starts such a copy again
             if window:
                 sizes[-1] += np.abs(earned).sum()

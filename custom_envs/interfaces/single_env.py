@@ -17,8 +17,9 @@ from custom_envs.sde import (
     LARGEST_OBSERVATION,
     ControlAffineSystem,
     Paths,
+    Step,
     as_action,
-    euler_instability,
+    choose_step,
 )
 
 Observation = NDArray[np.float32]
@@ -38,8 +39,10 @@ class ControlAffineEnv(ControlAffineSystem, gym.Env[Observation, ArrayLike]):
     - `exp_noise`: The strength of the exploration noise.
     - `exploration`: Its scheme: "white", "merged" or "wiener".
     - `periods`: The period of each coordinate, such as 2 pi for an angle, or None.
-    - `integrator`: "euler", or "exact" for linear dynamics.
-    - `substeps`: The number of Euler steps in each step of dt.
+    - `beta`: The discount rate. By default it is 0.1, or 1 / T if that is less.
+    - `integrator`: "euler", "runge-kutta", or "exact" for linear dynamics. The default, "auto",
+      becomes the cheapest of these that simulates the SDE to about 1%.
+    - `substeps`: The steps of the integrator in each step of dt. Given alone, they are Euler's.
     - `noise_dt`: A finer grid on which the noise is drawn, so that every dt shares one path.
     - `observe_time`: Append the time to each observation.
     - `seed`: The seed of the first `reset`, if that is given none.
@@ -99,8 +102,8 @@ class ControlAffineEnv(ControlAffineSystem, gym.Env[Observation, ArrayLike]):
         if self.render_mode is not None:
             self._viewer = Viewer(self, self._path, self.render_mode, self.metadata)
 
-    def caveats(self) -> list[str]:
-        return [caveat] if (caveat := euler_instability(self)) else []
+    def _best_step(self) -> Step:
+        return choose_step(self)
 
     @property
     def state(self) -> checks.Array:

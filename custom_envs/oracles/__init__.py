@@ -1,5 +1,6 @@
-"""Ways to solve a system for its optimal control. `custom_envs.optimal_control` picks one."""
+"""Methods that offer a policy for a system, and the referee that makes a yardstick of them."""
 
-from custom_envs.oracles.oracle import Kind, NoOracleError, Oracle
+from custom_envs.oracles.offer import NoOracleError
+from custom_envs.oracles.oracle import Kind, Oracle
 
 __all__ = ["Kind", "NoOracleError", "Oracle"]

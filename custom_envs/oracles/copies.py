@@ -1,34 +1,38 @@
 """The yardstick of independent copies of a system, from that of one."""
 
 from collections.abc import Callable
-
-import numpy as np
+from functools import partial
 
 from custom_envs.checks import Array
-from custom_envs.oracles.oracle import Oracle
+from custom_envs.oracles.offer import Offer
+from custom_envs.oracles.oracle import Oracle, Verdict
 from custom_envs.sde import ControlAffineSystem
 
+Unmix = Callable[[Array], Array]
+"""From (N, copies d) states to the (N copies, d) states of the copies."""
 
-class CopiesOracle(Oracle):
-    """`unmix` takes (N, copies d) states to the (N copies, d) states of the copies."""
 
-    def __init__(
-        self,
-        system: ControlAffineSystem,
-        part: Oracle,
-        copies: int,
-        unmix: Callable[[Array], Array],
-    ) -> None:
-        super().__init__(system, part.beta)
-        self._part, self._copies, self._unmix = part, copies, unmix
-        self.exact, self.doubt, self._is_a_bound = part.exact, part.doubt, part.kind != "best_known"
-        self.expected_return, self._earned = copies * part.expected_return, copies * part.bounds[0]
-        self.grid_error = copies * part.grid_error
-        self.reward_swing, self.resolution = copies * part.reward_swing, copies * part.resolution
+def oracle_of_copies(
+    system: ControlAffineSystem, part: Oracle, copies: int, unmix: Unmix
+) -> Oracle:
+    policy = partial(_actions, part, unmix, system.dt)
+    offer = Offer("the copies", policy, value=partial(_values, part, unmix, system.dt))
+    verdict = Verdict(
+        kind=part.kind,
+        expected_return=copies * part.expected_return,
+        earned=copies * part.bounds[0],
+        error=copies * part.grid_error,
+        reward_swing=copies * part.reward_swing,
+        resolution=copies * part.resolution,
+        doubt=part.doubt,
+    )
+    return Oracle(system, part.beta, offer, verdict)
 
-    def _action_at(self, state: Array, step: int) -> Array:
-        return self._part.policy(self._unmix(state), step * self._dt).reshape(len(state), -1)
 
-    def _value_at(self, state: Array, step: int) -> Array:
-        values = self._part.value(self._unmix(state), step * self._dt)
-        return np.asarray(values.reshape(-1, self._copies).sum(axis=1))
+def _actions(part: Oracle, unmix: Unmix, dt: float, state: Array, step: int) -> Array:
+    return part.policy(unmix(state), step * dt).reshape(len(state), -1)
+
+
+def _values(part: Oracle, unmix: Unmix, dt: float, state: Array, step: int) -> Array:
+    values: Array = part.value(unmix(state), step * dt).reshape(len(state), -1).sum(axis=1)
+    return values

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from scipy.sparse.csgraph import connected_components
 
 from custom_envs.checks import Array
-from custom_envs.oracles.episodes import WHOLE_RETURN, played_for
 from custom_envs.sde import ControlAffineSystem, mean_step
+from custom_envs.sde.exact_step import LinearDynamics, exact_step
+from custom_envs.sde.simulation import WHOLE_RETURN, played_for
 
 Indices = NDArray[np.intp]
 
@@ -145,7 +146,12 @@ def linear_step(system: ControlAffineSystem) -> tuple[Array, Array, Array]:
     dynamics, length = system.linear_dynamics(), system.dt / system.substeps
     assert dynamics is not None
     A, B, Sigma = dynamics
-    F, G, W = first = np.eye(len(A)) + A * length, B * length, Sigma @ Sigma.T * length
+    if system.integrator == "euler":
+        first = np.eye(len(A)) + A * length, B * length, Sigma @ Sigma.T * length
+    else:  # Runge-Kutta follows the flow of held inputs, of which the noise is one
+        F, held, _ = exact_step(LinearDynamics(A, np.eye(len(A)), Sigma), length)
+        first = F, held @ B, held @ Sigma @ Sigma.T @ held.T / length
+    F, G, W = first
     for digit in f"{system.substeps:b}"[1:]:  # as a power is taken: square, and multiply
         for F2, G2, W2 in [(F, G, W), first][: 1 + int(digit)]:
             F, G, W = F2 @ F, F2 @ G + G2, F2 @ W @ F2.T + W2

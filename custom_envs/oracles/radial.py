@@ -1,4 +1,4 @@
-"""The yardstick of `RadialHJB-v0`, from the solution in continuous time and without a discount.
+"""The offer for `RadialHJB-v0`, from the solution in continuous time and without a discount.
 
 With l the strength and c(s) = log((1 + |s|^2) / 2), the least cost from s, with the time tau left,
 is
@@ -10,55 +10,60 @@ expectation Gaussian, and leaves one smooth integral over log y. Sampling would 
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from scipy.special import gammaln, logsumexp, softmax
 
 from custom_envs.checks import Array
-from custom_envs.oracles.episodes import simulate
-from custom_envs.oracles.oracle import Oracle
-from custom_envs.sde import ControlAffineSystem, mean_step
+from custom_envs.oracles.offer import Offer
+from custom_envs.sde import ControlAffineSystem
 
 STARTS = 4096  # that average over a random start
-MAX_NUMBERS = 2**23  # in the states of the episodes that measure the policy
 
 
-class RadialOracle(Oracle):
+def radial_offer(system: ControlAffineSystem, beta: float, strength: float) -> Offer:
     """At beta = 0, u bounds the env's cost, as holding an action over a step cannot do better.
 
-    With a discount, that feedback is only the best known.
+    With a discount, that feedback claims nothing.
     """
+    solution = _Solution(system, beta, strength)
+    offer = Offer("the solution in continuous time", solution.action, forecast=solution.forecast)
+    if beta:
+        return offer
+    count = STARTS if system.x0_std.any() else 2
+    normals = np.random.default_rng(0).standard_normal((count, system.state_dim))
+    values = solution.value(system.first_states(normals), 0)
+    return replace(
+        offer,
+        claim=float(values.mean()),
+        error=2 * float(values.std(ddof=1)) / math.sqrt(count),
+        is_bound=True,
+        is_attained=False,
+        value=solution.value,
+    )
 
-    exact = False
 
+class _Solution:
     def __init__(self, system: ControlAffineSystem, beta: float, strength: float) -> None:
-        super().__init__(system, beta)
-        self._strength, self._is_a_bound = strength, beta == 0
+        self._strength, self._beta = strength, beta
+        self._steps, self._dt = system.steps, system.dt
         self._bounds = system.u_min, system.u_max
-        self._earned, self.grid_error = self._measure(system)
-        self.expected_return = self._earned
-        if self._is_a_bound:
-            count = STARTS if system.x0_std.any() else 2
-            normals = np.random.default_rng(0).standard_normal((count, system.state_dim))
-            values = self._value_at(system.first_states(normals), 0)
-            self.expected_return = float(values.mean())
-            self.grid_error += 2 * float(values.std(ddof=1)) / math.sqrt(count)
-            self._earned = min(self._earned, self.expected_return)
-        self._confirm_by_playing(system)
 
-    def _action_at(self, state: Array, step: int) -> Array:
-        return np.asarray(
-            np.clip(-math.sqrt(self._strength) * self._solve(state, step)[1], *self._bounds)
-        )
+    def action(self, state: Array, step: int) -> Array:
+        gradient = self._solve(state, step)[1]
+        return np.asarray(np.clip(-math.sqrt(self._strength) * gradient, *self._bounds))
 
-    def _value_at(self, state: Array, step: int) -> Array:
-        if not self._is_a_bound:
-            return super()._value_at(state, step)
+    def value(self, state: Array, step: int) -> Array:
         return -self._solve(state, step)[0]
+
+    def forecast(self, state: Array, step: int) -> Array:
+        discount = math.exp(-self._beta * self._dt * (self._steps - 1 - step))
+        return discount * self.value(state, step + 1)
 
     def _solve(self, state: Array, step: int) -> tuple[Array, Array]:
         """u and its gradient."""
-        strength, tau, d = self._strength, (self._steps - step) * self._dt, self._state_dim
+        strength, tau, d = self._strength, (self._steps - step) * self._dt, state.shape[1]
         square, spacing = np.vecdot(state, state)[:, None], min(0.4, 0.5 / math.sqrt(strength))
         reach = np.log1p(np.nan_to_num(square, posinf=0).max() + 2 * tau * d)
         lowest = math.log(strength) - reach - 30 / strength - 8 / math.sqrt(strength)
@@ -69,19 +74,3 @@ class RadialOracle(Oracle):
         integral = logsumexp(logs, axis=1) + math.log(spacing) - gammaln(strength)
         slope = 2 / strength * softmax(logs, axis=1) @ pull
         return -integral / strength - math.log(2), slope[:, None] * state
-
-    def _measure(self, system: ControlAffineSystem) -> tuple[float, float]:
-        """What the policy earns, and twice its standard error.
-
-        Each step's noise times grad u has mean 0, and is nearly all of an episode's luck.
-        """
-        count = int(np.clip(MAX_NUMBERS // (system.steps * system.state_dim), 16, 4096))
-        episodes = simulate(system, self.beta, self._action_at, count, seed=1)
-        returns, discount = episodes.returns, math.exp(-self.beta * self._dt * (self._steps - 1))
-        for step, (state, action) in enumerate(
-            zip(episodes.states, episodes.actions, strict=False)
-        ):
-            mean = mean_step(system, state, action)
-            luck = np.vecdot(self._solve(mean, step)[1], episodes.states[step + 1] - mean)
-            returns = returns + discount * luck
-        return float(returns.mean()), 2 * float(returns.std(ddof=1)) / math.sqrt(count)

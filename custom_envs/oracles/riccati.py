@@ -8,7 +8,7 @@ from scipy.special import ndtr
 
 from custom_envs.checks import Array
 from custom_envs.oracles.linear_problem import LinearProblem
-from custom_envs.oracles.oracle import MAX_TABLE_ENTRIES, NoOracleError
+from custom_envs.oracles.offer import MAX_TABLE_ENTRIES, NoOracleError, UnboundedError
 
 # The clip counts as inactive if an episode is expected to touch it less often than this.
 NEGLIGIBLE_CLIPPING = 1e-6
@@ -16,10 +16,6 @@ ROUNDING = 1e-13  # a direction with less than this share of an effect has none
 OBSERVATION_ERROR = 2.5e-8  # float32's relative rounding error, in RMS
 MAX_SETTLING_STEPS = 200_000
 LARGEST_LOSS = 1e-4  # to that rounding, as a share of the cost
-
-
-class UnboundedError(NoOracleError):
-    """Without a clip, larger actions earn ever more."""
 
 
 class Squares(NamedTuple):
@@ -129,7 +125,7 @@ class RiccatiSolution:
                 self._offset[0] /= rest
                 return P
             previous = self.curvatures[0].copy()
-        raise NoOracleError(
+        raise UnboundedError(
             "the optimal cost does not settle: a mode that no action can hold grows about as fast "
             "as the discount falls, or faster"
         )

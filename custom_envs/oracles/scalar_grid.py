@@ -17,7 +17,7 @@ import scipy
 
 from custom_envs.checks import Array
 from custom_envs.oracles.linear_problem import LinearProblem
-from custom_envs.oracles.oracle import MAX_TABLE_ENTRIES, NoOracleError
+from custom_envs.oracles.offer import MAX_TABLE_ENTRIES, NoOracleError
 from custom_envs.oracles.quadrature import normal_quadrature
 
 RELATIVE_TOLERANCE = 1e-4

@@ -9,10 +9,12 @@ from custom_envs.sde.integrators import (
     mean_step,
     merged_diffusion,
     next_states,
+    noisy_step,
+    substep,
 )
 from custom_envs.sde.lockstep import AffineSteps, Lockstep
 from custom_envs.sde.paths import ALL, Paths, as_action
-from custom_envs.sde.stability import euler_instability
+from custom_envs.sde.step_choice import choose_step, euler_is_roughly_right
 from custom_envs.sde.streams import hashed_seeds
 from custom_envs.sde.system import (
     DYNAMICS,
@@ -23,9 +25,12 @@ from custom_envs.sde.system import (
     Exploration,
     Integrator,
     ProblemWarning,
+    Step,
     constant,
+    default_discount_rate,
     episode_steps,
     matvec,
+    resolving_to,
     time_constant,
 )
 
@@ -45,13 +50,16 @@ __all__ = [
     "Lockstep",
     "Paths",
     "ProblemWarning",
+    "Step",
     "add_final_rewards",
     "as_action",
     "check_shapes",
+    "choose_step",
     "clipped",
     "constant",
+    "default_discount_rate",
     "episode_steps",
-    "euler_instability",
+    "euler_is_roughly_right",
     "evaluate",
     "exploration_noise",
     "guarded",
@@ -60,5 +68,8 @@ __all__ = [
     "mean_step",
     "merged_diffusion",
     "next_states",
+    "noisy_step",
+    "resolving_to",
+    "substep",
     "time_constant",
 ]

@@ -15,7 +15,7 @@ from custom_envs.sde.system import DYNAMICS, ControlAffineSystem
 AXES = {
     "drift": ["Nd"],
     "control_matrix": ["Ndm"],
-    "diffusion": ["Ndd", "Nd"],
+    "diffusion": ["Ndk", "Nd"],
     "controlled_diffusion": ["Ndk"],
     "reward_rate": ["N"],
     "terminal_reward": ["N"],
@@ -24,7 +24,7 @@ AXES = {
     "optimal_policy": ["Nm"],
 }
 _OF_THE_ACTION = ("reward_rate", "controlled_diffusion")
-OVERFLOW_REMEDY = "use more substeps, a smaller dt, or a tighter clip (u_max)"
+OVERFLOW_REMEDY = "use a tighter clip (u_max), or a finer step if you chose the integrator"
 
 
 class CoefficientError(ValueError):
@@ -45,7 +45,7 @@ def evaluate(
             f"{name} failed on a batch of shape {given}: {type(error).__name__}: {error}"
         ) from error
     sizes = {"N": len(arguments[0]), "d": system.state_dim, "m": system.action_dim}
-    sizes["k"] = system.noise_dim or system.state_dim
+    sizes["k"] = system.noise_dim or (result.shape[2] if result.ndim == 3 else system.state_dim)
     shapes = {axes: tuple(sizes[axis] for axis in axes) for axes in AXES[name]}
     if name == "exits" and result.dtype != bool:
         raise CoefficientError(f"exits must return booleans, got dtype {result.dtype}")
@@ -62,6 +62,8 @@ def evaluate(
 def guarded(system: ControlAffineSystem) -> ControlAffineSystem:
     """A copy of `system` in which each function that may be a user's goes through `evaluate`."""
     result = copy.copy(system)
+    if system.checks_its_functions:
+        return result
     for name in set(_functions_of(system)) - set(DYNAMICS if system.linear_dynamics() else ()):
         vars(result)[name] = partial(evaluate, result, name, getattr(result, name))
     return result
@@ -72,9 +74,7 @@ def check_shapes(system: ControlAffineSystem) -> None:
     count = min({2, 3, 4} - {system.state_dim, system.action_dim})  # so no two axes can be confused
     with np.errstate(all="ignore"):
         _evaluate_all(
-            system,
-            np.tile(system.x0_mean, (count, 1)),
-            np.zeros((count, system.action_dim)).clip(system.u_min, system.u_max),
+            system, np.tile(system.x0_mean, (count, 1)), np.tile(system.idle_action, (count, 1))
         )
 
 

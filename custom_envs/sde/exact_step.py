@@ -58,8 +58,10 @@ def exact_step(dynamics: LinearDynamics, dt: float) -> LinearStep:
 def _root_near(covariance: Array, target: Array) -> Array:
     """The L with L L' = `covariance` that is nearest to a multiple of `target`.
 
-    So one seed gives nearly the same path under both integrators.
+    So one seed gives nearly the same path under both integrators, if `target` is square.
     """
+    size = len(covariance)
+    target = np.pad(target, ((0, 0), (0, size)))[:, :size]
     deviations = np.sqrt(np.maximum(np.diag(covariance), 0))[:, None]
     scale = np.where(deviations > 0, deviations, 1)
     variances, axes = np.linalg.eigh(covariance / scale / scale.T)

@@ -2,6 +2,9 @@
 
     s' = s + [g(s) + h(s) (clip(a) + b)] dt + sigma(s) sqrt(dt) z,      z ~ N(0, I)
 
+The Runge-Kutta step holds sigma(s) dw as a constant force, and follows the drift accurately. It
+takes sigma at the start of each substep, as Ito's integral does.
+
 The exploration noise b is added after the clip, which would erase it as dt falls. Under every
 integrator clip(a) + b is held over the step, and the reward is r(s, clip(a)) dt.
 """
@@ -12,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from custom_envs.checks import Array
+from custom_envs.sde.runge_kutta import flow
 from custom_envs.sde.system import ControlAffineSystem, matvec
 
 
@@ -40,6 +44,14 @@ def transition(
     control = action if noise is None else action + noise
     next_state = next_states(system, state, control, math.sqrt(system.dt) * z, action)
     return Transition(next_state, reward, wiener, info)
+
+
+def noisy_step(system: ControlAffineSystem, state: Array, action: Array, normals: Array) -> Array:
+    """The states of `transition` alone, for clipped actions and exploration without a memory."""
+    xi, z = normals[:, : system.action_dim], normals[:, system.action_dim :]
+    noise = exploration_noise(system, xi, np.zeros_like(xi))
+    control = action if noise is None else action + noise
+    return next_states(system, state, control, math.sqrt(system.dt) * z, action)
 
 
 def reward_and_info(
@@ -73,7 +85,7 @@ def next_states(
     dw: Array,
     action: Array | None = None,
 ) -> Array:
-    """The states after dt, under `control` = clip(a) + b. `dw` is N(0, dt), (N, substeps d).
+    """The states after dt, under `control` = clip(a) + b. `dw` is N(0, dt), (N, substeps k).
 
     `action` is clip(a), for a controlled diffusion. By default it is `control`.
     """
@@ -83,13 +95,13 @@ def next_states(
         z = dw / math.sqrt(system.dt)
         return matvec(F, state) + matvec(G, control) + matvec(noise, z)
     if (count := system.substeps) == 1:
-        return _euler_step(system, state, control, action, dw, system.dt)
+        return substep(system, state, control, action, dw, system.dt)
     for increment in dw.reshape(len(dw), count, -1).swapaxes(0, 1) / math.sqrt(count):
-        state = _euler_step(system, state, control, action, increment, system.dt / count)
+        state = substep(system, state, control, action, increment, system.dt / count)
     return state
 
 
-def _euler_step(
+def substep(
     system: ControlAffineSystem,
     state: Array,
     control: Array,
@@ -97,22 +109,26 @@ def _euler_step(
     dw: Array,
     length: float,
 ) -> Array:
-    gain = system.control_matrix(state)
+    """One Euler or Runge-Kutta step of this `length`, with (N, k) increments `dw`."""
     if system.has_controlled_diffusion:
         diffusion = system.controlled_diffusion(state, action)
     elif _merges_noise(system):
+        gain = system.control_matrix(state)
         diffusion = merged_diffusion(gain, system.diffusion_matrix(state), system.exp_noise)
     else:
         diffusion = system.diffusion(state)
     jolt = diffusion * dw if diffusion.ndim == 2 else matvec(diffusion, dw)
-    velocity = system.drift(state) + matvec(gain, control)
+    if system.integrator == "runge-kutta":
+        return system.wrap(flow(system, state, control, jolt / length, length))
+    velocity = system.drift(state) + matvec(system.control_matrix(state), control)
     return system.wrap(state + velocity * length + jolt)
 
 
 def _merges_noise(system: ControlAffineSystem) -> bool:
-    """Only in a single Euler step is a held b the same as a wider diffusion."""
+    """Only in a single Euler step is a held b the same as a wider diffusion, of d columns."""
     is_merged = system.exploration == "merged" and system.takes_one_euler_step
-    return is_merged and not system.has_controlled_diffusion
+    is_square = system.noise_width == system.state_dim
+    return is_merged and is_square and not system.has_controlled_diffusion
 
 
 def merged_diffusion(gain: Array, diffusion: Array, exp_noise: float) -> Array:

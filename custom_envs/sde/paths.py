@@ -53,7 +53,7 @@ class Paths:
         return self.step_index >= min(limit or math.inf, own)
 
     def next_normals(self) -> Array:
-        """The (count, m + substeps d) standard normal draws that the next step will use."""
+        """The (count, m + substeps k) standard normal draws that the next step will use."""
         return self._normals[self._copies, self.step_index % self._block]
 
     def requested_start(self, options: dict[str, Any]) -> Array | None:

@@ -1,13 +1,16 @@
 """A control-affine SDE: its coefficients, and the settings with which it is simulated."""
 
+import contextlib
 import copy
 import functools
+import inspect
 import math
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from types import MethodType
-from typing import Any, ClassVar, Literal, Self, get_args
+from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -17,7 +20,7 @@ from custom_envs.checks import Array
 from custom_envs.sde.exact_step import LinearDynamics, LinearStep, exact_step
 
 Exploration = Literal["white", "merged", "wiener"]
-Integrator = Literal["euler", "exact"]
+Integrator = Literal["auto", "euler", "exact", "runge-kutta"]
 
 DYNAMICS = ("drift", "control_matrix", "diffusion", "controlled_diffusion", "wrap")
 FUNCTIONS = (*DYNAMICS, "reward_rate", "terminal_reward", "exits", "exit_reward", "first_states")
@@ -30,6 +33,31 @@ MAX_STEPS = 1_000_000
 MAX_NOISE_STEPS = 10_000_000
 MAX_TIME_CONSTANT = 100_000  # steps
 LARGEST_START = 1e30  # observations are float32
+USUAL_DISCOUNT_RATE = 0.1  # the paper's
+
+
+class Step(NamedTuple):
+    """How a time step is integrated."""
+
+    integrator: Integrator
+    substeps: int
+
+
+EULER = Step("euler", 1)
+_known_step = ContextVar[Step | None]("known_step", default=None)
+
+
+@contextlib.contextmanager
+def resolving_to(step: Step | None) -> Iterator[None]:
+    """In this block integrator="auto" means `step`, as it did when a stored run was trained.
+
+    A keyword would not do, as a user's subclass need not take one.
+    """
+    token = _known_step.set(step)
+    try:
+        yield
+    finally:
+        _known_step.reset(token)
 
 
 class DivergenceError(FloatingPointError):
@@ -55,6 +83,11 @@ def episode_steps(T: float, dt: float) -> int:
     return steps
 
 
+def default_discount_rate(T: float) -> float:
+    """The paper's beta, or less, so that the end of an episode always counts 1 / e or more."""
+    return min(USUAL_DISCOUNT_RATE, 1 / T)
+
+
 def time_constant(system: "ControlAffineSystem", beta: float) -> int:
     """The steps in which the discount of a continuing system falls by the factor e."""
     if not beta * system.dt * MAX_TIME_CONSTANT >= 1:
@@ -65,6 +98,13 @@ def time_constant(system: "ControlAffineSystem", beta: float) -> int:
     return math.ceil(1 / (beta * system.dt))
 
 
+class DiscountRate:
+    """The attribute `beta`. Unlike a property, it gives way to a subclass's own of that name."""
+
+    def __get__(self, env: Any, owner: type) -> float:
+        return self if env is None else env.discount_rate  # type: ignore[return-value]
+
+
 class ControlAffineSystem(ABC):
     """The coefficients of ds = (g(s) + h(s) a) dt + sigma(s) dw, and how it is simulated.
 
@@ -73,13 +113,16 @@ class ControlAffineSystem(ABC):
     """
 
     rewards_are_costs = False  # True where no reward is positive, so a ratio of returns has meaning
-    tolerated_growth = 1.0  # what Euler's step may add to a mode over an episode, unremarked
-    noise_dim: int | None = None  # the columns k of a `controlled_diffusion`; None means d
+    noise_dim: int | None = None  # the columns k of the diffusion; None until it has been called
+    checks_its_functions = False  # True where each call of a user's function is checked anyway
+    beta = DiscountRate()
     picture: str | None = None  # a key of rendering.pictures.PICTURES; None goes by the dimension
 
     # The class's `FUNCTIONS`, before any patch.
     _as_defined: ClassVar[dict[str, Callable[..., Any]]]
     _given_u_min: object = None
+    _given_beta: float | None = None
+    step_is_automatic = False  # whether integrator="auto" chose the step
     _open_constructors, _is_made = 0, False
     _exact: tuple[list[bytes], LinearStep] | None = None
 
@@ -96,15 +139,19 @@ class ControlAffineSystem(ABC):
         exp_noise: float,
         exploration: Exploration = "white",
         periods: Sequence[float | None] | Array | float | None = None,
-        integrator: Integrator = "euler",
-        substeps: int = 1,
+        integrator: Integrator = "auto",
+        substeps: int | None = None,
         u_min: ArrayLike | None = None,
         continuing: bool = False,
         noise_dt: float | None = None,
+        beta: float | None = None,
     ) -> None:
         self.noise_dt = noise_dt
+        self._given_beta = None if beta is None else checks.number("beta", beta)
         self.state_dim, self.action_dim, self.dt, self.T = state_dim, action_dim, dt, T
-        self.integrator, self.substeps, self.continuing = integrator, substeps, continuing
+        self.continuing = continuing
+        self.integrator = "euler" if integrator == "auto" and substeps is not None else integrator
+        self.substeps = 1 if substeps is None else substeps
         self.u_min: Any = (
             u_min  # `_derive` makes each a float, or an array with one for each action
         )
@@ -146,7 +193,11 @@ class ControlAffineSystem(ABC):
         elif name == "reward_rate" and "reward_action_gradient" not in vars(self):
             numerical = functools.partial(ControlAffineSystem.reward_action_gradient, self)
             super().__setattr__("reward_action_gradient", numerical)
+        elif name == "beta" and self._is_made and name not in vars(self):
+            name, value = "_given_beta", checks.number(name, value)
         super().__setattr__(name, value)
+        if self.step_is_automatic and name in _coefficients_of(type(self)):
+            self._reconsider_step()
 
     def _derive(self) -> None:
         """Check the `FIXED_SETTINGS`, and build what follows from them."""
@@ -170,11 +221,33 @@ class ControlAffineSystem(ABC):
         """Runs once the last constructor has returned, and so has set all that it will."""
         if not self._is_derived:
             self._derive()
+        self.noise_dim = self.noise_dim or _columns_of_diffusion(self)
+        if self.integrator == "auto" and self.substeps > 1:  # as a subclass may have set them
+            self.integrator = "euler"
+        if is_ours := self.integrator == "auto":
+            self.integrator, self.substeps = _known_step.get() or self._best_step()
+        self._derive()
         self._is_made = True
+        self.step_is_automatic = is_ours
         if self.integrator == "exact":
             self.exact_step()
         for caveat in self.caveats():
             warnings.warn(caveat, ProblemWarning, stacklevel=3)
+
+    @abstractmethod
+    def _best_step(self) -> Step:
+        """What integrator="auto" means for the present coefficients."""
+
+    def _reconsider_step(self) -> None:
+        """Take a better step if a new coefficient needs one. It must use the same random draws."""
+        is_linear = self.linear_dynamics() is not None
+        if self.integrator == "runge-kutta" or (self.integrator == "exact" and is_linear):
+            return
+        if self.integrator == "exact" and self.noise_dim != self.state_dim:
+            return  # the next step says that the dynamics are no longer linear
+        if self.integrator == "exact" or self._best_step() != EULER:
+            fits = is_linear and self.noise_dim == self.state_dim
+            vars(self)["integrator"] = "exact" if fits else "runge-kutta"
 
     def caveats(self) -> list[str]:
         """Why this may not be the problem that was meant. Making the env warns of each."""
@@ -185,8 +258,34 @@ class ControlAffineSystem(ABC):
         return self.integrator == "euler" and self.substeps == 1
 
     @property
+    def discount_rate(self) -> float:
+        """The problem's beta, also in a subclass that has a coefficient of that name."""
+        return default_discount_rate(self.T) if self._given_beta is None else self._given_beta
+
+    @discount_rate.setter
+    def discount_rate(self, beta: float) -> None:
+        self._given_beta = checks.number("beta", beta)
+
+    @property
+    def idle_action(self) -> Array:
+        """The (m,) action of the zero policy: 0, or the nearest within the clip."""
+        return np.asarray(np.zeros(self.action_dim).clip(self.u_min, self.u_max))
+
+    @property
+    def noise_width(self) -> int:
+        """The diffusion's normals in one substep. Over a whole step, k noises can spread to d."""
+        return self.state_dim if self.integrator == "exact" else self.noise_dim or self.state_dim
+
+    @property
     def normals_per_step(self) -> int:
-        return self.action_dim + self.substeps * (self.noise_dim or self.state_dim)
+        return self.action_dim + self.substeps * self.noise_width
+
+    def substeps_on_noise_grid(self, least: int) -> int:
+        """`least` substeps, or the next number that a `noise_dt` can be summed into."""
+        if (draws := self._draws_per_step) is None:
+            return least
+        fitting = (count for count in range(least, draws) if draws % count == 0)
+        return next(fitting, draws)
 
     def draw_normals(self, generator: np.random.Generator, out: Array) -> None:
         """Fill the (steps, normals_per_step) `out`: for each step exploration's m, then sigma's.
@@ -197,7 +296,7 @@ class ControlAffineSystem(ABC):
             generator.standard_normal(out=out)
             return
         m, parts = self.action_dim, self.substeps
-        channels = m + (self.noise_dim or self.state_dim)
+        channels = m + self.noise_width
         for rows in np.array_split(out, min(len(out), 1 + len(out) * count * channels // 2**20)):
             fine = generator.standard_normal((len(rows), parts, count // parts, channels))
             sums = fine.sum(axis=2) / math.sqrt(count // parts)
@@ -217,9 +316,22 @@ class ControlAffineSystem(ABC):
 
     def lengthened(self, steps: int) -> Self:
         """A copy of a continuing system whose episodes are cut off after `steps` instead."""
-        longer = copy.copy(self)
-        vars(longer).update(steps=steps, T=steps * self.dt)
-        return longer
+        return self.altered(steps=steps, T=steps * self.dt, _given_beta=self.discount_rate)
+
+    def coarsened(self, most_steps: int) -> Self:
+        """A copy whose episodes take as long, in at most so many steps."""
+        if self.steps <= most_steps:
+            return self
+        coarse = self.altered(steps=most_steps, dt=self.steps * self.dt / most_steps, _exact=None)
+        if self.integrator == "exact":
+            return coarse
+        return coarse.altered(integrator="runge-kutta", substeps=1)  # Euler's might not be stable
+
+    def altered(self, **attributes: object) -> Self:
+        """A copy for simulation alone: nothing is checked, and no space or buffer follows."""
+        result = copy.copy(self)
+        vars(result).update(attributes)
+        return result
 
     def keeps(self, parent: type["ControlAffineSystem"], names: Iterable[str]) -> bool:
         """Whether no subclass, patch or period has changed these functions of `parent`."""
@@ -237,7 +349,7 @@ class ControlAffineSystem(ABC):
         if (dynamics := self.linear_dynamics()) is None:
             raise ValueError(
                 "integrator='exact' is for the linear dynamics of LQRd-v1, and "
-                f"{type(self).__name__} has other ones: use substeps (--substeps) instead"
+                f"{type(self).__name__} has other ones: leave the integrator out"
             )
         content = [matrix.tobytes() for matrix in dynamics]
         if self._exact is None or self._exact[0] != content:
@@ -253,7 +365,7 @@ class ControlAffineSystem(ABC):
         """h(s), of shape (N, d, m)."""
 
     def diffusion(self, state: Array) -> Array:
-        """sigma(s), of shape (N, d, d), or its diagonal, of shape (N, d)."""
+        """sigma(s), of shape (N, d, k) for k Brownian motions, or its diagonal, of shape (N, d)."""
         raise NotImplementedError("a system must define diffusion or controlled_diffusion")
 
     def controlled_diffusion(self, state: Array, action: Array) -> Array:
@@ -264,7 +376,7 @@ class ControlAffineSystem(ABC):
         return self.diffusion_matrix(state)
 
     def diffusion_matrix(self, state: Array) -> Array:
-        """sigma(s) as (N, d, d), for what needs a whole matrix. A constant one is a view."""
+        """sigma(s) as (N, d, k), for what needs a whole matrix. A constant one is a view."""
         diffusion = self.diffusion(state)
         if diffusion.ndim == 3:
             return diffusion
@@ -338,6 +450,31 @@ def matvec(matrices: Array, rows: Array) -> Array:
 def _is_diagonal(matrix: Array) -> bool:
     is_set = matrix != 0  # counting booleans is ten times as quick as counting floats
     return bool(np.count_nonzero(is_set) == np.count_nonzero(is_set.diagonal()))
+
+
+@np.errstate(all="ignore")
+def _columns_of_diffusion(system: ControlAffineSystem) -> int:
+    """The number k of Brownian motions. If the function is faulty, `check_shapes` says how."""
+    state = np.tile(system.x0_mean, (2, 1))
+    try:
+        if system.has_controlled_diffusion:
+            shape = np.shape(
+                system.controlled_diffusion(state, np.tile(system.idle_action, (2, 1)))
+            )
+        else:
+            shape = np.shape(system.diffusion(state))
+    except Exception:
+        return system.state_dim
+    columns = shape[2] if len(shape) == 3 else system.state_dim
+    return checks.integer("the diffusion's number of columns", columns, 1, checks.MAX_DIMENSION)
+
+
+@functools.cache
+def _coefficients_of(cls: type) -> frozenset[str]:
+    """The attributes on which the choice of a step rests: functions, and their parameters."""
+    constructors = [vars(c)["__init__"] for c in cls.mro()[:-1] if "__init__" in vars(c)]
+    keywords = {name for made in constructors for name in inspect.signature(made).parameters}
+    return frozenset(keywords | set(DYNAMICS)) - FIXED_SETTINGS - {"render_mode", "exp_noise"}
 
 
 def _draws_per_step(system: ControlAffineSystem) -> int | None:

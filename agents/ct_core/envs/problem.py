@@ -18,14 +18,17 @@ from numpy.typing import ArrayLike, NDArray
 
 import custom_envs
 from ct_core.envs.env_id import env_source, find_spec
+from ct_core.envs.foreign import Contained, drawing_from
 from ct_core.flags import ENV_FLAGS, ArgsT, CommonArgs, Sizes
 from ct_core.support import BadInputError, as_bad_input, flag
 from custom_envs.env_file import UnknownKeyError
-from custom_envs.sde import euler_instability, time_constant
+from custom_envs.interfaces import discount_rate_of, is_plain
+from custom_envs.sde import Step, resolving_to, time_constant
 
 MOST_COPIES = 50
 _GYM_KEYWORDS = {"max_episode_steps", "disable_env_checker"}
 _OF_THE_WRAPPER = {"dt", "T", "exp_noise"}  # `ContinuousTime` takes those that the env does not
+_NOT_OF_THE_DYNAMICS = {"render_mode", "observe_time", "seed", "beta"}
 _UNKNOWN = inspect.Parameter.empty  # a default that only the env's attribute of that name shows
 
 
@@ -40,13 +43,41 @@ class Problem:
     sizes: Sizes
     dt: float
     steps: int
+    beta: float
+    env_step: dict[str, Any] | None = None  # as `CommonArgs` has it; None for another's env
     origin: str = ""  # tells apart two files or modules that register one id
     added_noise: float | None = None  # what training adds to an env that has no noise of its own
 
     def make_env(self, **keywords: Any) -> gym.Env[Any, Any]:
         """The env on which a policy is scored. Another library's env has no noise added."""
         with warnings.catch_warnings(action="ignore", category=custom_envs.ProblemWarning):
-            return make_env(self.spec, self.given_keywords | keywords)
+            return self.make_env_with_warnings(**keywords)
+
+    def make_env_with_warnings(self, **keywords: Any) -> gym.Env[Any, Any]:
+        step = self.env_step
+        if step and step["is_automatic"] and not keywords.keys() <= _NOT_OF_THE_DYNAMICS:
+            step = None
+        env, _ = _made(self.spec, self.given_keywords | keywords, step)
+        if "beta" not in keywords:
+            _set_discount_rate(env, self.beta)
+        return env
+
+    def settled(self, args: ArgsT) -> ArgsT:
+        """`args`, with what the env has decided: its discount rate and its step."""
+        return replace(args, beta=self.beta, env_step=self.env_step)
+
+    def __str__(self) -> str:
+        """The problem that is solved, in one line."""
+        space, system = self.env.action_space, self.env.unwrapped
+        assert isinstance(space, gym.spaces.Box)
+        step = "the env's own step"
+        if isinstance(system, custom_envs.ControlAffineEnv):
+            step = f"integrator = {system.integrator}, substeps = {system.substeps}"
+        return (
+            f"{self.spec.id} with dt = {self.dt:g}, T = {self.steps * self.dt:g}"
+            f"{' (continuing)' * self.continuing}, beta = {self.beta:g}, actions from "
+            f"{_brief(space.low)} to {_brief(space.high)}, and {step}"
+        )
 
     def make_training_env(self, **keywords: Any) -> gym.Env[Any, Any]:
         noise = {"exp_noise": self.added_noise} if self.is_foreign else {}
@@ -74,19 +105,24 @@ class Problem:
         system = self.env.unwrapped
         return system.caveats() if isinstance(system, custom_envs.ControlAffineEnv) else []
 
-    @functools.cached_property
-    def step_is_unstable(self) -> bool:
-        system = self.env.unwrapped
-        return isinstance(system, custom_envs.ControlAffineEnv) and bool(euler_instability(system))
+
+def _brief(bounds: NDArray[Any]) -> str:
+    shown = bounds[:1] if (bounds == bounds[0]).all() else bounds
+    words = [f"{bound:g}" for bound in shown[:6]] + ["..."] * (len(shown) > 6)
+    return words[0] if len(words) == 1 else f"({', '.join(words)})"
 
 
-def make_env(spec: EnvSpec, keywords: dict[str, Any]) -> gym.Env[Any, Any]:
-    """`gym.make`, and then `ContinuousTime` unless the env has exploration noise of its own."""
-    return _made(spec, keywords)[0]
+def _set_discount_rate(env: gym.Env[Any, Any], beta: float) -> None:
+    """By this name, since an env may well have a keyword `beta` of its own."""
+    holder = env if isinstance(env, custom_envs.ContinuousTime) else env.unwrapped
+    if isinstance(holder, custom_envs.ContinuousTime | custom_envs.ControlAffineEnv):
+        holder.discount_rate = beta
 
 
-def _made(spec: EnvSpec, keywords: dict[str, Any]) -> tuple[gym.Env[Any, Any], bool]:
-    """The env, and whether it had to be wrapped."""
+def _made(
+    spec: EnvSpec, keywords: dict[str, Any], step: dict[str, Any] | None
+) -> tuple[gym.Env[Any, Any], bool]:
+    """`gym.make`, then `ContinuousTime` unless the env has exploration noise, and whether so."""
     defaults, open_ended = _keywords_of(spec)
     own = {
         name: value
@@ -96,15 +132,21 @@ def _made(spec: EnvSpec, keywords: dict[str, Any]) -> tuple[gym.Env[Any, Any], b
     rest = {name: value for name, value in keywords.items() if name not in own}
     if "T" in rest and spec.max_episode_steps:
         own.setdefault("max_episode_steps", -1)  # the horizon takes the place of the usual limit
-    env = gym.make(spec, **own)
+    # An env that draws its parameters from NumPy's global generator is then one plant in every copy.
+    with (
+        resolving_to(Step(step["integrator"], step["substeps"]) if step else None),
+        drawing_from(np.random.MT19937(0)),
+    ):
+        env = gym.make(spec, **own)
     if not env.has_wrapper_attr("exp_noise"):
-        # An env that takes any keyword may have ignored these.
-        lacking = _OF_THE_WRAPPER & keywords.keys()
-        rest |= {name: keywords[name] for name in lacking if not env.has_wrapper_attr(name)}
-        return custom_envs.ContinuousTime(env, **{"exp_noise": 0.0} | rest), True
+        # An env that takes any keyword may have ignored these, so the wrapper gets them all.
+        given = {name: keywords[name] for name in _OF_THE_WRAPPER & keywords.keys()}
+        adapted = custom_envs.ContinuousTime(env, **{"exp_noise": 0.0} | given)
+        adapted.env = Contained(env)
+        return adapted, True
     for name in rest:
         raise ValueError(_no_such_keyword(spec, name, defaults))
-    return env, False
+    return env if is_plain(env) else Contained(env), False
 
 
 def with_env_file_read(args: ArgsT) -> ArgsT:
@@ -155,14 +197,24 @@ def make_problem(args: CommonArgs) -> Problem:
         )
     try:
         with warnings.catch_warnings(action="ignore", category=custom_envs.ProblemWarning):
-            env, is_foreign = _made(spec, keywords)
+            env, is_foreign = _made(spec, keywords, args.env_step)
     except (ValueError, TypeError, AssertionError, gym.error.Error) as error:
         raise BadInputError(f"{culprits}: {error}") from error
     with as_bad_input(f"--env-id {args.env_id}"):
         sizes, dt, steps = measure(env)
-    if isinstance(system := env.unwrapped, custom_envs.ControlAffineEnv) and system.continuing:
-        with as_bad_input("--beta"):
-            time_constant(system, args.beta)
+    beta = discount_rate_of(env) if args.beta is None else args.beta
+    _set_discount_rate(env, beta)
+    step = None
+    if isinstance(system := env.unwrapped, custom_envs.ControlAffineEnv):
+        step = {"integrator": system.integrator, "substeps": system.substeps}
+        if system.continuing:
+            with as_bad_input("--beta"):
+                time_constant(system, beta)
+            if env.spec and env.spec.max_episode_steps and not is_plain(env):
+                raise BadInputError(
+                    f"{culprits}: a continuing env under a time limit has no return to report, as "
+                    "that goes on for ever: leave out max_episode_steps"
+                )
 
     added_noise = None
     if isinstance(env, custom_envs.ContinuousTime) and is_foreign:
@@ -178,7 +230,9 @@ def make_problem(args: CommonArgs) -> Problem:
     }
     if is_foreign:
         resolved |= {"dt": dt, "T": steps * dt, "exp_noise": added_noise}
-    resolved |= spec.kwargs | keywords
+    resolved |= spec.kwargs | keywords | (step or {})
+    if resolved.get("beta") is None or (step and "beta" not in vars(system)):  # not a coefficient
+        resolved["beta"] = beta
     resolved |= {name: size for name, size in sizes._asdict().items() if name in resolved}
     storable = {name: value for name, value in resolved.items() if _is_storable(value)}
     return Problem(
@@ -189,6 +243,8 @@ def make_problem(args: CommonArgs) -> Problem:
         sizes,
         dt,
         steps,
+        beta,
+        args.env_step or (step and step | {"is_automatic": True}),
         (env_source(args) or {}).get("sha256", args.env_id),
         added_noise,
     )

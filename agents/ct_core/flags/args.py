@@ -1,8 +1,10 @@
 """The flags that every agent has."""
 
+import contextlib
 import functools
 import json
 import math
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -14,15 +16,18 @@ from typing import (
     NamedTuple,
     Self,
     TypeVar,
+    cast,
     get_args,
     get_origin,
     get_type_hints,
 )
 
+import numpy as np
 import tyro
 
 from ct_core.support import as_bad_input, check_paths, flag
 from custom_envs import checks
+from custom_envs.sde import Integrator
 
 MAX_WIDTH = 2**24
 MAX_SEEDS = 4096
@@ -73,6 +78,19 @@ JsonObject = Annotated[
     ),
 ]
 
+# None until a run has made its env, and a number wherever an agent reads it.
+DiscountRate = Annotated[
+    float,
+    tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="FLOAT",
+        instance_from_str=lambda words: float(words[0]),
+        is_instance=lambda value: isinstance(value, float | int | None),
+        str_from_instance=lambda value: [str(value)],
+    ),
+]
+THE_ENVS_OWN = cast(float, None)
+
 
 # A sweep validates thousands of cells.
 _type_hints: Callable[[type], dict[str, Any]] = functools.cache(get_type_hints)
@@ -114,13 +132,17 @@ class CommonArgs(_KnowsItsGivenFlags):
     """the number of hidden units n of each network"""
     learning_rate: float | None = None
     """the step eta; None follows the agent's rule"""
-    beta: float = 0.1
-    """the discount rate: the reward at time t counts exp(-beta t)"""
+    beta: DiscountRate = THE_ENVS_OWN
+    """the reward at time t counts exp(-beta t); None means the env's: 0.1, or 1 / T if less"""
 
     env_id: str = "LQRd-v1"
     """a Gymnasium id; path/to/file.py:Name-v0 or module:Name-v0 imports its source first"""
     env_source: tyro.conf.Suppress[dict[str, str] | None] = field(default=None, kw_only=True)
     """where the file in env_id was when the run began, and a digest of what it held"""
+    env_step: tyro.conf.Suppress[dict[str, Any] | None] = field(default=None, kw_only=True)
+    """the integrator and the substeps that "auto" stood for, and whether it chose them"""
+    env_fingerprint: tyro.conf.Suppress[list[float] | None] = field(default=None, kw_only=True)
+    """a few numbers from the env's behaviour when the run began"""
     env_kwargs: JsonObject = field(default_factory=dict)
     """the env's keywords; a flag below takes precedence unless it is None"""
     env_file: Path | None = None
@@ -147,10 +169,10 @@ class CommonArgs(_KnowsItsGivenFlags):
     """the time step; for another library's env without one, the time that its step takes"""
     horizon: float | None = None
     """the length of an episode in time (keyword T)"""
-    integrator: Literal["euler", "exact"] | None = field(default=None, kw_only=True)
-    """exact steps a linear plant without error, however stiff it is; the env's default is euler"""
+    integrator: Integrator | None = field(default=None, kw_only=True)
+    """how a step is integrated; the env's default, auto, picks one that is good to about 1%"""
     substeps: int | None = field(default=None, kw_only=True)
-    """Euler steps for each time step"""
+    """the integrator's steps for each time step; given alone, they are Euler's"""
     noise_dt: float | None = field(default=None, kw_only=True)
     """draw the env's noise on this finer grid, so that a seed is one Brownian path at every dt"""
 
@@ -158,6 +180,10 @@ class CommonArgs(_KnowsItsGivenFlags):
     """where each seed gets its run folder"""
     resume: Annotated[list[Path] | None, tyro.conf.arg(metavar="FOLDER...")] = None
     """continue these seed folders, with the flags in their config.json"""
+    seed_loop: tyro.conf.Suppress[dict[str, Any] | None] = field(default=None, kw_only=True)
+    """for seeds that train one after the other: an id that they share, and the last of them"""
+    next_seed: tyro.conf.Suppress[int | None] = field(default=None, kw_only=True)
+    """with resume: begin this seed, with that folder's flags"""
     checkpoint_seconds: float = 30.0
     """the time between checkpoints"""
     eval_episodes: int = 1000
@@ -215,14 +241,22 @@ class CommonArgs(_KnowsItsGivenFlags):
         return self if "eval_episodes" in requested else replace(self, eval_episodes=100)
 
     def each_seed(self) -> list[Self]:
-        """The flags of each seed, or of each folder to resume, for a loop that takes one seed."""
+        """The flags of each seed, or of each folder to resume, for a loop that takes one seed.
+
+        A resumed loop goes on to the seeds that it had not begun.
+        """
         if self.resume:
             singles = [replace(self, resume=[folder], num_seeds=1) for folder in self.resume]
+            singles += [
+                replace(self, resume=[folder], num_seeds=1, next_seed=seed)
+                for folder, seed in _seeds_not_begun(self.resume)
+            ]
         else:
             with as_bad_input():
                 self.validate()
             seeds = range(self.seed, self.seed + self.num_seeds)
-            singles = [replace(self, seed=seed, num_seeds=1) for seed in seeds]
+            loop = {"id": uuid.uuid4().hex, "last_seed": seeds[-1]} if len(seeds) > 1 else None
+            singles = [replace(self, seed=seed, num_seeds=1, seed_loop=loop) for seed in seeds]
         for single in singles:
             single.given_flags = self.given_flags
         return singles
@@ -268,13 +302,23 @@ class CommonArgs(_KnowsItsGivenFlags):
                 raise ValueError(f"{flag(name)} must be one of {get_args(hint)}, got {value!r}")
             if kind in (str, bool, dict) and not isinstance(value, kind):
                 raise ValueError(f"{flag(name)} must be a {kind.__name__}, got {value!r}")
-            if kind in (int, float) and value is None:
+            if kind in (int, float) and value is None and name != "beta":
                 raise ValueError(f"{flag(name)} must be a number, got None")
+        self._check_record_of_env()
         check_paths(self)
         if self.keys_of_env_file and not (self.env_file or self.resume):
             raise ValueError("--env-keys names the keys of an --env-file, and there is none")
         if self.cuda and self.backend == "fused":
             raise ValueError("--backend fused runs on the CPU: drop it, or drop --cuda")
+
+    def _check_record_of_env(self) -> None:
+        if (step := self.env_step) is not None:
+            if not isinstance(step, dict) or "is_automatic" not in step:
+                raise ValueError(f"env_step is damaged: {checks.brief(step)}")
+            checks.choice("env_step's integrator", step.get("integrator"), get_args(Integrator)[1:])
+            checks.integer("env_step's substeps", step.get("substeps"), 1, checks.MAX_SUBSTEPS)
+        if self.env_fingerprint is not None:
+            checks.vector("env_fingerprint", self.env_fingerprint, np.size(self.env_fingerprint))
 
     def check_integer(self, name: str, low: int, high: int) -> None:
         """The flag must be None or an integer in [low, high]."""
@@ -292,6 +336,27 @@ class CommonArgs(_KnowsItsGivenFlags):
 
 
 ArgsT = TypeVar("ArgsT", bound=CommonArgs)
+
+
+def _seeds_not_begun(folders: list[Path]) -> list[tuple[Path, int]]:
+    """The seeds that the loops of `folders` had still to train, each with a folder of its loop."""
+
+    def loop_of(folder: Path) -> tuple[str, int, int] | None:
+        # Opening the run reports a config.json that cannot be read.
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            config = json.loads((folder / "config.json").read_bytes())
+            loop = config["seed_loop"]
+            return str(loop["id"]), int(config["seed"]), int(loop["last_seed"])
+        return None
+
+    given = [Path(folder).resolve() for folder in folders]
+    loops = {loop[0]: (folder, loop[2]) for folder in given if (loop := loop_of(folder))}
+    missing = []
+    for name, (folder, last) in loops.items():
+        others = map(loop_of, {*given, *folder.parent.iterdir()})
+        reached = max(loop[1] for loop in others if loop and loop[0] == name)
+        missing += [(folder, seed) for seed in range(reached + 1, last + 1)[:MAX_SEEDS]]
+    return missing
 
 
 def check_weight_count(args: CommonArgs, cause: str, per_seed: int) -> None:

@@ -7,11 +7,10 @@ from ct_core.record.progress import Policies
 from ct_core.record.recorder import Recorder
 from ct_core.record.recording import Recording
 from ct_core.record.scoring import Scorer
-from ct_core.record.seed_log import FULL_LOG_EVERY, SeedLog, as_numbers
+from ct_core.record.seed_log import SeedLog, as_numbers, is_charted_in_full
 from ct_core.record.video import is_filmed
 
 __all__ = [
-    "FULL_LOG_EVERY",
     "EventFile",
     "Policies",
     "Recorder",
@@ -19,6 +18,7 @@ __all__ = [
     "Scorer",
     "SeedLog",
     "as_numbers",
+    "is_charted_in_full",
     "is_filmed",
     "refuse_to_drop",
     "sharing_oracles",

@@ -36,7 +36,7 @@ def oracle_for(problem: Problem, beta: float) -> Oracle:
     """`optimal_control`. Of several processes with one problem, one solves it and the rest wait."""
     if (folder := _store.get()) is None or not folder.is_dir():
         return optimal_control(problem.env, beta)
-    identity = [problem.spec.id, problem.origin, problem.given_keywords, beta]
+    identity = [problem.spec.id, problem.origin, problem.given_keywords, problem.env_step, beta]
     key = hashlib.sha256(json.dumps(identity, default=plain, sort_keys=True).encode()).hexdigest()
     with FileLock(folder / f"{key}.lock"):
         if (file := folder / key).exists():

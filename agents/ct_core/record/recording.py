@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import gymnasium as gym
 import numpy as np
 
-from ct_core.envs import Problem, is_out_of_memory, make_problem, too_large
+from ct_core.envs import Problem, is_out_of_memory, too_large
 from ct_core.flags import ArgsT
 from ct_core.nets.fused import compiling_seconds
 from ct_core.record import startup
@@ -137,7 +137,7 @@ class Recording(Generic[ArgsT, LearnerT]):
     def diverge(self, log: SeedLog, reason: str) -> None:
         log.conclude(self._unscored(log, "diverged"))
         self._optimizers.forget()
-        advice = self._advice("A smaller --learning-rate may help." if log.update else "")
+        advice = "A smaller --learning-rate may help." if log.update else ""
         text = f"Seed {log.seed} diverged after {log.update} updates: {reason}. {advice}"
         self._progress.console.out(printable(text.strip()), highlight=False)
 
@@ -160,7 +160,7 @@ class Recording(Generic[ArgsT, LearnerT]):
             if log.summary and (revised := self._scorer.revised(log.summary)) != log.summary:
                 log.conclude(revised)
         results = [Result(log.folder.path, log.summary) for log in self.logs if log.summary]
-        print_results(results, self._advice(if_worse_than_zero))
+        print_results(results, str(self.problem), if_worse_than_zero)
         if any(result.status == "interrupted" for result in results):
             raise KeyboardInterrupt
         return results
@@ -171,9 +171,9 @@ class Recording(Generic[ArgsT, LearnerT]):
         check_env: Callable[[gym.Env[Any, Any]], None] | None,
     ) -> None:
         cleanup, agent = self._cleanup, self._agent
-        args, folders = startup.checked_args(self.args, agent)
+        args, problem, folders = startup.settle(self.args, agent)
         requested = self.args.requested() if folders else set()
-        self.problem = problem = make_problem(args)
+        self.problem = problem
         cleanup.callback(problem.env.close)
         if check_env is not None:
             with (
@@ -181,7 +181,7 @@ class Recording(Generic[ArgsT, LearnerT]):
                 as_bad_input(f"{agent} cannot learn {args.env_id}"),
             ):
                 check_env(env)
-        if problem.is_foreign and not folders:
+        if problem.is_foreign and self.args.resume is None:
             args = args.for_foreign_env(self.args.requested())
         self.args = args = args.with_defaults(problem.sizes)
         self._camera = Camera(problem) if args.capture_video else None
@@ -281,12 +281,6 @@ class Recording(Generic[ArgsT, LearnerT]):
             if self._is_cut_short(log):
                 summary["notes"].append(f"Training ended at --cpu-limit {self.args.cpu_limit:g}.")
             log.conclude(summary)
-
-    def _advice(self, usual: str) -> str:
-        """What to try after a bad result. No setting of the agent mends an unstable integrator."""
-        if self.problem.step_is_unstable:
-            return 'Mend the unstable Euler step first, with integrator="exact" or substeps.'
-        return usual
 
     def _charts(self, discounted: float | None) -> dict[str, float]:
         # A continuing problem's yardstick is for a longer return than a training episode's.

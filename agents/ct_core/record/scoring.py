@@ -1,7 +1,6 @@
 """How good a policy is beside the optimum and the zero policy. For reports, never for learning."""
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -18,10 +17,10 @@ from custom_envs import (
     NoOracleError,
     Oracle,
     Policy,
-    ProblemWarning,
 )
-from custom_envs.interfaces import ONLY_UNTIL_T, SameEpisodes, is_plain
-from custom_envs.oracles.verification import RARE_ESCAPES, STANDARD_ERRORS, rests_on_rare_episodes
+from custom_envs.interfaces import SameEpisodes
+from custom_envs.oracles.referee import RARE_ESCAPES, STANDARD_ERRORS
+from custom_envs.oracles.trial import rests_on_rare_episodes
 
 FIRST_LOOK = 32, 1000  # the least and the most episodes that are played before training
 SECOND_LOOK = 1000  # the least episodes that confirm a suspicion of the oracle
@@ -84,9 +83,7 @@ class Scorer:
         """What holds for every seed."""
         notes = self.warnings
         if getattr(self._problem.env.unwrapped, "continuing", False):
-            notes.append(
-                CONTINUING if is_plain(self._problem.env) else f"Note that {ONLY_UNTIL_T}."
-            )
+            notes.append(CONTINUING)
         if (oracle := self.oracle) is None:
             return notes
         if oracle.kind == "upper_bound":
@@ -129,8 +126,9 @@ class Scorer:
             summary["notes"].append(f"Seed {seed}: {remark}.")
         if zero is not None:
             summary["zero_policy_return"] = self._sharpened(zero, optimal)[0][0]
-            if self._problem.is_foreign and self._beta:
-                summary["notes"].append(f"Seed {seed}: {_without_discount(played, zero)}.")
+        if self._problem.is_foreign:
+            summary["undiscounted_return"] = _undiscounted(played)
+            summary["zero_policy_undiscounted"] = None if zero is None else _undiscounted(zero)
         summary["score"] = self._score(learned[0], summary["zero_policy_return"])
         oracle = self.oracle
         if (
@@ -254,8 +252,7 @@ class _Player:
                 return np.asarray(action)
             raise DivergenceError("the state or the action is not finite")
 
-        with warnings.catch_warnings(action="ignore", category=ProblemWarning):  # a note says it
-            result = self._episodes.evaluate(checked)
+        result = self._episodes.evaluate(checked)
         with np.errstate(over="ignore", invalid="ignore"):
             if not math.isfinite(result.standard_error):
                 raise DivergenceError("the return is not finite")
@@ -289,15 +286,9 @@ def _objection(oracle: Oracle, sample: _Sample) -> str | None:
     return None
 
 
-def _without_discount(learned: Evaluation, zero: Evaluation) -> str:
-    """Other libraries report the plain sum of an episode's rewards."""
-    assert learned.sums is not None
-    assert zero.sums is not None
-    sums = Evaluation(learned.sums)
-    return (
-        f"without the discount, its return is {sums.mean:.5g} +- {sums.standard_error:.2g}, and "
-        f"the zero policy's is {zero.sums.mean():.5g}"
-    )
+def _undiscounted(episodes: Evaluation) -> float:
+    assert episodes.sums is not None
+    return float(episodes.sums.mean())
 
 
 def _noise(sample: Evaluation) -> float:

@@ -26,7 +26,8 @@ from ct_core.support import BadInputError
 from custom_envs import checks
 from custom_envs.checks import Array
 
-FULL_LOG_EVERY = 10  # updates; the others give the dashboards their return alone
+# After the first updates, most give the dashboards their return alone, which keeps a long run quick.
+FIRST_FULL_LOGS, FULL_LOG_EVERY = 100, 10
 
 
 class SeedLog:
@@ -70,7 +71,8 @@ class SeedLog:
         stored = read_summary(self.folder)
         for _ in self._replay():
             pass
-        self._points = [point for point in read_scores(self.folder) if point.update <= update]
+        points = read_scores(self.folder, min(self.episodes, 1))
+        self._points = [point for point in points if point.update <= update]
         for point in self._points:
             self.cpu_seconds = point.cpu_seconds
             self.scored_at = self.scored_at if point.discounted_return is None else point.episode
@@ -87,10 +89,11 @@ class SeedLog:
         """Write the config, and cut the logs back to the checkpoint."""
         self._tracker = tracker
         if tracker is not None:
-            history = [
-                (self.env_steps, charts_of(row, self.update % FULL_LOG_EVERY == 0))
-                for row in self._replay()
-            ]
+            scored = {x.update: _eval_charts(x.discounted_return, x.score) for x in self._points}
+            history = []
+            for row in self._replay():
+                charts = charts_of(row, is_charted_in_full(self.update))
+                history.append((self.env_steps, charts | scored.get(self.update, {})))
             tracker.start(self.folder.path, self.config, self.env_steps, history)
         self.folder.write_json(self.folder.config, self.config)
         self.folder.replace_metrics(self._lines)
@@ -131,8 +134,10 @@ class SeedLog:
 
     def chart_point(self, discounted_return: float | None, score: float | None) -> None:
         assert self._events is not None
-        scalars = {"eval/return": discounted_return, "eval/score": score}
-        self._events.log(self.env_steps, {tag: x for tag, x in scalars.items() if x is not None})
+        scalars = _eval_charts(discounted_return, score)
+        self._events.log(self.env_steps, scalars)
+        if self._tracker is not None:
+            self._tracker.log(self.folder.path, self.env_steps, scalars)
 
     def record_video(self, mp4: bytes) -> None:
         file = self.folder.write_video(self.episodes, mp4)
@@ -192,6 +197,15 @@ class SeedLog:
         else:
             self._lines = [",".join(columns)]
         self._columns = columns
+
+
+def is_charted_in_full(update: int) -> bool:
+    return update <= FIRST_FULL_LOGS or update % FULL_LOG_EVERY == 0
+
+
+def _eval_charts(discounted_return: float | None, score: float | None) -> dict[str, float]:
+    scalars = {"eval/return": discounted_return, "eval/score": score}
+    return {tag: value for tag, value in scalars.items() if value is not None}
 
 
 def charts_of(row: Mapping[str, float], in_full: bool) -> dict[str, float]:

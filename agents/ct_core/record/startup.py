@@ -12,13 +12,24 @@ from pathlib import Path
 
 import torch
 
-from ct_core.envs import Problem, env_source, with_env_file_read
+from ct_core.envs import (
+    ChangedProblemError,
+    Problem,
+    as_named,
+    env_source,
+    fingerprint,
+    make_problem,
+    note_as_named,
+    stored_problem,
+    with_a_fresh_step,
+    with_env_file_read,
+)
 from ct_core.flags import ArgsT, CommonArgs
 from ct_core.record.learner import Learner
 from ct_core.record.seed_log import SeedLog
 from ct_core.record.tracking import Tracker
 from ct_core.storage import ADJUSTABLE, RunFolder, new_configs, resumed_args
-from ct_core.support import BadInputError, allow_open_files, as_bad_input, say, warn
+from ct_core.support import BadInputError, allow_open_files, as_bad_input, say
 
 
 class NewFolders:
@@ -42,26 +53,48 @@ class NewFolders:
                 path.rmdir()
 
 
-def checked_args(args: ArgsT, agent: str) -> tuple[ArgsT, list[RunFolder]]:
-    """The flags to run with, and the folders to resume, if any."""
+def settle(given: ArgsT, agent: str) -> tuple[ArgsT, Problem, list[RunFolder]]:
+    """The flags to run with, their problem, and the folders to resume, if any."""
     with as_bad_input():
-        args.validate()
-    if args.cuda and not torch.cuda.is_available():
+        given.validate()
+    if given.cuda and not torch.cuda.is_available():
         raise BadInputError("--cuda: torch finds no CUDA device")
-    if args.resume is None:
-        with as_bad_input(f"--env-id {args.env_id}"):
-            args = replace(args, env_source=env_source(args))
-        return with_env_file_read(args), []
-    args, folders = resumed_args(args, agent)
-    with as_bad_input(f"--env-id {args.env_id}"):
-        if (source := env_source(args)) and source["sha256"] != (args.env_source or source).get(
-            "sha256"
-        ):
-            warn(f"{source['path']} has changed since this run began, and its new text is used.")
+    if given.resume is None:
+        with as_bad_input(f"--env-id {given.env_id}"):
+            args = with_env_file_read(replace(given, env_source=env_source(given)))
+            note_as_named(args)
+        return *_begin(args), []
+
+    args, folders = resumed_args(given, agent)
     if args.cuda and not torch.cuda.is_available():
         say("Resuming on the CPU: torch finds no CUDA device.")
         args = replace(args, cuda=False)
-    return args, folders
+    first = folders[0].path
+    is_named = "env_id" in given.requested()
+    named = as_named(args, args.env_id) if is_named else args
+    # If a fingerprint can show that the problem is the same, the file's text may have changed.
+    checked = replace(args, env_source=named.env_source) if args.env_fingerprint else args
+    try:
+        problem = stored_problem(checked, first)
+    except ChangedProblemError:
+        if not is_named or given.next_seed is not None:
+            raise
+        seeds = [folder.read_json(folder.config)["seed"] for folder in folders]
+        if sorted(seeds) != list(range(min(seeds), min(seeds) + len(seeds))):
+            raise
+        say(f"{args.env_id} has changed, so a new run begins, and {first} stays as it is.")
+        fresh = replace(named, seed=min(seeds), runs_dir=first.parent, seed_loop=None)
+        return *_begin(fresh), []
+    if given.next_seed is not None:
+        say(f"Seed {given.next_seed} had not begun, and does so now.")
+        return replace(checked, seed=given.next_seed, runs_dir=first.parent), problem, []
+    return checked, problem, folders
+
+
+def _begin(args: ArgsT) -> tuple[ArgsT, Problem]:
+    """A new run's flags get a record of the problem, by which it is known again."""
+    problem = make_problem(with_a_fresh_step(args))
+    return replace(problem.settled(args), env_fingerprint=fingerprint(problem)), problem
 
 
 def open_logs(
@@ -82,7 +115,7 @@ def open_logs(
     allow_open_files(args.num_seeds)
     tracker = Tracker() if args.track else None
     if folders:
-        changes = {name: getattr(args, name) for name in ADJUSTABLE}
+        changes = {name: getattr(args, name) for name in (*ADJUSTABLE, "env_source")}
         configs = [folder.read_json(folder.config) | changes for folder in folders]
     else:
         configs = new_configs(agent, args, problem.resolved_keywords)

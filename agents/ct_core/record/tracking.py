@@ -53,12 +53,12 @@ class Tracker:
     def log(self, folder: Path, env_steps: int, scalars: Mapping[str, float]) -> None:
         if run := self._runs.get(folder):
             with self._surviving():
-                run.log({"global_step": env_steps, **scalars}, step=env_steps, commit=True)
+                # The row stays open for this step's score and video. A later step commits it.
+                run.log({"global_step": env_steps, **scalars}, step=env_steps, commit=False)
 
     def log_video(self, folder: Path, file: Path, env_steps: int) -> None:
         if run := self._runs.get(folder):
             with self._surviving():
-                # The row of `env_steps` is committed already, so this takes the next free step.
                 video = self._wandb.Video(str(file), format="mp4")
                 run.log({"global_step": env_steps, "videos": video}, commit=False)
 

@@ -1,6 +1,9 @@
 """What a Stable-Baselines3 model says of itself: its env, settings, policy and state."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Iterator, Mapping
+from enum import Enum
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -23,9 +26,12 @@ from custom_envs.checks import Array
 # Through these, the model's actions for a state can be worked out.
 _KNOWN_VEC_WRAPPERS = VecCheckNan, VecMonitor, VecNormalize, VecVideoRecorder
 _KNOWN_WRAPPERS = {"ClipAction", "ContinuousTime", "Monitor", "RescaleAction", "TimeLimit"}
-_KNOWN_WRAPPERS |= {"RecordEpisodeStatistics", "RecordVideo"}
-_SETTINGS = "learning_rate gamma n_envs n_steps batch_size n_epochs gae_lambda clip_range ent_coef "
-_SETTINGS += "vf_coef use_sde sde_sample_freq tau buffer_size learning_starts gradient_steps"
+_KNOWN_WRAPPERS |= {"Contained", "RecordEpisodeStatistics", "RecordVideo"}
+# Keywords of a model that do not change what it learns, or that a run stores elsewhere.
+_INCIDENTAL = {"self", "policy", "env", "seed", "verbose", "device", "tensorboard_log"}
+_SCHEDULES = {"learning_rate", "clip_range", "clip_range_vf"}
+_OF_VEC_NORMALIZE = "norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma"
+DEEPEST = 4  # objects within objects that are described
 _VECTOR_KEYWORDS = "num_envs", "vectorization_mode", "vector_kwargs", "wrappers", "render_mode"
 
 
@@ -49,11 +55,36 @@ def env_flags(model: BaseAlgorithm) -> dict[str, Any]:
 
 
 def settings(model: BaseAlgorithm) -> dict[str, Any]:
-    """Enough to tell apart runs that a figure must not pool. A schedule gives its two ends."""
-    values = {name: getattr(model, name) for name in _SETTINGS.split() if hasattr(model, name)}
-    found = {name: [x(1.0), x(0.0)] if callable(x) else x for name, x in values.items()}
-    is_normalised = model.get_vec_normalize_env() is not None
-    return found | {"net_arch": str(model.policy.net_arch), "VecNormalize": is_normalised}
+    """Each keyword of the model's constructor, so that a figure never pools unlike runs."""
+    constructors = [vars(cls)["__init__"] for cls in type(model).mro() if "__init__" in vars(cls)]
+    keywords = {name for made in constructors for name in inspect.signature(made).parameters}
+    found = {}
+    for name in sorted((keywords | {"n_envs"}) & vars(model).keys() - _INCIDENTAL):
+        value = getattr(model, name)
+        is_schedule = name in _SCHEDULES and callable(value)
+        found[name] = [value(left) for left in (1.0, 0.5, 0.0)] if is_schedule else value
+    normaliser = model.get_vec_normalize_env()
+    found["VecNormalize"] = normaliser and {key: vars(normaliser)[key] for key in _OF_VEC_NORMALIZE}
+    found |= {"policy": model.policy_class, "wrappers": _wrapper_names(model)}
+    return {name: _described(value, DEEPEST) for name, value in found.items()}
+
+
+def _described(value: Any, depth: int) -> Any:
+    """`value` for JSON, and the same in every process: no address of an object shows."""
+    if isinstance(value, bool | int | float | str | None):
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, type | Enum) or inspect.isroutine(value):
+        return getattr(value, "__qualname__", str(value))
+    if depth and isinstance(value, Mapping):
+        return {str(key): _described(item, depth - 1) for key, item in value.items()}
+    if depth and isinstance(value, list | tuple):
+        return [_described(item, depth - 1) for item in value]
+    if depth and isinstance(value, partial):
+        return _described([value.func, value.args, value.keywords], depth)
+    attributes = getattr(value, "__dict__", {}) if depth else {}
+    return {"type": type(value).__qualname__} | _described(attributes, max(depth, 1))
 
 
 def as_policy(model: BaseAlgorithm, env: gym.Env[Any, Any]) -> Policy:

@@ -18,7 +18,15 @@ from ct_core.storage.loading import (
     load_network,
     load_policy,
 )
-from ct_core.storage.run_folder import FIRST_COLUMNS, RUN_FILES, RunFolder, append, plain
+from ct_core.storage.migrations import former_identity
+from ct_core.storage.run_folder import (
+    FIRST_COLUMNS,
+    RUN_FILES,
+    RunFolder,
+    append,
+    plain,
+    replace_file,
+)
 from ct_core.storage.scores import SCORE_COLUMNS, Point, read_scores, write_scores
 from ct_core.storage.states import as_it_was, has_finite_weights, state_of
 from ct_core.storage.summary import YARDSTICKS, Status, Summary, blank_summary, read_summary
@@ -43,6 +51,7 @@ __all__ = [
     "as_it_was",
     "blank_summary",
     "env_keywords",
+    "former_identity",
     "has_finite_weights",
     "import_agent",
     "load_critic",
@@ -53,6 +62,7 @@ __all__ = [
     "plain",
     "read_scores",
     "read_summary",
+    "replace_file",
     "restore",
     "resumed_args",
     "snapshot",

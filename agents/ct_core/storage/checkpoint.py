@@ -4,6 +4,7 @@ The probe is the actor's and the critic's outputs at a few states. It shows whet
 that loads the weights still computes the same function with them.
 """
 
+from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ct_core.flags import Sizes
-from ct_core.nets import reader
+from ct_core.nets import Network, reader
 from ct_core.storage.states import load_state, state_of
 from ct_core.support import BadInputError, torch_seeded
 
@@ -41,14 +42,17 @@ def snapshot(
             probe[role] = outputs
     stored = {name: state_of(name, thing) for name, thing in {**networks, **kept}.items()}
     roles = {role: stored.pop(role) for role in ROLES if role in probe}
+    for role in (role for role in roles if isinstance(networks[role], Network)):
+        # As an attribute, it goes wherever the weights are passed, and is no key among them.
+        roles[role] = OrderedDict(roles[role])
+        inputs = networks[role].inputs(probe["states"], probe["times"][None])
+        roles[role].probe = inputs.detach(), probe[role]
     head = {"agent": agent, "update": update, **sizes._asdict(), "roles": list(roles)}
     return head | roles | {"kept": stored, "probe": probe}
 
 
-def checked(checkpoint: Checkpoint, version: int) -> Checkpoint:
-    """A stored checkpoint in today's format. Raises a ValueError if a part is missing."""
-    if version == 1:  # it had an actor and a critic, and nothing else
-        checkpoint = checkpoint | {"roles": list(ROLES), "kept": {}}
+def checked(checkpoint: Checkpoint) -> Checkpoint:
+    """Raises a ValueError if a part is missing."""
     roles = [role for role in ROLES if role in str(checkpoint.get("roles"))]
     for key, kind in (_TYPES | dict.fromkeys(roles, dict)).items():
         if not isinstance(checkpoint.get(key), kind):

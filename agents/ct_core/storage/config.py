@@ -7,7 +7,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from ct_core.envs import are_alike
 from ct_core.flags import ENV_FLAGS, ArgsT, CommonArgs
+from ct_core.storage.migrations import IMPLIED_KEYWORDS
 from ct_core.storage.run_folder import RunFolder
 from ct_core.support import BadInputError, as_bad_input, flag
 from custom_envs import read_env_file
@@ -28,9 +30,7 @@ ADJUSTABLE = (
 )
 # What may differ between the folders of one batch.
 _PER_FOLDER = ("seed", "num_seeds", "exp_name", "runs_dir", "resume", "env_file", "env_source")
-# The value that a keyword had, in effect, in a run from before the keyword existed.
-_IMPLIED_KEYWORDS: Config = {"integrator": "euler", "substeps": 1, "continuing": False}
-_IMPLIED_KEYWORDS |= dict.fromkeys(("N", "Cz", "Dz", "setpoint", "noise_dt"))
+_PER_FOLDER += ("seed_loop", "env_fingerprint")
 _PACKAGES = ("ticks-to-flows", "gymnasium", "llvmlite", "numpy", "scipy", "torch")
 
 
@@ -45,17 +45,20 @@ def new_configs(agent: str, args: CommonArgs, env_keywords: dict[str, Any]) -> l
 def env_keywords(config: Config) -> dict[str, Any]:
     """All the keywords of a stored run's env, the defaults included."""
     stored = config.get("env_keywords")
-    keywords = _IMPLIED_KEYWORDS | (stored if isinstance(stored, dict) else {})
+    keywords = IMPLIED_KEYWORDS | (stored if isinstance(stored, dict) else {})
     if keywords.get("u_min") is None and isinstance(bound := keywords.get("u_max"), int | float):
         keywords["u_min"] = -bound
     return keywords
 
 
-def stored_args(args_class: type[ArgsT], folder: RunFolder) -> ArgsT:
-    """The flags in `folder`. One that was added to the agent since takes its default."""
-    config = folder.read_json(folder.config)
+def stored_args(args_class: type[ArgsT], folder: RunFolder, config: Config | None = None) -> ArgsT:
+    """The flags in `folder`, or in its `config` if that has been read.
+
+    One that was added to the agent since takes its default.
+    """
+    config = config or folder.read_json(folder.config)
     with as_bad_input(f"cannot read {folder.config}"):
-        for key in ("agent", "run_id", "seed", "width", "episodes", "runs_dir"):
+        for key in ("agent", "run_id", "seed", "width", "episodes", "runs_dir", "beta"):
             if key not in config or (config[key] is None and key != "episodes"):
                 raise ValueError(f"it has no {key!r}")
         stored = {
@@ -84,7 +87,7 @@ def resumed_args(given: ArgsT, agent: str) -> tuple[ArgsT, list[RunFolder]]:
 
     keywords, changes = env_keywords(folders[0].read_json(folders[0].config)), {}
     requested = given.requested()
-    for name in (item.name for item in fields(given) if item.name != "resume"):
+    for name in (item.name for item in fields(given) if item.name not in ("resume", "next_seed")):
         value, values = getattr(given, name), [getattr(args, name) for args in stored]
         if name in requested and name in ADJUSTABLE:
             changes[name] = value
@@ -92,6 +95,8 @@ def resumed_args(given: ArgsT, agent: str) -> tuple[ArgsT, list[RunFolder]]:
         # An env flag that was left out had its keyword's value.
         in_effect = keywords.get(ENV_FLAGS.get(name, "")) if values[0] is None else values[0]
         accepted = [*values, len(folders) if name == "num_seeds" else in_effect]
+        if name == "integrator" and stored[0].env_step and stored[0].env_step["is_automatic"]:
+            accepted += ["auto", keywords.get(name)]
         if name in requested and value not in accepted:
             raise BadInputError(
                 f"{flag(name)} {value} cannot change a resumed run, which has {in_effect!s:.200}"
@@ -103,6 +108,12 @@ def resumed_args(given: ArgsT, agent: str) -> tuple[ArgsT, list[RunFolder]]:
                         f"--resume: {folders[0].path} and {folder.path} differ in "
                         f"{flag(name.removesuffix('_keywords'))}, so resume them separately"
                     )
+    for folder, args in zip(folders, stored, strict=True):
+        if not are_alike(args.env_fingerprint, stored[0].env_fingerprint):
+            raise BadInputError(
+                f"--resume: {folders[0].path} and {folder.path} were trained on two versions of "
+                f"{args.env_id}, so resume them separately"
+            )
     if given.env_file is not None and Path(given.env_file).expanduser().exists():
         with as_bad_input(f"--env-file {given.env_file}"):
             if (

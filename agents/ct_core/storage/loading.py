@@ -7,18 +7,20 @@ from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
+from numpy.typing import ArrayLike
 from torch import nn
 
 from ct_core.flags import CommonArgs, Sizes
 from ct_core.nets import Builder, Network, StateFunction, as_function, build
 from ct_core.nets.fused import attach_kernels
-from ct_core.storage.checkpoint import ROLES, output_count, restore, states_in
-from ct_core.storage.config import stored_args
+from ct_core.storage.checkpoint import ROLES, Checkpoint, output_count, restore, states_in
+from ct_core.storage.config import Config, stored_args
 from ct_core.storage.run_folder import RunFolder
 from ct_core.support import BadInputError, as_bad_input
+from custom_envs.checks import Array
 
 BUILT_IN_AGENTS = {  # and each one's file, below the source root
     "ct_ac_linearized": "ct_ac_linearized.py",
@@ -62,22 +64,52 @@ def load_critic(
 
 def load_function(role: str, path: Path, agent: AgentSource) -> StateFunction:
     """The actor or the critic in the folder `path`, as a NumPy function."""
-    network, args, sizes = load_network(role, path, agent)
-    with as_bad_input(f"{path}: the {role}"):
-        if isinstance(network, Network) and args.backend != "torch":
-            attach_kernels(role, network, sizes.state_dim)
-        outputs = output_count(role, sizes.action_dim)
-        function = as_function(network, sizes.state_dim, torch.device("cpu"), outputs)
-    if role == "critic":
-        return lambda s, t: function(s, t)[:, 0]
-    vars(function)["beta"] = args.beta
-    return function
+    return _StoredFunction(role, _Stored.read(path), agent)
 
 
 def load_network(name: str, path: Path, agent: AgentSource) -> tuple[nn.Module, CommonArgs, Sizes]:
     """One seed's module on the CPU, with the run's flags and sizes."""
-    folder = RunFolder(path)
-    checkpoint = folder.read_checkpoint()
+    return _build(name, _Stored.read(path), agent)
+
+
+class _Stored(NamedTuple):
+    folder: RunFolder
+    checkpoint: Checkpoint
+    config: Config
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        folder = RunFolder(path)
+        return cls(folder, folder.read_checkpoint(), folder.read_json(folder.config))
+
+
+class _StoredFunction:
+    """It pickles as its weights and flags, so a worker process needs no access to the folder."""
+
+    def __init__(self, role: str, stored: _Stored, agent: AgentSource) -> None:
+        network, args, sizes = _build(role, stored, agent)
+        with as_bad_input(f"{stored.folder.path}: the {role}"):
+            if isinstance(network, Network) and args.backend != "torch":
+                attach_kernels(role, network, sizes.state_dim)
+            outputs = output_count(role, sizes.action_dim)
+            self._function = as_function(network, sizes.state_dim, torch.device("cpu"), outputs)
+        self.beta = args.beta
+        self._columns = 0 if role == "critic" else slice(None)
+        # What else the run kept, such as a replay buffer, may be large.
+        kept = {name: x for name, x in stored.checkpoint["kept"].items() if name == role}
+        agent = Path(agent).resolve() if isinstance(agent, str | PathLike) else agent
+        self._recipe = role, stored._replace(checkpoint=stored.checkpoint | {"kept": kept}), agent
+
+    def __call__(self, s: ArrayLike, t: ArrayLike) -> Array:
+        return self._function(s, t)[:, self._columns]
+
+    def __reduce__(self) -> tuple[type, tuple[str, _Stored, AgentSource]]:
+        return _StoredFunction, self._recipe
+
+
+def _build(name: str, run: _Stored, agent: AgentSource) -> tuple[nn.Module, CommonArgs, Sizes]:
+    folder, checkpoint, config = run
+    path = folder.path
     if name not in (stored := states_in(checkpoint)):
         raise BadInputError(f"{path} holds no {name}; it holds {', '.join(stored) or 'no state'}")
     if agent is None and checkpoint["agent"] not in BUILT_IN_AGENTS:
@@ -93,7 +125,7 @@ def load_network(name: str, path: Path, agent: AgentSource) -> tuple[nn.Module, 
         raise BadInputError(
             f"the agent does not define how its {name} is built: add it to NETWORKS"
         )
-    args, builder = stored_args(agent.args_class, folder), agent.builders[name]
+    args, builder = stored_args(agent.args_class, folder, config), agent.builders[name]
     sizes = Sizes(checkpoint["state_dim"], checkpoint["action_dim"])
     builder = copy.deepcopy(builder) if isinstance(builder, nn.Module) else builder
     network = build(name, builder, args.with_defaults(sizes), sizes, args.seed).cpu()

@@ -1,24 +1,25 @@
 """The files in one seed's folder. A write either completes or leaves the file as it was."""
 
 import contextlib
-import csv
 import io
 import itertools
 import json
+import math
 import os
 import re
 import time
+import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 
+from ct_core.storage import migrations
 from ct_core.storage.checkpoint import Checkpoint, checked
+from ct_core.storage.migrations import FORMAT_VERSION
+from ct_core.storage.tables import read_table
 from ct_core.support import BadInputError, StorageError, as_bad_input
-
-# Of the whole folder. config.json carries it for the CSV files too.
-FORMAT_VERSION = 2
 
 RUN_FILES = ("config.json", "metrics.csv", "checkpoint.pt", "summary.json")
 FIRST_COLUMNS = ("update", "episode", "gradient_time", "discounted_return", "episodic_return")
@@ -57,8 +58,11 @@ class RunFolder:
         replace_file(file, (text + "\n").encode())
 
     def read_json(self, file: Path) -> dict[str, Any]:
+        """The file's content, in the present format."""
         with reading(file):
-            return _of_known_format(json.loads(file.read_bytes()))[0]
+            content, version = _of_known_format(json.loads(file.read_bytes()))
+        migrate = {self.config: migrations.config, self.summary: migrations.summary}.get(file)
+        return content if migrate is None else migrate(content, version)
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
         buffer = io.BytesIO()  # on a file, torch.save would hide the cause of a failed write
@@ -69,26 +73,27 @@ class RunFolder:
         with reading(self.checkpoint):
             stream = io.BytesIO(self.checkpoint.read_bytes())
             try:
+                if zipfile.ZipFile(stream).testzip() is not None:  # torch checks no CRC
+                    raise zipfile.BadZipFile
+                stream.seek(0)
                 content = torch.load(stream, map_location="cpu", weights_only=True)
             except Exception:  # torch raises many kinds on a damaged file
                 raise ValueError("it is damaged, or not a checkpoint") from None
-            return checked(*_of_known_format(content))
+            return checked(migrations.checkpoint(*_of_known_format(content)))
 
     def read_metrics(self, updates: int | None, last_may_be_torn: bool = False) -> list[str]:
         """The header of metrics.csv and the lines of its first `updates`, or of all if None."""
         if updates == 0:
             return []
-        with reading(self.metrics), self.metrics.open(encoding="utf-8-sig", newline="") as stream:
-            rows = ([cell.strip() for cell in row] for row in csv.reader(stream))
-            lines = list(itertools.islice(filter(any, rows), updates and updates + 1))
-            lines = lines[:-1] if last_may_be_torn else lines
+        with reading(self.metrics):
+            if last_may_be_torn and self.metrics.read_bytes().count(b"\n") < 1:
+                return []
+            lines = read_table(self.metrics, FIRST_COLUMNS)
             if not lines and updates is None:
                 return []
-            header, *kept = lines or [[]]
-            if header[: len(FIRST_COLUMNS)] != list(FIRST_COLUMNS):
-                raise ValueError(f"its header does not begin with {','.join(FIRST_COLUMNS)}")
-            if not all(header):
-                raise ValueError("its header has a column without a name")
+            header, *rows = lines or [[]]
+            rows.sort(key=lambda row: _update_of(row, len(header)))
+            kept = rows[:-1] if last_may_be_torn else rows[:updates]
             if updates and len(kept) < updates:
                 raise ValueError(f"it has {len(kept)} rows, but the checkpoint has {updates}")
             for update, row in enumerate(kept, start=1):
@@ -169,7 +174,7 @@ def reading(file: Path) -> Iterator[None]:
 
 
 def _of_known_format(content: object) -> tuple[dict[str, Any], int]:
-    """The content and its version. Only the checkpoint of format 1 needs a migration."""
+    """The content and its version."""
     if not isinstance(content, dict) or "format_version" not in content:
         raise ValueError("it has no format_version")
     if (version := content.pop("format_version")) not in range(1, FORMAT_VERSION + 1):
@@ -178,6 +183,11 @@ def _of_known_format(content: object) -> tuple[dict[str, Any], int]:
             "upgrade ticks-to-flows"
         )
     return content, version
+
+
+def _update_of(row: Sequence[str], columns: int) -> float:
+    """A torn row has none, and goes last."""
+    return int(row[0]) if len(row) == columns and row[0].isdecimal() else math.inf
 
 
 def _are_numbers(cells: Sequence[str]) -> bool:

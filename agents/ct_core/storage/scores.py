@@ -3,11 +3,11 @@
 It is apart from metrics.csv, which has every update and is the same in every run of a seed.
 """
 
-import csv
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ct_core.storage.run_folder import RunFolder, reading, replace_file
+from ct_core.storage.tables import read_table
 
 SCORE_COLUMNS = ("update", "episode", "step", "cpu_seconds", "return", "score")
 
@@ -28,25 +28,28 @@ def write_scores(folder: RunFolder, points: Sequence[Point]) -> None:
     replace_file(folder.scores, "".join(",".join(row) + "\n" for row in rows).encode(), sync=False)
 
 
-def read_scores(folder: RunFolder) -> list[Point]:
-    """A folder of format 1 has none."""
+def read_scores(folder: RunFolder, episodes: int = 0) -> list[Point]:
+    """The rows in the order of their updates. They must reach `episodes`, if there is a file."""
     if not folder.scores.exists():
         return []
-    with reading(folder.scores), folder.scores.open(encoding="utf-8-sig", newline="") as stream:
-        header, *rows = [
-            cells for row in csv.reader(stream) if any(cells := [cell.strip() for cell in row])
-        ] or [list(SCORE_COLUMNS)]
-        if header != list(SCORE_COLUMNS) or any(len(row) != len(SCORE_COLUMNS) for row in rows):
+    with reading(folder.scores):
+        if not (lines := read_table(folder.scores, SCORE_COLUMNS)):
+            raise ValueError("it is empty; remove it to go on without the scores")
+        header, *rows = lines
+        if any(len(row) != len(header) for row in rows):
+            raise ValueError(f"each row must have the {len(header)} cells of its header")
+        points = sorted(map(_point, rows), key=lambda point: point.update)
+        if len({point.update for point in points}) < len(points):
+            raise ValueError("it has two rows for one update")
+        if (last := points[-1].episode if points else 0) < episodes:
             raise ValueError(
-                f"its header and each row must have the cells {','.join(SCORE_COLUMNS)}"
+                f"it ends at episode {last}, and the run at {episodes}; remove it to go on without "
+                "the scores"
             )
-        return [
-            Point(
-                int(update),
-                int(episode),
-                int(step),
-                float(seconds),
-                *(float(cell) if cell else None for cell in figures),
-            )
-            for update, episode, step, seconds, *figures in rows
-        ]
+        return points
+
+
+def _point(row: Sequence[str]) -> Point:
+    update, episode, step, seconds, *figures = row[: len(SCORE_COLUMNS)]
+    results = (float(cell) if cell else None for cell in figures)
+    return Point(int(update), int(episode), int(step), float(seconds), *results)

@@ -1,6 +1,7 @@
 """The state of all that a run keeps, in a form that `torch.load` reads without running code."""
 
-from collections import Counter, deque
+import copy
+from collections import Counter, OrderedDict, deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,8 @@ from torch import Tensor, nn
 from ct_core.nets import Network
 from ct_core.support import BadInputError
 
-_PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.Size)
+_PLAIN = (bool, int, float, complex, str, type(None), torch.dtype, torch.Size)
+_LONGEST_INTEGER = 2000  # bits
 _TAG = "ticks-to-flows type"  # marks a dict that stands for a value of another type
 
 
@@ -65,7 +67,7 @@ def as_it_was(stored: Any) -> Any:
     """A stored state, with its NumPy arrays and deques made again."""
     if type(stored) in (list, tuple):
         return type(stored)(map(as_it_was, stored))
-    if type(stored) is not dict:
+    if type(stored) not in (dict, OrderedDict):
         return stored
     match stored.get(_TAG):
         case "array":
@@ -74,7 +76,15 @@ def as_it_was(stored: Any) -> Any:
             return stored["value"].numpy()[()]
         case "deque":
             return deque(as_it_was(stored["value"]), stored["maxlen"])
-    return {key: as_it_was(value) for key, value in stored.items()}
+        case "bytes":
+            return bytes.fromhex(stored["value"])
+        case "integer":
+            return int(stored["value"], 16)
+        case "pairs":
+            return dict(as_it_was(stored["value"]))
+    restored = copy.copy(stored)  # a network's state has its probe as an attribute
+    restored.update((key, as_it_was(value)) for key, value in stored.items())
+    return restored
 
 
 def _storable(name: str, value: Any) -> Any:
@@ -83,6 +93,11 @@ def _storable(name: str, value: Any) -> Any:
         return {_TAG: kind, "value": torch.from_numpy(np.array(value, order="C"))}
     if isinstance(value, Tensor):
         return value.detach().to("cpu", copy=True)
+    # Pickle writes b"" and a very long integer in ways that a default `torch.load` refuses.
+    if type(value) is bytes:
+        return {_TAG: "bytes", "value": value.hex()}
+    if type(value) is int and value.bit_length() > _LONGEST_INTEGER:
+        return {_TAG: "integer", "value": hex(value)}
     if type(value) in _PLAIN:
         return value
     if isinstance(value, deque):
@@ -90,9 +105,11 @@ def _storable(name: str, value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(_storable(name, item) for item in value)
     if isinstance(value, Mapping):
-        items = {
-            _key(name, key): _storable(f"{name}[{key!r}]", item) for key, item in value.items()
-        }
+        pairs = [(_key(name, key), _storable(f"{name}[{key!r}]", x)) for key, x in value.items()]
+        try:
+            items = dict(pairs)
+        except TypeError:  # a key has become a tagged dict
+            return {_TAG: "pairs", "value": pairs}
         return Counter(items) if isinstance(value, Counter) else items  # a scheduler has one
     raise BadInputError(
         f"cannot keep {name}, of type {type(value).__name__}: a checkpoint holds tensors, arrays "

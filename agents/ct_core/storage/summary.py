@@ -27,6 +27,9 @@ Summary = TypedDict(
         "zero_policy_return": float | None,
         "score": float | None,
         "cost_ratio": float | None,
+        # The plain sums of the rewards, as other libraries report them. Only for their envs.
+        "undiscounted_return": float | None,
+        "zero_policy_undiscounted": float | None,
         "notes": list[str],  # what a reader must know about these numbers, and why one is missing
     },
 )
@@ -43,10 +46,6 @@ def read_summary(folder: RunFolder) -> Summary | None:
     if not folder.summary.exists():
         return None
     stored = folder.read_json(folder.summary)
-    stored.setdefault("notes", [])  # the first release wrote none
-    if "oracle_kind" not in stored:  # it knew no best known yardstick
-        known = "exact" if stored.get("oracle_exact") else "upper_bound"
-        stored["oracle_kind"] = None if stored.get("optimal_return") is None else known
     for key, kind in get_type_hints(Summary).items():
         if key not in stored or not _is_of_kind(stored[key], kind):
             raise BadInputError(f"cannot read {folder.summary}: bad or missing {key}")

@@ -6,6 +6,7 @@ and `torch.optim.SGD`. It learns what the agent learns, and takes one batched st
 
 import math
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import gymnasium as gym
@@ -39,9 +40,10 @@ class Baseline:
 
     def __init__(self, args: Args, folder: Path) -> None:
         d = args.data_dim or 1
+        env = gym.make("custom_envs:LQRd-v1", state_dim=d, beta=args.beta)
+        args = replace(args, beta=env.get_wrapper_attr("beta"))
         self.args = args = args.with_defaults(Sizes(d, d))
         assert args.learning_rate and args.alpha_actor and args.alpha_critic  # noqa: PT018
-        env = gym.make("custom_envs:LQRd-v1", state_dim=d)
         self.dt: float = env.get_wrapper_attr("dt")
         self.envs = gym.vector.SyncVectorEnv([lambda: gym.wrappers.RecordEpisodeStatistics(env)])
         self.actor = LinearizedNetwork(d, d, args.width, weight_std=d**-0.5)

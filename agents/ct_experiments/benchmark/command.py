@@ -73,7 +73,7 @@ class Benchmark:
     repeats: int = 3
     """timed runs of each case, taken in turns; the fastest counts"""
     plants: Path | None = None
-    """for research and model: a folder of .mat files with A, B2, C1 and D12, as in COMPleib"""
+    """for research and model: a folder of .mat files with A, B2 or B, C1 and D12"""
     against: Path | None = None
     """for commands: another checkout of this project, which runs each command too"""
 

@@ -51,6 +51,7 @@ class JaxMartingale(JaxTwin):
 
     def __init__(self, args: agent.Args, vmap: bool = True) -> None:
         problem = make_problem(args)
+        args = problem.settled(args)
         (d, m), self.vmap = problem.sizes, vmap
         self.args = args = args.with_defaults(problem.sizes).with_critic_defaults(d, False)
         if args.episodes_per_update * problem.steps > args.fit_points:

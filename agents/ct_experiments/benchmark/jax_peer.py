@@ -32,6 +32,7 @@ class JaxPeer(JaxTwin):
 
     def __init__(self, args: ct_ac_linearized.Args, vmap: bool = True) -> None:
         problem = make_problem(args)
+        args = problem.settled(args)
         self.args, self.vmap = args.with_defaults(problem.sizes), vmap
         self._env: Any = problem.env.unwrapped
         self.draws = problem.steps, sum(problem.sizes)

@@ -16,7 +16,7 @@ from ct_experiments.output import Rows
 RACES = ("paper", "d=8", "d=32", "dt=0.002")
 TWIN_PROBLEMS: dict[str, dict[str, Any]] = {
     "d=8": {"data_dim": 8},
-    "pendulum": {"env_id": "StochasticPendulum-v0"},
+    "pendulum": {"env_id": "StochasticPendulum-v0", "integrator": "euler"},  # as the twin steps
 }
 
 

@@ -34,7 +34,7 @@ def _learn(
     **options: Any,
 ) -> None:
     problem = make_problem(args)
-    u_max, gamma = problem.env.get_wrapper_attr("u_max"), math.exp(-args.beta * problem.dt)
+    u_max, gamma = problem.env.get_wrapper_attr("u_max"), math.exp(-problem.beta * problem.dt)
 
     def make_env() -> gym.Env[Any, Any]:
         return RescaleAction(problem.make_env(observe_time=True), np.float32(-1), np.float32(1))

@@ -59,7 +59,8 @@ def martingale(args: Args, report: Report) -> None:
 
 def race(learner: Entrant, args: Args, cpu_cap: float) -> Finish:
     """Train one seed on one thread. Setting up and scoring are not timed."""
-    scorer = Scorer(make_problem(args), args.beta, EVALUATION_EPISODES)
+    problem = make_problem(args)
+    scorer = Scorer(problem, problem.beta, EVALUATION_EPISODES)
     scored_at, began, finish = 0.0, None, Finish(0, 0.0, math.inf)
 
     def report(episodes: int, get_policy: Callable[[], Policy | None]) -> None:

@@ -27,7 +27,7 @@ class Leaderboard:
     problems: tuple[str, ...] = ()
     """the problems to run, by name; none means all"""
     plants: Path | None = None
-    """a folder of .mat files with A, B2, C1 and D12, as in COMPleib, which join the problems"""
+    """a folder of .mat files with A, B2 or B, C1 and D12, which join the problems"""
     quick: bool = False
     """three problems, three seeds and 8 CPU seconds for each"""
     num_seeds: int | None = None

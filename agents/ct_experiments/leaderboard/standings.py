@@ -98,5 +98,8 @@ def _cell(interval: Interval, is_score: bool = False) -> str:
             return f"{value:.3f}" if abs(value) < 10 else f"{value:.2g}"
         return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
 
-    centre, low, high = (text(float(x)) for x in interval)
+    if np.isnan(interval.low):  # a single seed
+        return text(float(interval.centre))
+    ends = interval if is_score else np.maximum(interval, 0)  # an effort is never negative
+    centre, low, high = (text(float(x)) for x in ends)
     return centre if low == high else f"{centre} ({low} to {high})"

@@ -4,7 +4,9 @@ import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
-VERSION = 1
+from custom_envs import read_env_file
+
+VERSION = 2
 
 CPU_SECONDS, QUICK_CPU_SECONDS = 30.0, 8.0  # for each seed
 SEEDS, QUICK_SEEDS = 5, 3
@@ -17,7 +19,6 @@ AGENTS = (
     "ppo",
     "sac",
 )
-PLANT_KEYS = ["A=A", "B=B2", "Cz=C1", "Dz=D12"]  # as COMPleib names them
 
 
 class Entry(NamedTuple):
@@ -67,5 +68,15 @@ def plants(folder: Path | None) -> dict[str, Entry]:
     files = [] if folder is None else sorted(folder.glob("*.mat"))
     if folder is not None and not files:
         raise ValueError(f"--plants {folder}: it holds no .mat file")
-    flags = {"env_keys": PLANT_KEYS, "integrator": "exact", "u_max": math.inf}
-    return {file.stem: Entry(flags | {"env_file": file}, 19200) for file in files}
+    return {file.stem: Entry(_plant_flags(file), 19200) for file in files}
+
+
+def _plant_flags(file: Path) -> dict[str, Any]:
+    """The control matrix is B2 in controlgym's files, and B in COMPleib itself."""
+    try:
+        read_env_file(file, {"B": "B2"})
+        control = "B2"
+    except ValueError:  # a run reports any other fault of the file
+        control = "B"
+    keys = ["A=A", f"B={control}", "Cz=C1", "Dz=D12"]
+    return {"env_file": file, "env_keys": keys, "u_max": math.inf}

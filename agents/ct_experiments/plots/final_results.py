@@ -40,7 +40,8 @@ def draw(
             interval, label, slope = Interval(centre, *ends[::sign]), group.label or metric, []
             if fit:
                 slope = [float(part) for part in _slope(x, centre, samples, metric)]
-                label += " (slope {:.2f}, from {:.2f} to {:.2f})".format(*slope)
+                ends_text = ", from {:.2f} to {:.2f}".format(*slope[1:])
+                label += f" (slope {slope[0]:.2f}{ends_text * math.isfinite(slope[1])})"
                 logs = np.log(np.abs(centre)).mean() + slope[0] * (np.log(x) - np.log(x).mean())
                 axes.plot(x, np.sign(centre) * np.exp(logs), ":", color=colours[group.label])
             style.band(axes, x, interval, colours[group.label], label)
@@ -57,7 +58,7 @@ def draw(
         )
         axes.set(xlabel=x_flag.replace("_", " "), ylabel=f"final {metric.replace('_', ' ')}")
         style.finish(axes, title)
-    figure.suptitle(style.INTERQUARTILE_MEAN, fontsize=9, color="0.3")
+    style.caption(figure)
     return figure, rows
 
 

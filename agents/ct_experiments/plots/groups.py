@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ct_core import BadInputError, Result
+from ct_core.envs import short_name
 from ct_core.flags import ENV_FLAGS
 from ct_core.storage import ADJUSTABLE
 from ct_core.support import flag, printable, say
@@ -13,6 +14,7 @@ from ct_core.support import flag, printable, say
 # Runs that differ in these alone are seeds of one experiment.
 _INCIDENTAL = {*ADJUSTABLE, "seed", "num_seeds", "runs_dir", "resume", "run_id", "versions"}
 _INCIDENTAL = _INCIDENTAL - {"episodes", "cpu_limit"} | {"init_from", "env_file", "env_keys"}
+_INCIDENTAL |= {"env_step", "seed_loop", "next_seed"}  # env_keywords has the step too
 # Other flags often follow from these, so these name a difference first.
 _LEADING = ("agent", "env_id", "data_dim", "width", "env_kwargs", "exp_name")
 
@@ -48,7 +50,10 @@ def arrange(
         )
     )
     settings = dict.fromkeys([*_LEADING, *(name for run in runs for name in run.config)])
-    for name in (name for name in settings if name not in _INCIDENTAL):
+    # A fingerprint differs whenever a keyword does, which makes the better label.
+    for name in sorted(settings, key=lambda name: name == "env_fingerprint"):
+        if name in _INCIDENTAL:
+            continue
         known = [*by_panel, *axis, *names]
         # Two agents at two values of the axis are two curves, although the axis tells them apart.
         known = [*by_panel, *names] if name in ("agent", "env_id") else known
@@ -78,7 +83,10 @@ def setting(run: Result, name: str) -> object:
     value = run.config.get(name)
     if name == "env_source" and isinstance(value, dict):  # its content counts, and not its place
         return str(value.get("sha256"))[:8]
-    return run.config["env_keywords"].get(ENV_FLAGS.get(name, name)) if value is None else value
+    if name == "env_fingerprint" and value is not None:
+        return short_name(value)
+    is_the_envs = value is None or (name, value) == ("integrator", "auto")
+    return run.config["env_keywords"].get(ENV_FLAGS.get(name, name)) if is_the_envs else value
 
 
 def _split(runs: Sequence[Result], names: Sequence[str]) -> dict[str, list[Result]]:

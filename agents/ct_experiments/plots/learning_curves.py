@@ -79,7 +79,7 @@ def draw(
             _draw_divergence(axes, group, drawn, x_column, colours[group.label])
         axes.set(xlabel=x_column.replace("_", " "), ylabel=metric.replace("_", " "))
         style.finish(axes, title)
-    figure.suptitle(style.INTERQUARTILE_MEAN, fontsize=9, color="0.3")
+    style.caption(figure)
     return figure, rows
 
 

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 import custom_envs
 from ct_core import load_critic, load_policy
-from ct_core.envs import Problem, make_problem
+from ct_core.envs import Problem, stored_problem
 from ct_core.nets import StateFunction
 from ct_core.support import as_bad_input
 from ct_experiments.intervals import interquartile_mean
@@ -79,7 +79,7 @@ def draw(
                 pair[0].plot([], [], color=colour, label=group.caption())
                 continue
             with as_bad_input(str(runs[0].folder)):
-                problem = make_problem(runs[0].args)
+                problem = stored_problem(runs[0].args, runs[0].folder)
             policies = [load_policy(run.folder, agent_file) for run in runs]
             oracle = yardsticks.of(runs[0], problem)
             with as_bad_input(str(runs[0].folder)):
@@ -114,11 +114,7 @@ def draw(
             axes.set(xlabel=f"state {line.coordinate}", ylabel=name)
             style.finish(axes, title, legend=axes is pair[0])
     others = ", with the other coordinates at 0" * (dimension > 1)
-    figure.suptitle(
-        f"At t = {line.time:g}{others}. Interquartile mean, with a 95% bootstrap band",
-        fontsize=9,
-        color="0.3",
-    )
+    style.caption(figure, f"At t = {line.time:g}{others}. ")
     return figure, rows
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from matplotlib import colormaps, ticker
 from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.legend import Legend
 from matplotlib.transforms import offset_copy
@@ -16,7 +17,6 @@ from custom_envs.checks import Array
 
 MAX_PANELS, MAX_GROUPS = 64, 40
 LOWEST_SCORE = -0.25  # that a figure shows unless --scale is given
-INTERQUARTILE_MEAN = "Interquartile mean over seeds, with a 95% bootstrap band"
 PANEL_HEIGHT = 3.5  # inches
 LARGEST_LEGEND = 2.2  # square inches that a legend may take from a panel
 
@@ -46,12 +46,31 @@ def colours(labels: list[str]) -> dict[str, Any]:
     return dict(zip(distinct, colormaps["turbo"](np.linspace(0, 1, len(distinct))), strict=True))
 
 
+@np.errstate(invalid="ignore")
 def band(axes: Axes, x: Array, interval: Interval, colour: Any, label: str) -> None:
     """What is not finite is left out."""
     axes.plot(
         x, interval.centre, color=colour, label=label, linewidth=1.4, marker="." * (len(x) == 1)
     )
+    # The band of two or three seeds is very wide, and must not flatten the lines.
+    limits = axes.dataLim.frozen()
     axes.fill_between(x, interval.low, interval.high, color=colour, alpha=0.22, linewidth=0)
+    ends = np.array(interval[1:])
+    near = np.abs(ends - interval.centre) < np.abs(interval.centre) / 2
+    axes.dataLim.set(limits)
+    axes.update_datalim(np.column_stack([np.tile(x, (2, 1))[near], ends[near]]))
+
+
+def caption(figure: Figure, before: str = "") -> None:
+    """Say what the lines are, and what the bands are if there are any."""
+    shown = (item for axes in figure.axes for item in axes.collections)
+    has_band = any(isinstance(item, PolyCollection) and _has_area(item) for item in shown)
+    text = "Interquartile mean over seeds, with a 95% band" if has_band else "No interval is shown"
+    figure.suptitle(before + text, fontsize=9, color="0.3")
+
+
+def _has_area(band: PolyCollection) -> bool:
+    return any(np.size(path.vertices) for path in band.get_paths())
 
 
 def choose_scale(axes: Axes, scale: Scale, metric: str) -> None:

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 import custom_envs
 from ct_core import BadInputError, Result, load_policy
-from ct_core.envs import Problem, make_problem
+from ct_core.envs import Problem, stored_problem
 from ct_core.support import say
 from ct_experiments.plots import style
 from ct_experiments.plots.groups import Group
@@ -49,7 +49,8 @@ class Yardsticks:
 
 
 def problem_key(run: Result) -> str:
-    return str([run.config.get(name) for name in ("env_id", "env_source", "env_keywords", "beta")])
+    names = "env_id", "env_source", "env_keywords", "beta", "env_fingerprint"
+    return str([run.config.get(name) for name in names])
 
 
 def label_of(oracle: Oracle) -> str:
@@ -135,7 +136,7 @@ def _lines(groups: Sequence[Group], agent_file: Path | None) -> Iterator[_Line]:
             (group.label, group.caption(), run.args.seed, load_policy(run.folder, agent_file))
             for run in runs
         ]
-        problem = make_problem(runs[0].args)
+        problem = stored_problem(runs[0].args, runs[0].folder)
         if problem_key(runs[0]) not in drawn and (oracle := yardsticks.of(runs[0], problem)):
             policies.append((label_of(oracle), label_of(oracle), None, oracle.policy))
         drawn.add(problem_key(runs[0]))

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import itertools
 import json
 import re
 import shutil
@@ -18,11 +19,19 @@ from filelock import FileLock
 
 import custom_envs
 from ct_core import BadInputError, CommonArgs, Result, StorageError, load_run
-from ct_core.envs import Problem, check_limits, env_source, make_problem
+from ct_core.envs import (
+    Problem,
+    are_alike,
+    check_limits,
+    env_source,
+    fingerprint,
+    make_problem,
+    note_as_named,
+)
 from ct_core.flags import ENV_FLAGS
 from ct_core.record import sharing_oracles
-from ct_core.storage import ADJUSTABLE, RunFolder, import_agent, plain
-from ct_core.support import as_bad_input, flag, printable
+from ct_core.storage import ADJUSTABLE, RunFolder, former_identity, import_agent, plain
+from ct_core.support import as_bad_input, flag, printable, say
 from ct_experiments.output import writing
 
 # These say where and how a cell runs, and so may change when a sweep is run again.
@@ -93,6 +102,7 @@ class Cell:
         args, runs = agent.Args(**self.flags, runs_dir=self.folder), self.runs()
         circumstances = {name: getattr(args, name) for name in CIRCUMSTANCES}
         resumed = agent.Args(resume=[run.folder for run in runs], **circumstances)
+        note_as_named(args)  # on the sweep's command line
         if len(runs) == self.num_seeds:
             agent.train(resumed)
             return
@@ -100,9 +110,8 @@ class Cell:
         seeds = [run.args.seed - args.seed for run in runs]
         if seeds == list(range(len(folders))) and any(run.args.num_seeds == 1 for run in runs):
             agent.train(resumed)  # its loop takes one seed at a time, and has not begun the others
-            agent.train(
-                replace(args, seed=args.seed + len(runs), num_seeds=self.num_seeds - len(runs))
-            )
+            if (begun := len(self.runs())) < self.num_seeds:
+                agent.train(replace(args, seed=args.seed + begun, num_seeds=self.num_seeds - begun))
             return
         # A kill while the folders were being made leaves some of them, with nothing learned yet.
         if any(folder.metrics.exists() and folder.metrics.stat().st_size for folder in folders):
@@ -135,6 +144,7 @@ def make_cells(
     existing = {path.name.rpartition("__")[2]: path for path in out.glob("*__*")}
     read_once = functools.cache(lambda file: custom_envs.read_env_file(file, keys))
     keys = replace(defaults, env_keys=combinations[0].get("env_keys")).keys_of_env_file  # no axis
+    problems, taken = _PresentProblems(), set[str]()
     for flags in combinations:
         identity = {
             name: value
@@ -147,13 +157,72 @@ def make_cells(
         with as_bad_input(f"--env-id {(env_id := flags.get('env_id', defaults.env_id))}"):
             if (source := env_source(replace(defaults, env_id=env_id))) is not None:
                 identity["env_source"] = source["sha256"]
-        text = json.dumps([file.stem, identity], default=plain, sort_keys=True)
-        digest = hashlib.sha256(text.encode()).hexdigest()[:10]
         words = "_".join(f"{name}-{flags.get(name, file.stem)}" for name in axes) or "cell"
         slug = re.sub(r"[^\w.+-]+", "-", words, flags=re.ASCII)[:80]
-        folder = existing.get(digest, out / f"{slug}__{digest}")
-        cells.append(Cell(file, {"threads": 1} | flags, folder))
+        # The same flags may pose another problem than before: an imported file or a default has
+        # changed. Each version then has a digest of its own.
+        former = [_digest(file.stem, former_identity(identity))]
+        later = (_digest(file.stem, identity, version) for version in itertools.count(2))
+        args = replace(defaults, **flags)
+        for digest in itertools.chain(
+            existing.keys() & former, [_digest(file.stem, identity)], later
+        ):
+            cell = Cell(
+                file, {"threads": 1} | flags, existing.get(digest, out / f"{slug}__{digest}")
+            )
+            if digest not in taken and problems.is_that_of(cell, args):
+                break
+        taken.add(digest)
+        cells.append(cell)
+    for folder in problems.outdated - {cell.folder for cell in cells}:
+        say(f"{folder} was trained on another problem than its flags now pose, and is left out.")
     return cells
+
+
+def _digest(*identity: object) -> str:
+    text = json.dumps(identity, default=plain, sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:10]
+
+
+class _PresentProblems:
+    """What the flags of cells pose now. Each env is made once."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, CommonArgs | None] = {}
+        self.outdated: set[Path] = set()
+
+    def is_that_of(self, cell: Cell, args: CommonArgs) -> bool:
+        """Whether the runs in the cell's folder, if there are any, are of the problem of `args`."""
+        runs = [] if cell.state() == "damaged" else cell.runs()
+        if not runs or (now := self._now(args)) is None:
+            return True
+        for run in runs:
+            keywords, step = run.config["env_keywords"], now.env_step or {}
+            if not (
+                run.args.beta == now.beta
+                and all(keywords.get(key) == step[key] for key in step.keys() - {"is_automatic"})
+                and are_alike(run.args.env_fingerprint, now.env_fingerprint)
+            ):
+                self.outdated.add(cell.folder)
+                return False
+        return True
+
+    def _now(self, args: CommonArgs) -> CommonArgs | None:
+        """None if the env cannot be made, which its cell reports."""
+        if (key := _env_key(args)) not in self._known:
+            self._known[key] = None
+            with contextlib.suppress(BadInputError):
+                problem = make_problem(args)
+                self._known[key] = replace(
+                    problem.settled(args), env_fingerprint=fingerprint(problem)
+                )
+                problem.env.close()
+        return self._known[key]
+
+
+def _env_key(args: CommonArgs) -> str:
+    names = "env_id", "env_kwargs", "env_file", "beta", *ENV_FLAGS
+    return repr([getattr(args, name) for name in names])
 
 
 def foreseen_refusals(cells: list[Cell]) -> dict[Path, str]:
@@ -162,13 +231,11 @@ def foreseen_refusals(cells: list[Cell]) -> dict[Path, str]:
     agents = {file: load_agent(file) for file in {cell.agent_file for cell in cells}}
     for cell in cells:
         args = agents[cell.agent_file].Args(**cell.flags)
-        key = repr(
-            [getattr(args, name) for name in ("env_id", "env_kwargs", "env_file", *ENV_FLAGS)]
-        )
+        key = _env_key(args)
         try:
             if key not in last:
                 last = {key: make_problem(args)}
-            check_limits(args.with_defaults(last[key].sizes), last[key])
+            check_limits(last[key].settled(args).with_defaults(last[key].sizes), last[key])
         except BadInputError as error:
             refusals[cell.folder] = str(error)
     return refusals

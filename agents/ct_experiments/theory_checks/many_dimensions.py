@@ -23,8 +23,8 @@ _COUPLED = {
     "x0_mean": [1, -0.5, 0.8, 0.3],
 }
 PROBLEMS: dict[str, dict[str, Any]] = {
-    "coupled, d = 4, m = 2": {"env_kwargs": _COUPLED},
-    "StochasticPendulum-v0": {"env_id": "StochasticPendulum-v0"},
+    "coupled, d = 4, m = 2": {"env_kwargs": _COUPLED, "integrator": "euler"},
+    "StochasticPendulum-v0": {"env_id": "StochasticPendulum-v0", "integrator": "euler"},
 }
 
 
@@ -33,6 +33,7 @@ class RealStep:
 
     def __init__(self, args: agent.Args, updates: int = 1) -> None:
         self._problem = make_problem(args)
+        args = self._problem.settled(args)
         self._args = args = args.with_defaults(sizes := self._problem.sizes)
         actor, critic = (
             agent.Actor(args, sizes, [args.seed]),

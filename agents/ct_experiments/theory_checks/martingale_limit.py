@@ -42,7 +42,7 @@ def martingale_limit(plan: Plan) -> Finding:
     ]
     panels = finding.panels("martingale_limit", len(PROBLEMS), 2)
     for env_id, (left, right) in zip(PROBLEMS, panels, strict=True):
-        args = agent.Args(env_id=env_id, num_seeds=min(plan.num_seeds, 8))
+        args = agent.Args(env_id=env_id, integrator="euler", num_seeds=min(plan.num_seeds, 8))
         limit = first_returns(replace(args, infinite_width=True), UPDATES)
         # How far the limit departs from itself tells how much the updates amplify any error.
         nudged = replace(args, infinite_width=True, critic_step=args.critic_step * (1 + NUDGE))

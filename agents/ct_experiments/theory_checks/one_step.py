@@ -22,7 +22,9 @@ MONTE_CARLO_EPISODES = 4000
 
 def real_steps(env_id: str, width: int, stage: str, plan: Plan) -> list[RealStep]:
     rate = plan.step / math.sqrt(width)
-    args = Args(env_id=env_id, width=width, num_seeds=plan.num_seeds, learning_rate=rate)
+    args = Args(
+        env_id=env_id, integrator="euler", width=width, num_seeds=plan.num_seeds, learning_rate=rate
+    )
     return RealStep.after_training(args, STAGES[stage])
 
 

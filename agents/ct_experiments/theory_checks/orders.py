@@ -50,7 +50,7 @@ def strong_errors(crowding: float, paths: int, seed: int, fine_steps: int = 2**1
 
 def largest_residual(env_id: str, dt: float, horizon: float = 1.0) -> float:
     """The largest residual of the oracle's value and policy, for |s| <= 1 and t = 0.2 T, 0.8 T."""
-    env = gym.make(env_id, dt=dt, T=horizon, **VALUE_PROBLEMS[env_id])
+    env = gym.make(env_id, dt=dt, T=horizon, integrator="euler", **VALUE_PROBLEMS[env_id])
     oracle, states = optimal_control(env), np.linspace(-1, 1, 21)[:, None]
     residuals = [
         value_residual(env, oracle.value, oracle.policy, states, share * horizon)

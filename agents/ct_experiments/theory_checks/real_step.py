@@ -39,7 +39,7 @@ class RealStep:
     def after_training(cls, args: agent.Args, gradient_time: float) -> list[Self]:
         """One for each of the seeds in `args`."""
         problem = make_problem(args)
-        args = args.with_defaults(problem.sizes)
+        args = problem.settled(args).with_defaults(problem.sizes)
         seeds = range(args.seed, args.seed + args.num_seeds)
         actor, critic = (
             agent.Actor(args, problem.sizes, seeds),

@@ -33,7 +33,7 @@ def strong_errors(noise: str, paths: int, finest: float = FINEST, coarse: Any = 
     env_id, keywords, policy, _ = NOISES[noise]
 
     def states(dt: float) -> Array:
-        envs = gym.make_vec(env_id, paths, dt=dt, noise_dt=finest, **keywords)
+        envs = gym.make_vec(env_id, paths, dt=dt, noise_dt=finest, integrator="euler", **keywords)
         visited = [envs.reset(seed=0)[0]]
         for _ in range(round(1 / dt)):
             visited.append(envs.step(policy(visited[-1]))[0])
@@ -59,7 +59,9 @@ def one_path(plan: Plan) -> Finding:
 
 def final_scores(agent: str, dt: float, seeds: int) -> Array:
     module, flags = AGENTS[agent]
-    args = module.Args(dt=dt, noise_dt=min(TIME_STEPS), num_seeds=seeds, **flags)
+    args = module.Args(
+        integrator="euler", dt=dt, noise_dt=min(TIME_STEPS), num_seeds=seeds, **flags
+    )
     with without_a_trace() as folder:
         results = module.train(replace(args, runs_dir=folder, score_episodes=0, eval_episodes=200))
     scores = (result.summary["score"] for result in results)

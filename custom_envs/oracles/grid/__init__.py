@@ -1,7 +1,7 @@
-"""The oracle of any system of one or two states: dynamic programming on a grid.
+"""The offer for any system of one or two states: dynamic programming on a grid.
 
 Coarse grids first find the region that the optimal paths visit. Finer and wider grids over that
-region follow until the optimal return settles, and a simulation of the policy checks it. Every
+region follow until the optimal return settles, or the time is up. Every
 threshold is relative to how the reward varies, so neither a constant nor the units matter.
 """
 
@@ -13,76 +13,86 @@ from dataclasses import replace
 import numpy as np
 
 from custom_envs.checks import Array
-from custom_envs.oracles.episodes import PATHS, Episodes, played_for, simulate
 from custom_envs.oracles.grid.bellman import Bellman
 from custom_envs.oracles.grid.landscape import Goal, goals
 from custom_envs.oracles.grid.region import REFINEMENT, Region
-from custom_envs.oracles.oracle import MAX_TABLE_ENTRIES, NoOracleError, Oracle
+from custom_envs.oracles.meter import Meter, OutOfTimeError
+from custom_envs.oracles.offer import MAX_TABLE_ENTRIES, NoOracleError, Offer
 from custom_envs.oracles.quadrature import normal_quadrature
-from custom_envs.sde import CoefficientError, ControlAffineSystem, guarded
+from custom_envs.sde import CoefficientError, ControlAffineSystem
+from custom_envs.sde.simulation import Episodes, StepPolicy, played_for, simulate
 
 MAX_STATES, MAX_ACTIONS, MAX_STEPS = 2, 4, 10_000
+PATHS = 96  # that show where the optimal episodes go
 MAX_MOVES = 12  # of the region
-MAX_WORK = 2**24  # for a grid beyond the first two: about half a minute
 LEVELS = {1: range(3, 12), 2: range(6)}
-# As shares of the return's magnitude: the error to refine to, by the number of states (an exit's
-# jump makes it as hard as two), and the largest to report.
-TOLERANCE, LARGEST_ERROR = {1: 1e-4, 2: 1e-3}, 0.02
+# The error to refine to, as a share of the return's magnitude, by the number of states. An exit's
+# jump makes it as hard as two.
+TOLERANCE = {1: 1e-4, 2: 1e-3}
+SEARCH_SHARE = 0.5  # of the time, to look beyond the first region
+# A grid gets more time if it has no error yet, or one between these shares of the magnitude: then
+# the next level is likely to make it exact.
+OVERTIME, PROMISING = 1.7, (3e-3, 5e-2)
+FIRST_ORDER = 2  # at first order, so many times the last change is still to come
 
 
-class GridOracle(Oracle):
-    """Beyond `state_range`, `policy` acts as in the nearest state within it."""
+def fits_a_grid(system: ControlAffineSystem) -> bool:
+    sizes = system.state_dim, system.action_dim, system.steps
+    return all(np.less_equal(sizes, (MAX_STATES, MAX_ACTIONS, MAX_STEPS)))
 
-    exact = True
 
-    def __init__(self, system: ControlAffineSystem, beta: float) -> None:
-        super().__init__(system, beta)
-        for size, limit, name in (
-            (system.state_dim, MAX_STATES, "state dimensions"),
-            (system.action_dim, MAX_ACTIONS, "action dimensions"),
-            (system.steps, MAX_STEPS, "steps"),
-        ):
-            if size > limit:
-                raise NoOracleError(
-                    f"it has no closed form, and the grid takes at most {limit:,} {name}, "
-                    f"not {size:,}"
-                )
-        self._system, self._levels = (
-            played_for(guarded(system), beta, 3, most=4),
-            LEVELS[system.state_dim],
+def grid_offer(meter: Meter, beta: float, seconds: float, rival: StepPolicy) -> Offer:
+    """The grid also looks where the `rival` policy goes, if that does better than its own.
+
+    Beyond its `state_range`, the policy acts as in the nearest state within it.
+    """
+    try:
+        with meter.limit(OVERTIME * seconds):
+            return _Solver(meter, beta, meter.seconds + seconds).offer(rival)
+    except CoefficientError as error:
+        raise NoOracleError(f"on the grid, which is wider than the paths, {error}") from error
+
+
+class _Solver:
+    def __init__(self, meter: Meter, beta: float, deadline: float) -> None:
+        self._meter, self.beta, self._deadline = meter, beta, deadline
+        self._system = played_for(meter.system, beta, 3, most=4)
+        self._levels = LEVELS[meter.system.state_dim]
+
+    def offer(self, rival: StepPolicy) -> Offer:
+        idle = self._push(np.zeros((PATHS, self._system.action_dim)))
+        with self._meter.limit(self._deadline - self._meter.seconds):
+            region, episodes = self._find_region(
+                idle, simulate(self._system, self.beta, rival, PATHS)
+            )
+        claim, error = self._refine(region, _magnitude(region, episodes, idle))
+        grid = self._solution.grid
+        self._range = (grid.low + region.low) / 2, (grid.high + region.high) / 2
+        return Offer(
+            "the grid",
+            self._action,
+            claim,
+            error,
+            value=self._value,
+            forecast=self._solution.forecast,
+            state_range=self._range,
         )
-        try:
-            with np.errstate(all="ignore"):
-                idle = self._push(np.zeros((PATHS, system.action_dim)))
-                region, episodes = self._find_region(idle)
-                self._refine(region, _magnitude(region, episodes, idle))
-                self._confirm_by_playing(self._system)
-        except CoefficientError as error:
-            raise NoOracleError(f"on the grid, which is wider than the paths, {error}") from error
-        if self.doubt is not None:  # walls and splines can both promise what the env does not give
-            raise NoOracleError(self.doubt)
 
-    def _action_at(self, state: Array, step: int) -> Array:
-        with np.errstate(all="ignore"):
-            inside = self._system.wrap(np.clip(state, *self.state_range))
-            return self._solution.best(inside, step)[0]
+    def _action(self, state: Array, step: int) -> Array:
+        return self._solution.best(self._system.wrap(np.clip(state, *self._range)), step)[0]
 
-    def _value_at(self, state: Array, step: int) -> Array:
-        state, (low, high) = self._system.wrap(state), self.state_range
-        if step == self._steps and not self._continuing:
+    def _value(self, state: Array, step: int) -> Array:
+        state, (low, high) = self._system.wrap(state.copy()), self._range
+        if step == self._system.steps and not self._system.continuing:
             return self._system.terminal_reward(state)
         if ((state < low) | (state > high)).any():
             raise ValueError(
                 f"s must lie in the oracle's state_range, from {low} to {high}; "
                 "a larger x0_std widens it"
             )
-        with np.errstate(all="ignore"):
-            return self._solution.best(state, step)[1]
+        return self._solution.best(state, step)[1]
 
-    def _tail(self, state: Array) -> Array:
-        return self._value_at(np.clip(state, *self.state_range), 0)
-
-    def _find_region(self, idle: Episodes) -> tuple[Region, Episodes]:
+    def _find_region(self, idle: Episodes, rival: Episodes) -> tuple[Region, Episodes]:
         """Search from near the start, then see whether a wide view or a goal finds a better way."""
         system = self._system
         early = idle.states[: system.steps // 4 + 2]  # before an unstable drift has run far
@@ -94,18 +104,21 @@ class GridOracle(Oracle):
         views = [
             region.with_goal(goal) for goal in self._unseen_goals(region, episodes, directions)
         ]
-        for view in views + [wide] * (not region.holds(wide)):
-            with contextlib.suppress(NoOracleError):
-                far = self._play(view)
-                gain = far.returns - episodes.returns
-                least = 1e-3 * episodes.swing + 1e-10 * episodes.size
-                if gain.mean() > 4 * gain.std() / math.sqrt(PATHS) + least:
+        spare = SEARCH_SHARE * (self._deadline - self._meter.seconds)
+        if _is_better(rival, episodes):
+            views.insert(0, Region.around(system, rival.states, rival.actions))
+        if not region.holds(wide):
+            views.append(wide)
+        for view in views:
+            with contextlib.suppress(NoOracleError), self._meter.limit(spare / len(views)):
+                if _is_better(far := self._play(view), episodes):
                     moved = Region.around(system, far.states, far.actions)
                     region, episodes = self._settle(replace(moved, goals=view.goals))
         return region, episodes
 
     def _unseen_goals(self, region: Region, episodes: Episodes, directions: Array) -> list[Goal]:
-        for extents in (1e7, 100, 0):
+        is_clipped = np.isfinite(self._system.u_max - self._system.u_min).all()
+        for extents in (math.inf if is_clipped else 1e7, 100, 0):
             with contextlib.suppress(CoefficientError):  # a function need not exist so far out
                 pushed = self._push(np.sign(directions) * region.pushes(extents))
                 states = np.concat([pushed.states, episodes.states])
@@ -118,7 +131,7 @@ class GridOracle(Oracle):
 
     def _push(self, actions: Array) -> Episodes:
         """Episodes that each keep to one of `actions`."""
-        return simulate(self._system, self.beta, lambda state, _: actions[: len(state)])
+        return simulate(self._system, self.beta, lambda _s, _step: actions, len(actions))
 
     def _settle(self, region: Region) -> tuple[Region, Episodes]:
         """Move the region to where its own optimal paths go, until it stays."""
@@ -139,48 +152,58 @@ class GridOracle(Oracle):
         coarse = self._bellman(region, self._levels[0])
         coarse.solve()
         walls = coarse.grid.low, coarse.grid.high
-        return simulate(self._system, self.beta, lambda s, k: coarse.best(s, k)[0], walls=walls)
+        return simulate(
+            self._system, self.beta, lambda s, k: coarse.best(s, k)[0], PATHS, walls=walls
+        )
 
     def _bellman(self, region: Region, level: int) -> Bellman:
         grid, order = region.grid(level), 2 * round(2 * REFINEMENT ** (level / 2)) + 1
-        if (len(grid.nodes) * self._steps) > MAX_TABLE_ENTRIES:
-            raise NoOracleError(f"{self._steps:,} steps are too many for the grid that it needs")
-        return Bellman(self._system, self.beta, grid, region.scan(grid, level), region.goals, order)
+        if len(grid.nodes) * self._system.steps > MAX_TABLE_ENTRIES:
+            raise OutOfTimeError("the grid that it needs is too large to keep for every step")
+        scan = region.scan(grid, level)
+        # Where the optimal paths dwell is a goal too, which one step may reach from afar.
+        aims = *region.goals, Goal(region.centre, region.scale)
+        return Bellman(self._meter, self._system, self.beta, grid, scan, aims, order)
 
-    def _refine(self, region: Region, magnitude: float) -> None:
+    def _refine(self, region: Region, magnitude: float) -> tuple[float, float]:
+        """The optimal return on the finest grid that is needed and affordable, and its error."""
+        system, meter = self._system, self._meter
+        tolerance = TOLERANCE[2 if system.has_exits else system.state_dim] * magnitude
+        low, high = magnitude * np.array(PROMISING)
         returns: list[float] = []
-        for level in self._levels:
-            finer = self._bellman(region, level)
-            if finer.work > MAX_WORK and len(returns) >= 2:
-                break
-            self._solution = finer
-            finer.solve()
-            returns.append(self._mean_over_start(level))
-            # At first order, twice the last change is still to come. The change before it guards
-            # against two levels that agree by chance.
-            changes = np.abs(np.diff(returns[-3:]))[::-1]
-            self.grid_error = float(max(changes * [2, 0.2][: len(changes)], default=math.inf))
-            if (
-                self.grid_error
-                <= TOLERANCE[2 if self._system.has_exits else self._state_dim] * magnitude
-            ):
-                break
-        if not self.grid_error <= LARGEST_ERROR * magnitude:
-            raise NoOracleError(
-                f"the grid does not converge: its last two optima are {returns[-2]:.4g} and "
-                f"{returns[-1]:.4g}"
-            )
-        self.expected_return, grid = returns[-1], self._solution.grid
-        self.state_range = (grid.low + region.low) / 2, (grid.high + region.high) / 2
+        error = math.inf
+        with contextlib.suppress(OutOfTimeError):
+            for level in self._levels:
+                began, finer = meter.seconds, self._bellman(region, level)
+                finer.solve()
+                returns.append(self._mean_over_start(finer, level))
+                self._solution = finer
+                # The change before the last guards against two levels that agree by chance.
+                changes = np.abs(np.diff(returns[-3:]))[::-1]
+                error = max(changes * [FIRST_ORDER, 0.2][: len(changes)], default=math.inf)
+                next_seconds = REFINEMENT**system.state_dim * (meter.seconds - began)
+                is_promising = len(returns) == 1 or low < error < high
+                left = meter.seconds_left if is_promising else self._deadline - meter.seconds
+                if error <= tolerance or next_seconds > left:
+                    break
+        if not returns or not math.isfinite(returns[-1]):
+            raise NoOracleError("even the coarsest grid takes too long, or overflows")
+        return returns[-1], float(error)
 
-    def _mean_over_start(self, level: int) -> float:
-        system, grid = self._system, self._solution.grid
+    def _mean_over_start(self, solution: Bellman, level: int) -> float:
+        system, grid = self._system, solution.grid
         rule = normal_quadrature(round(2 * REFINEMENT**level))
         rules = [rule if spread else (np.zeros(1), np.ones(1)) for spread in system.x0_std]
         normals = np.array(list(itertools.product(*(nodes for nodes, _ in rules))))
         weights = np.prod(list(itertools.product(*(weights for _, weights in rules))), axis=1)
         starts = np.clip(system.x0_mean + system.x0_std * normals, grid.low, grid.high)
-        return float(weights @ self._solution.best(system.wrap(starts), 0)[1])
+        return float(weights @ solution.best(system.wrap(starts), 0)[1])
+
+
+def _is_better(first: Episodes, second: Episodes) -> bool:
+    gains = first.returns - second.returns
+    least = 1e-3 * second.swing + 1e-10 * second.size
+    return bool(gains.mean() > 4 * gains.std() / math.sqrt(len(gains)) + least)
 
 
 def _magnitude(region: Region, optimal: Episodes, idle: Episodes) -> float:

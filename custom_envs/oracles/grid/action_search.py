@@ -66,31 +66,37 @@ class Scan(NamedTuple):
         )
 
 
-def maximise(objective: Objective, scan: Scan, values: Array) -> tuple[Array, Array]:
-    """The best (n, m) actions and their values, given the (k, n) `values` of the scan."""
-    if (middle := (scan.low + scan.high) / 2).any():  # the search is for bounds around 0
-        half = scan.high - middle
-        centred = Scan(scan.actions - middle, scan.spacings, -half, half)
-        action, value = maximise(lambda rows, a: objective(rows, a + middle), centred, values)
-        return np.clip(action + middle, scan.low, scan.high), value
-    rows = np.arange(values.shape[1])
-    best = values.argmax(axis=0), rows  # of equals the first, which is the smallest action
-    search = _Search(objective, scan.high, scan.actions[best], values[best])
-    spacing = scan.spacings[best]
-    if len(scan.high) == 1:
+class Start(NamedTuple):
+    """Where the search begins in each of n states: at the best action of a scan."""
+
+    action: Array  # (n, m)
+    value: Array  # (n,)
+    spacing: Array  # (n, m), of the scan there
+    idle_value: Array  # (n,), beside which a gain is large or small
+
+
+def maximise(objective: Objective, low: Array, high: Array, start: Start) -> tuple[Array, Array]:
+    """The best (n, m) actions between `low` and `high`, and their values."""
+    if (middle := (low + high) / 2).any():  # the search is for bounds around 0
+        half, centred = high - middle, start._replace(action=start.action - middle)
+        action, value = maximise(lambda rows, a: objective(rows, a + middle), -half, half, centred)
+        return np.clip(action + middle, low, high), value
+    rows, spacing = np.arange(len(start.value)), start.spacing
+    search = _Search(objective, high, start.action, start.value)
+    if len(high) == 1:
         inside = np.flatnonzero(spacing)
         search.climb_parabolas(inside, spacing[inside, 0])
         return search.action, search.value
 
-    rows = search.take_newton_steps(rows, spacing / 4, values[0])
-    radius = math.sqrt(len(scan.high)) * spacing[rows]
+    rows = search.take_newton_steps(rows, spacing / 4, start.idle_value)
+    radius = math.sqrt(len(high)) * spacing[rows]
     for _ in range(MAX_ELLIPSOIDS):
         if not len(rows):
             break
-        start = search.action[rows]
-        search.shrink_ellipsoids(rows, radius, values[0])
+        centre = search.action[rows]
+        search.shrink_ellipsoids(rows, radius, start.idle_value)
         # An optimum on the rim may be no more than the way to one beyond it.
-        on_rim = np.linalg.norm((search.action[rows] - start) / radius, axis=1) > 0.8
+        on_rim = np.linalg.norm((search.action[rows] - centre) / radius, axis=1) > 0.8
         rows, radius = rows[on_rim], 4 * radius[on_rim]
     return search.action, search.value
 

@@ -5,36 +5,41 @@
 `StepLaw` has the mean and L, and Gauss-Hermite quadrature gives E.
 """
 
+import copy
 import functools
 import itertools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 from scipy.special import roots_hermitenorm
 
 from custom_envs.checks import Array
-from custom_envs.oracles.episodes import WHOLE_RETURN
-from custom_envs.oracles.grid.action_search import Scan, maximise
+from custom_envs.oracles.grid.action_search import Scan, Start, maximise
 from custom_envs.oracles.grid.landscape import Goal, exit_shares, idle_rate, softening
 from custom_envs.oracles.grid.spline import Grid
-from custom_envs.oracles.grid.step_law import Rows, StepLaw
+from custom_envs.oracles.grid.step_law import Rows, StepLaw, is_affine
+from custom_envs.oracles.meter import Meter
 from custom_envs.oracles.quadrature import normal_quadrature
 from custom_envs.sde import ControlAffineSystem
+from custom_envs.sde.simulation import WHOLE_RETURN
 
 SETTLED = 1e-4  # what a continuing problem's better half of values may lack, over their range
 CHUNK = 2**15  # states times quadrature nodes in one search, which bounds its memory
+EVEN = 0.01  # a noise that varies less over the grid, as a share of its size, counts as constant
+SECONDS_PER_POINT = {1: 1e-7, 2: 2e-7}  # at which a spline is evaluated, by the number of states
+SECONDS_PER_MAPPED_POINT, SECONDS_PER_ENTRY = 5e-7, 2e-9  # to build a sparse map, and to apply it
+SECONDS_PER_SEARCH = 2e-4  # for each round of trial actions
 
 
 class Bellman:
-    """Call `solve` once; `best` then gives the optimal action and value anywhere on the grid.
-
-    Attributes:
-        work: A measure of what `solve` costs.
-    """
+    """Call `solve` once; `best` then gives the optimal action and value anywhere on the grid."""
 
     def __init__(
         self,
+        meter: Meter,
         system: ControlAffineSystem,
         beta: float,
         grid: Grid,
@@ -42,29 +47,29 @@ class Bellman:
         goals: Sequence[Goal],
         quadrature_order: int,
     ) -> None:
-        self.grid, self._system, self._scan, self._goals = grid, system, scan, goals
+        self.grid, self._meter, self._system = grid, meter, system
         self._gamma = math.exp(-beta * system.dt)
         self._nodes = system.wrap(grid.nodes.copy())
-        law = StepLaw(system, self._nodes)
-        noise = law.noise()
+        self._looking = functools.partial(_Lookahead, meter, system, grid, scan, goals)
+        self._from_nodes: _Lookahead | None = self._looking(self._nodes)
+        noise = np.nan_to_num(self._from_nodes.rough_law.noise)
         sources = np.flatnonzero(noise.any(axis=(0, 1)) | system.has_controlled_diffusion)
 
         # Noise that is the same everywhere smooths V once per step, one source after the other.
         # Other noise is integrated for each action that is tried, by a product rule.
         self._even_sources = np.empty((0, system.state_dim))
-        if law.is_affine and (noise == noise[0]).all():
-            self._even_sources, sources = noise[0].T[sources], sources[:0]
+        usual = np.median(noise, axis=0)
+        is_even = np.abs(noise - usual) <= EVEN * np.linalg.norm(usual, axis=1, keepdims=True)
+        if is_even.all() and not system.has_controlled_diffusion:
+            self._even_sources, sources = usual.T[sources], sources[:0]
         elif len(sources) > 1:
             quadrature_order = quadrature_order // 2 + 1
         nodes, weights = roots_hermitenorm(quadrature_order)
         self._rule = nodes, weights / weights.sum()
         picks = np.array(list(itertools.product(range(len(nodes)), repeat=len(sources))), np.intp)
-        self._normals = np.zeros((len(picks), system.state_dim))
-        self._normals[:, sources] = nodes[picks]
-        self._weights = self._rule[1][picks].prod(axis=1)
-        flow = 0 if law.is_affine else system.substeps
-        trials = 1 if system.action_dim == 1 else 2 * system.action_dim**2
-        self.work = len(grid.nodes) * system.steps * (1 + (len(picks) + flow) / 3) * trials
+        normals = np.zeros((len(picks), system.state_dim))
+        normals[:, sources] = nodes[picks]
+        self._quadrature = _Quadrature(normals, self._rule[1][picks].prod(axis=1))
 
     def solve(self) -> None:
         system, grid, (normals, weights) = self._system, self.grid, self._rule
@@ -74,18 +79,16 @@ class Bellman:
         if np.any(ramps) or np.any(last_ramps) or exits:  # a jump would hide between Gauss's nodes
             normals, weights = normal_quadrature(2 * len(normals) // system.state_dim**3)
         # No coefficient depends on the time, so each linear map is built once.
+        self._meter.spend(
+            SECONDS_PER_MAPPED_POINT * self._even_sources.size * len(normals) * len(grid.nodes)
+        )
         smoothings = [
             grid.averaging_matrix(weights, grid.locate(grid.nodes.T[:, None] + shifts[..., None]))
             for shifts in self._even_sources[..., None] * normals
         ]
-        lookahead = _Lookahead(system, grid, self._nodes, self._normals, self._weights)
-        rows = np.arange(len(grid.nodes))
-        scan = lookahead.with_aims(self._scan, self._goals)
-        rewards = lookahead.rewards(rows, scan.actions)
-        averages = [
-            grid.averaging_matrix(self._weights, lookahead.landings(rows, trial[None])[:, 0])
-            for trial in scan.actions
-        ]
+        lookahead, self._from_nodes = self._from_nodes, None  # it is large, and needed only here
+        assert lookahead is not None
+        rewards, averages = lookahead.scan_as_maps(self._quadrature)
 
         # V's highest value is carried apart, so that a constant in the reward costs no digits.
         steps = 1 if system.continuing else system.steps
@@ -98,14 +101,14 @@ class Bellman:
                 value = (1 - exits[0]) * value + exits[1] - exits[0] * level
             ahead = grid.fit(value - value.max())
             for smoothing in smoothings:
+                self._meter.spend(SECONDS_PER_ENTRY * smoothing.nnz)
                 ahead = grid.fit(smoothing @ ahead.ravel())
             self._ahead[step], self._level[step] = ahead, level + value.max()
 
         def step_back(step: int) -> tuple[Array, float]:
+            self._meter.spend(SECONDS_PER_ENTRY * sum(average.nnz for average in averages))
             scanned = rewards + [average @ self._ahead[step].ravel() for average in averages]
-            best = maximise(functools.partial(lookahead.values, self._ahead[step]), scan, scanned)[
-                1
-            ]
+            best = lookahead.best(self._ahead[step], self._quadrature, scanned)[1]
             return self._gamma * (best + ramps * system.dt), self._gamma * self._level[step]
 
         # The terminal reward is within the last step, and so has no gamma.
@@ -129,45 +132,113 @@ class Bellman:
     def best(self, state: Array, step: int) -> tuple[Array, Array]:
         """The (N, m) actions and (N,) values of states (N, d), by one step of the recursion."""
         parts, step = [], 0 if self._system.continuing else step
-        for chunk in np.array_split(state, math.ceil(len(state) * len(self._weights) / CHUNK)):
-            lookahead = _Lookahead(self._system, self.grid, chunk, self._normals, self._weights)
-            objective = functools.partial(lookahead.values, self._ahead[step])
-            scan = lookahead.with_aims(self._scan, self._goals)
-            parts.append(maximise(objective, scan, objective(np.arange(len(chunk)), scan.actions)))
+        chunks = math.ceil(len(state) * len(self._quadrature.weights) / CHUNK)
+        for chunk in np.array_split(state, chunks):
+            parts.append(self._looking(chunk).best(self._ahead[step], self._quadrature))
         actions, values = zip(*parts, strict=True)
         return np.concat(actions), np.concat(values) + self._level[step]
 
+    def forecast(self, state: Array, step: int) -> Array:
+        """About what follows a `step` that ends in `state`, less a constant."""
+        ahead = self._ahead[0 if self._system.continuing else step]
+        return self.grid.evaluate(ahead, self.grid.locate(state.T))
+
+
+class _Quadrature(NamedTuple):
+    normals: Array  # (q, d)
+    weights: Array  # (q,)
+
 
 class _Lookahead:
-    """One step from some states. The methods take (n,) `rows` of them, and (k, n, m) `actions`."""
+    """One step from some states: a scan of the actions, and a search around the best of them.
+
+    The methods take (n,) `rows` of the states, and (k, n, m) `actions`. The scan only has to find
+    the right hill, so it uses the step's law around the idle action. Unless that is exact, the
+    search uses the law around the scan's best action.
+    """
 
     def __init__(
-        self, system: ControlAffineSystem, grid: Grid, state: Array, normals: Array, weights: Array
+        self,
+        meter: Meter,
+        system: ControlAffineSystem,
+        grid: Grid,
+        scan: Scan,
+        goals: Sequence[Goal],
+        state: Array,
     ) -> None:
-        self._system, self._grid, self._state, self._weights = system, grid, state, weights
-        self._law, self._normals = StepLaw(system, state), normals
+        self._meter, self._system, self._grid, self._state = meter, system, grid, state
+        self._rows = np.arange(len(state))
+        self.rough_law = StepLaw(system, state)
+        self._scan = scan.for_states(len(state), *(self._aim(scan, goal) for goal in goals))
+        self._law = self.rough_law if is_affine(system) else copy.deepcopy(self.rough_law)
+        self._anchors = np.tile(system.idle_action, (len(state), 1))
 
-    def with_aims(self, scan: Scan, goals: Sequence[Goal]) -> Scan:
-        """`scan`, and the actions that land nearest to each goal, which a scan could step over."""
-        count, aims, bound = len(self._state), [], np.maximum(scan.high, -scan.low)
-        for centre, radius in goals:
-            way = self._system.wrap(centre - self._law.unforced) / radius
-            inverse = np.linalg.pinv(np.nan_to_num(self._law.push * bound / radius[:, None]))
-            action = np.matvec(inverse, np.nan_to_num(way)) * bound
-            spacing = np.clip(np.linalg.norm(inverse, axis=2), 1e-9, 1) * bound
-            aims.append(Scan(action[None], spacing[None], scan.low, scan.high))
-        return scan.for_states(count, *aims)
+    def scan_as_maps(self, quadrature: _Quadrature) -> tuple[Array, list[sparse.csr_array]]:
+        """Each scanned action's rewards, and the map from V's coefficients to its E V."""
+        averages = []
+        for trial in self._scan.actions:
+            landings = self._landings(self.rough_law, quadrature, self._rows, trial[None])[:, 0]
+            self._meter.spend(SECONDS_PER_MAPPED_POINT * landings.size)
+            averages.append(self._grid.averaging_matrix(quadrature.weights, landings))
+        return self._rewards(self._rows, self._scan.actions), averages
 
-    def rewards(self, rows: Rows, actions: Array) -> Array:
+    def best(
+        self, ahead: Array, quadrature: _Quadrature, scanned: Array | None = None
+    ) -> tuple[Array, Array]:
+        """The best actions and their values, given those of the scan if they are known."""
+
+        def values(law: StepLaw, rows: Rows, actions: Array) -> Array:
+            landings = self._landings(law, quadrature, rows, actions)
+            points = landings[0].size
+            self._meter.spend(SECONDS_PER_SEARCH + SECONDS_PER_POINT[len(landings)] * points)
+            future = quadrature.weights @ self._grid.evaluate(ahead, landings)
+            return np.asarray(self._rewards(rows, actions) + future)
+
+        rows, objective = self._rows, functools.partial(values, self._law)
+        if scanned is None:
+            scanned = values(self.rough_law, rows, self._scan.actions)
+        picks = scanned.argmax(axis=0), rows  # of equals the first, which is the smallest action
+        action, value = self._scan.actions[picks], scanned[picks]
+        if self._law is not self.rough_law and not self._system.has_controlled_diffusion:
+            self._anchor_at(action)
+            (value,) = objective(rows, action[None])
+        start = Start(action, value, self._scan.spacings[picks], idle_value=scanned[0])
+        return maximise(objective, self._scan.low, self._scan.high, start)
+
+    def _anchor_at(self, actions: Array) -> None:
+        """From one step of the recursion to the next, few of the best scanned actions change."""
+        if len(rows := np.flatnonzero((actions != self._anchors).any(axis=1))):
+            self._anchors[rows] = actions[rows]
+            self._law.adopt(rows, StepLaw(self._system, self._state[rows], actions[rows]))
+
+    def _aim(self, scan: Scan, goal: Goal) -> Scan:
+        """The actions that land nearest to `goal`, which a scan could step over."""
+        law, bound = self.rough_law, np.maximum(scan.high, -scan.low)
+        way = self._system.wrap(goal.centre - law.unforced) / goal.radius
+        push = np.nan_to_num(law.push * bound / goal.radius[:, None], posinf=0, neginf=0)
+        # Least squares, with a trifle that settles an action that moves nothing.
+        gram = push.mT @ push
+        trifle = 1e-12 * np.trace(gram, axis1=1, axis2=2) + np.finfo(float).tiny
+        inverse = np.linalg.solve(gram + trifle[:, None, None] * np.eye(len(bound)), push.mT)
+        action = np.matvec(inverse, np.nan_to_num(way)) * bound
+        spacing = np.clip(np.linalg.norm(inverse, axis=2), 1e-9, 1) * bound
+        return Scan(action[None], spacing[None], scan.low, scan.high)
+
+    def _rewards(self, rows: Rows, actions: Array) -> Array:
         state = np.tile(self._state.take(rows, axis=0), (len(actions), 1))
         rate = self._system.reward_rate(state, actions.reshape(len(state), -1))
         rate = np.where(np.isnan(rate), -np.inf, rate)  # r need not exist for every action
         return rate.reshape(len(actions), -1) * self._system.dt
 
-    def landings(self, rows: Rows, actions: Array) -> Array:
+    def _landings(self, law: StepLaw, quadrature: _Quadrature, rows: Rows, actions: Array) -> Array:
         """(d, k, q, n): where each action leads, at each node of the quadrature."""
-        return self._grid.locate(self._law.landings(rows, actions, self._normals))
-
-    def values(self, ahead: Array, rows: Rows, actions: Array) -> Array:
-        future = self._weights @ self._grid.evaluate(ahead, self.landings(rows, actions))
-        return np.asarray(self.rewards(rows, actions) + future)
+        if not self._system.has_controlled_diffusion:
+            return self._grid.locate(law.landings(rows, actions, quadrature.normals))
+        # The noise follows the action at first order, so no anchor's law will do.
+        laws = (StepLaw(self._system, self._state[rows], trial) for trial in actions)
+        every = np.arange(len(rows))
+        parts = [
+            law.landings(every, trial[None], quadrature.normals)
+            for law, trial in zip(laws, actions, strict=True)
+        ]
+        return self._grid.locate(np.concat(parts, axis=1))

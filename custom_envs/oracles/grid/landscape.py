@@ -8,9 +8,9 @@ import numpy as np
 import scipy
 
 from custom_envs.checks import Array
-from custom_envs.oracles.episodes import Episodes
 from custom_envs.oracles.grid.spline import Grid
 from custom_envs.sde import ControlAffineSystem, clipped
+from custom_envs.sde.simulation import Episodes
 
 SURVEY_POINTS = {1: 100_001, 2: 801}  # along each axis
 PEAKS = 2  # so many of the highest are tried, and as many of the nearest

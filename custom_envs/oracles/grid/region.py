@@ -11,7 +11,7 @@ from custom_envs.oracles.grid.action_search import Scan
 from custom_envs.oracles.grid.landscape import Goal, idle_actions, idle_rate
 from custom_envs.oracles.grid.spline import Axis, Grid, PeriodicAxis
 from custom_envs.oracles.grid.step_law import StepLaw
-from custom_envs.oracles.oracle import NoOracleError
+from custom_envs.oracles.offer import NoOracleError
 from custom_envs.sde import ControlAffineSystem, clipped
 
 REFINEMENT = 1.5  # how much each level shrinks the cells

@@ -122,12 +122,9 @@ class Grid:
         """Maps flat coefficients to `weights @ evaluate(...)` for (d, q, N) points, but quicker."""
         sizes = [size + 2 for size in self.shape]
         knots = tuple(np.arange(-2.0, size + 2) for size in sizes)
-        total = sparse.csr_array((located.shape[-1], math.prod(sizes)))
-        for weight, points in zip(weights, located.transpose(1, 2, 0), strict=True):
-            matrix = scipy.interpolate.NdBSpline.design_matrix(
-                np.ascontiguousarray(points), knots, 3
-            )
-            matrix.resize(total.shape)
-            total += weight * matrix
+        count, points = located.shape[-1], located.reshape(len(located), -1).T.copy()
+        each = scipy.interpolate.NdBSpline.design_matrix(points, knots, 3)
+        each.resize(len(points), math.prod(sizes))
+        total = sparse.csr_array(sparse.kron(weights[None], sparse.eye_array(count), "csr") @ each)
         total.indices, total.indptr = sparse.safely_cast_index_arrays(total)  # less to read
         return total

@@ -7,71 +7,67 @@ from numpy.typing import NDArray
 
 from custom_envs.checks import Array
 from custom_envs.oracles.linear_problem import linear_step
-from custom_envs.sde import ControlAffineSystem, merged_diffusion
+from custom_envs.sde import ControlAffineSystem, substep
 
 Rows = NDArray[np.intp]
 
 _REACH = math.sqrt(3)  # standard deviations: differences over it match a Gaussian's fourth moment
 
 
-class StepLaw:
-    """It is exact for one Euler step and for linear dynamics.
+def is_affine(system: ControlAffineSystem) -> bool:
+    """Whether an action only shifts a step's law, in proportion. That law is then Gaussian."""
+    is_plain = system.takes_one_euler_step and not system.has_controlled_diffusion
+    return is_plain or system.linear_dynamics() is not None
 
-    For substeps of other dynamics, the mean and the covariance are carried through the substeps,
-    to second order in the noise. Then the covariance depends on the action too, as it does under a
-    controlled diffusion.
+
+class StepLaw:
+    """s' = unforced + push a + noise z, for the actions a near one `anchor` in each state.
+
+    That is exact, whatever the anchor, if the system `is_affine`. For other steps the mean and the
+    covariance are carried through the substeps, to second order in the noise.
 
     Attributes:
-        unforced: (N, d), the mean at a = 0.
-        push: (N, d, m), how far a unit of each action moves the state.
-        is_affine: Whether an action only shifts the law, by `push`.
+        unforced: (N, d).
+        push: (N, d, m).
+        noise: (N, d, d), or (1, d, d) if it is a constant.
     """
 
-    def __init__(self, system: ControlAffineSystem, state: Array) -> None:
-        self._system, self._state, self.is_affine = system, state, True
-        self._is_plain = system.takes_one_euler_step and not system.has_controlled_diffusion
-        if self._is_plain:
-            unforced = state + system.drift(state) * system.dt
-            self.push = system.control_matrix(state) * system.dt
-        elif system.linear_dynamics() is not None:
+    def __init__(
+        self, system: ControlAffineSystem, state: Array, anchor: Array | None = None
+    ) -> None:
+        dt, exploration = system.dt, system.exp_noise / math.sqrt(system.dt)
+        if system.linear_dynamics() is not None:
             F, G, W = linear_step(system)
-            unforced, self.push = state @ F.T, np.broadcast_to(G, (len(state), *G.shape))
-            self._noise = _cholesky((W + system.exp_noise**2 / system.dt * G @ G.T)[None])
+            self.unforced = state @ F.T
+            self.push = np.broadcast_to(G, (len(state), *G.shape))
+            self.noise = _cholesky((W + exploration**2 * G @ G.T)[None])
+        elif is_affine(system):
+            self.unforced = state + system.drift(state) * dt
+            self.push = system.control_matrix(state) * dt
+            sources = [exploration * self.push, math.sqrt(dt) * system.diffusion_matrix(state)]
+            self.noise = _root_of_sum(np.concat(sources, axis=2).transpose(2, 0, 1))
         else:
-            idle, self.is_affine = np.zeros((len(state), system.action_dim)), False
-            unforced, self._noise, self.push = _carry_moments(system, state, idle)
-        self.unforced = unforced
+            anchor = np.tile(system.idle_action, (len(state), 1)) if anchor is None else anchor
+            mean, self.noise, self.push = _carry_moments(system, state, anchor)
+            self.unforced = mean - np.matvec(self.push, anchor)
         # The states are the last axis, along which NumPy's loops are quick.
-        self._unforced, self._push = map(np.ascontiguousarray, (unforced.T, self.push.T))
-        self._jolts: Array | None = None
+        self._unforced, self._push = map(np.ascontiguousarray, (self.unforced.T, self.push.T))
+        self._noise = np.broadcast_to(self.noise, (len(state), *self.noise.shape[1:])).T.copy()
 
-    def noise(self) -> Array:
-        """L, with L L' the covariance at a = 0: (N, d, d), or (1, d, d) if it is a constant."""
-        system, state = self._system, self._state
-        if not self._is_plain:
-            return self._noise
-        gain, diffusion = system.control_matrix(state), system.diffusion_matrix(state)
-        return merged_diffusion(gain, diffusion, system.exp_noise) * math.sqrt(system.dt)
+    def adopt(self, rows: Rows, other: "StepLaw") -> None:
+        """Let `landings` use `other`, which is the law of these `rows` around other anchors."""
+        self._unforced[..., rows] = other._unforced
+        self._push[..., rows] = other._push
+        self._noise[..., rows] = other._noise
 
     def landings(self, rows: Rows, actions: Array, normals: Array) -> Array:
-        """(d, k, q, n): where (k, n, m) `actions` lead from (n,) `rows`, with (q, d) `normals`.
-
-        The nonzero `normals` must be the same in every call.
-        """
-        k, n, m = actions.shape
-        if not self.is_affine:
-            state = np.tile(self._state[rows], (k, 1))
-            mean, noise, _ = _carry_moments(self._system, state, actions.reshape(-1, m))
-            points = mean[..., None] + noise @ normals.T
-            return np.asarray(points.reshape(k, n, -1, len(normals)).transpose(2, 0, 3, 1))
+        """(d, k, q, n): where (k, n, m) `actions` lead from (n,) `rows`, with (q, d) `normals`."""
         pushed = np.einsum("knm,mdn->dkn", actions, self._push.take(rows, axis=2))
         means: Array = (self._unforced.take(rows, axis=1)[:, None] + pushed)[:, :, None]
         if not normals.any():
             return means
-        if self._jolts is None:
-            jolts = np.broadcast_to(self.noise() @ normals.T, (*self._state.shape, len(normals)))
-            self._jolts = np.ascontiguousarray(jolts.transpose(1, 2, 0))
-        return means + self._jolts.take(rows, axis=2)[:, None]
+        jolts = normals @ self._noise.take(rows, axis=2).swapaxes(0, 1)
+        return means + jolts[:, None]
 
 
 def _carry_moments(
@@ -79,28 +75,33 @@ def _carry_moments(
 ) -> tuple[Array, Array, Array]:
     """The mean, the noise and the push after the substeps, from states `mean`.
 
-    The state is mean + sum_j columns_j z_j: the first m normals are the held exploration noise, and
-    the other d the diffusion's. Angles stay unwrapped, so that they can be subtracted.
+    Each source of noise is a column: the m of the held exploration, then d for the diffusion so
+    far, then the k of the present substep. A substep moves the points on either side along each.
     """
-    (count, d), m = mean.shape, system.action_dim
+    (count, d), m, k = mean.shape, system.action_dim, system.noise_width
+    system = system.altered(exploration="white")
     length, spread = system.dt / system.substeps, system.exp_noise / math.sqrt(system.dt)
-    probe = spread or 1e-6 * min(system.u_max, 1)  # without exploration, it only finds the push
-    held = _REACH * probe * np.eye(m + d, m)[:, None]
-    controls = (action + np.concat([held, -held, 0 * held[:1]])).reshape(-1, m)
+    width = np.min(system.u_max - system.u_min)
+    probe = spread or 1e-6 * min(width, 1 + np.abs(action).max())  # it then only finds the push
     random = slice(0 if spread else m, None)
-    columns = np.zeros((m + d, count, d))
+    columns = np.zeros((m, count, d))
     for _ in range(system.substeps):
-        points = np.concat([mean + _REACH * columns, mean - _REACH * columns, mean[None]])
-        flat = system.wrap(points.reshape(-1, d).copy())
-        pushed = np.einsum("ndm,nm->nd", system.control_matrix(flat), controls)
-        points += length * (system.drift(flat) + pushed).reshape(points.shape)
-        above, below, (centre,) = np.split(points, [m + d, 2 * (m + d)])
-        mean = centre + (above + below - 2 * centre)[random].sum(axis=0) / (2 * _REACH**2)
+        sources = len(columns) + k
+        sides = _REACH * np.concat([np.eye(sources), -np.eye(sources), np.zeros((1, sources))])
+        points = mean + np.tensordot(sides[:, :-k], columns, 1)
+        after = substep(
+            system,
+            system.wrap(points.reshape(-1, d)),
+            (action + probe * sides[:, None, :m]).reshape(-1, m),
+            np.tile(action, (len(sides), 1)),
+            math.sqrt(length) * sides[:, -k:].repeat(count, axis=0),
+            length,
+        ).reshape(points.shape)
+        offsets = system.wrap((after[:-1] - after[-1]).reshape(-1, d))
+        above, below = offsets.reshape(2, sources, count, d)
+        mean = after[-1] + (above + below)[random].sum(axis=0) / (2 * _REACH**2)
         columns = (above - below) / (2 * _REACH)
-        fresh = math.sqrt(length) * system.controlled_diffusion(flat[-count:], action).transpose(
-            2, 0, 1
-        )
-        columns[m:] = _root_of_sum(np.concat([columns[m:], fresh])).transpose(2, 0, 1)
+        columns = np.concat([columns[:m], _root_of_sum(columns[m:]).transpose(2, 0, 1)])
     return mean, _root_of_sum(columns[random]), columns[:m].transpose(1, 2, 0) / probe
 
 
@@ -116,5 +117,6 @@ def _cholesky(covariance: Array) -> Array:
     first = np.sqrt(covariance[:, :1, 0])
     root[:, :, 0] = covariance[:, :, 0] / np.where(first > 0, first, np.inf)
     if covariance.shape[1] == 2:
-        root[:, 1, 1] = np.sqrt(np.maximum(covariance[:, 1, 1] - root[:, 1, 0] ** 2, 0))
+        rest = covariance[:, 1, 1] - root[:, 1, 0] ** 2
+        root[:, 1, 1] = np.sqrt(np.where(rest > 1e-12 * covariance[:, 1, 1], rest, 0))
     return root

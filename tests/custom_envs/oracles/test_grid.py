@@ -13,7 +13,6 @@ from custom_envs import (
     evaluate_policy,
     optimal_control,
 )
-from custom_envs.oracles.grid import GridOracle
 
 
 def everywhere(matrix):

@@ -8,7 +8,6 @@ from scipy.optimize import minimize
 from scipy.signal import fftconvolve
 
 from custom_envs import ConstantDriftEnv, LQRdEnv, NoOracleError, evaluate_policy, optimal_control
-from custom_envs.oracles.grid import GridOracle
 
 NOISELESS = {"Sigma": 0, "exp_noise": 0}
 

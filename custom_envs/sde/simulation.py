@@ -8,15 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from custom_envs.checks import Array
-from custom_envs.sde import (
-    LARGEST_OBSERVATION,
-    ControlAffineSystem,
-    add_final_rewards,
-    clipped,
-    exploration_noise,
-    next_states,
-    time_constant,
-)
+from custom_envs.sde.episode import LARGEST_OBSERVATION, add_final_rewards
+from custom_envs.sde.integrators import clipped, noisy_step
+from custom_envs.sde.system import ControlAffineSystem, time_constant
 
 StepPolicy = Callable[[Array, int], Array]
 """policy(states, step). It gets a row for every path, also for one that has ended."""
@@ -29,10 +23,22 @@ class Episodes(NamedTuple):
     """A path's states are NaN after an exit or an overflow. After an overflow, so is its return."""
 
     returns: Array  # (N,)
+    sizes: Array  # (N,): the same sums, of the rewards' absolute values
     swing: float  # how much of a return varies: sum_k gamma^k E |reward_k - the median reward|
-    size: float  # the same sum without the median, which sets the rounding error
+    lengths: Array  # (N,): the steps that each path took
     states: Array  # (steps + 1, N, d), if they were asked for
     actions: Array  # (steps, N, m), likewise
+    normals: Array  # (steps, N, m + substeps k), likewise
+
+    @property
+    def size(self) -> float:
+        """What sets a return's rounding error. If no reward is positive, it is the mean cost."""
+        return float(self.sizes.mean())
+
+    @property
+    def mean(self) -> float:
+        """The mean return, or -inf if a path overflowed."""
+        return float(np.nan_to_num(self.returns.mean(), nan=-np.inf, neginf=-np.inf))
 
 
 @np.errstate(all="ignore")
@@ -46,39 +52,47 @@ def simulate(
     record: bool = True,
     seed: int = 0,
     repeats: int = 1,
+    refinement: int = 1,
     tail: Callable[[Array], Array] | None = None,
 ) -> Episodes:
     """`count` episodes on the noise of `seed`, all of them `repeats` times, within any `walls`.
 
+    With a `refinement`, the Brownian paths are those of a system with so many times the substeps.
     `tail` is the value of the states in which a continuing system is cut off.
     """
     d, m, steps, dt = system.state_dim, system.action_dim, system.steps, system.dt
     generator, rows = np.random.default_rng(seed), count * repeats
 
-    def normals(size: int) -> Array:
-        return np.tile(generator.standard_normal((count, size)), (repeats, 1))
+    def step_normals() -> Array:
+        exploration = generator.standard_normal((count, m))
+        fine = generator.standard_normal((count, system.substeps, refinement, system.noise_width))
+        diffusion = fine.sum(axis=2).reshape(count, -1) / math.sqrt(refinement)
+        return np.tile(np.hstack([exploration, diffusion]), (repeats, 1))
 
     states = np.full(((steps + 1) * record, rows, d), np.nan)
     actions = np.zeros((steps * record, rows, m))
-    states[:1] = state = system.first_states(normals(d))
-    returns, last, alive = np.zeros(rows), np.zeros(rows), np.arange(rows)
+    draws = np.zeros((steps * record, rows, system.normals_per_step))
+    start = system.first_states(generator.standard_normal((count, d)))
+    states[:1] = state = np.tile(start, (repeats, 1))
+    returns, sizes, last, lengths = np.zeros((4, rows))
+    alive = np.arange(rows)
     sample = np.zeros((steps, min(rows, 32)))  # of the rewards
     discounts = np.exp(-beta * dt * np.arange(steps + 1))
     for step in range(steps):
-        draws, before = normals(system.normals_per_step)[alive], state[alive]
+        normals, before = step_normals()[alive], state[alive]
         action = clipped(system, policy(state, step)[alive])
         reward = system.reward_rate(before, action) * dt
         returns[alive] += discounts[step] * reward
+        sizes[alive] += discounts[step] * np.abs(reward)
+        lengths[alive] += 1
         sampled = alive < sample.shape[1]
         sample[step, alive[sampled]] = reward[sampled]
 
-        noise = exploration_noise(system, draws[:, :m], 0 * action)
-        control = action if noise is None else action + noise
-        after = next_states(system, before, control, math.sqrt(dt) * draws[:, m:], action)
+        after = noisy_step(system, before, action, normals)
         if walls is not None:
             after = np.clip(after, *walls)
         if record:
-            actions[step, alive] = action
+            actions[step, alive], draws[step, alive] = action, normals
         sound = (np.abs(after) < LARGEST_OBSERVATION).all(axis=1)
         last[alive[~sound]], alive, after = np.nan, alive[sound], after[sound]
         if len(alive):
@@ -94,10 +108,8 @@ def simulate(
         last[alive] = discounts[-1] * tail(state[alive])
 
     swing = discounts[:-1] @ np.abs(sample - np.median(sample)).mean(axis=1)
-    size = discounts[:-1] @ np.abs(sample).mean(axis=1) + np.abs(last).mean()
-    return Episodes(
-        returns + last, swing + np.abs(last - np.median(last)).mean(), size, states, actions
-    )
+    swing += np.abs(last - np.median(last)).mean()
+    return Episodes(returns + last, sizes + np.abs(last), swing, lengths, states, actions, draws)
 
 
 def played_for(
@@ -108,5 +120,22 @@ def played_for(
         return system
     steps = min(time_constants * time_constant(system, beta), (most or math.inf) * system.steps)
     longer = system.lengthened(max(system.steps, math.ceil(steps)))
-    vars(longer)["terminal_reward"] = partial(ControlAffineSystem.terminal_reward, longer)
-    return longer
+    return longer.altered(terminal_reward=partial(ControlAffineSystem.terminal_reward, longer))
+
+
+def state_sizes(system: ControlAffineSystem, episodes: Episodes) -> Array:
+    """How large each coordinate is in the first quarter of `episodes`; 0 if it rests at 0."""
+    early = np.ma.masked_invalid(episodes.states[: system.steps // 4 + 2])
+    return np.asarray(np.ma.filled(np.ma.median(np.abs(early).max(axis=0), axis=0), 0))
+
+
+@np.errstate(all="ignore")
+def action_sizes(system: ControlAffineSystem, distances: Array) -> Array:
+    """The (m,) actions that, held over T, would move some coordinate by its `distances` entry.
+
+    Where no distance gives an action a size, it takes the width of its clip, or else 1.
+    """
+    gain = np.abs(system.control_matrix(system.x0_mean[None])[0]) * system.T
+    needed = np.where(distances[:, None] > 0, distances[:, None] / gain, np.inf).min(axis=0)
+    width = np.full(system.action_dim, system.u_max - system.u_min)
+    return np.where(np.isfinite(needed), needed, np.where(np.isfinite(width), width / 2, 1.0))

@@ -3,19 +3,29 @@
 Arrays have the step first, then the plan. z is the state followed by the action.
 """
 
+import contextlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from custom_envs.checks import Array
-from custom_envs.oracles.episodes import StepPolicy
-from custom_envs.oracles.oracle import NoOracleError
+from custom_envs.oracles.meter import Meter, OutOfTimeError
+from custom_envs.oracles.offer import NoOracleError
 from custom_envs.sde import ControlAffineSystem, clipped, mean_step
+from custom_envs.sde.simulation import StepPolicy
 
 MAX_ITERATIONS, THINNING = 120, (12, 30)  # after those iterations the worse half is dropped
 STEP_SHARES = np.array([1, 0.5, 0.25, 0.1, 0.03])
 NUDGE, SETTLED = 1e-4, 1e-6  # of a coordinate's size; of the cost
+# The reward's derivatives are first taken over wide differences, which round off its kinks.
+WIDEST, NARROWEST, NARROWING = (
+    0.3,
+    1e-3,
+    0.7,
+)  # of a coordinate's size; from one iteration to the next
+LEAST_DAMPING = 1e-16  # beside a steep terminal cost, more would outweigh the cost of the actions
+SECONDS_PER_BACKWARD_STEP = 3e-4
 
 
 class Plans(NamedTuple):
@@ -35,16 +45,35 @@ class Follower:
 
     def __init__(self, system: ControlAffineSystem, plans: Plans) -> None:
         self._system, self._plans = system, plans
-        self._last = 3 * system.steps // 4 if system.continuing else system.steps
+        self._last = 3 * system.steps // 4 if system.continuing else system.steps - 1
         self._scale = _sizes(plans.states)
 
+    @classmethod
+    def linear(cls, system: ControlAffineSystem, action: Array, gain: Array | None) -> Self:
+        """The feedback a = action + gain (s - x0_mean), at all times."""
+        gain = np.zeros((system.action_dim, system.state_dim)) if gain is None else gain
+        parts = (np.broadcast_to(x, (system.steps + 1, 1, *x.shape)) for x in (action, gain))
+        states = np.broadcast_to(system.x0_mean, (system.steps + 1, 1, system.state_dim))
+        return cls(system, Plans(states, next(parts), next(parts), np.zeros(1)))
+
     def __call__(self, state: Array, step: int) -> Array:
+        return clipped(self._system, self.unclipped(state, step))
+
+    def unclipped(self, state: Array, step: int) -> Array:
+        actions, gains, errors = self._nearest(state, step)
+        return np.asarray(actions + np.matvec(gains, errors))
+
+    def gains(self, state: Array, step: int) -> Array:
+        return self._nearest(state, step)[1]
+
+    def _nearest(self, state: Array, step: int) -> tuple[Array, Array, Array]:
+        """The action and the gain of each state's plan, and how far the state is from that plan."""
         states, actions, gains = (array[min(step, self._last)] for array in self._plans[:3])
         errors = _difference(self._system, state[:, None], states)
+        if len(states) == 1:
+            return actions, gains, errors[:, 0]
         nearest = np.square(errors / self._scale).sum(axis=2).argmin(axis=1)
-        return np.asarray(
-            actions[nearest] + np.matvec(gains[nearest], errors[range(len(state)), nearest])
-        )
+        return actions[nearest], gains[nearest], errors[np.arange(len(state)), nearest]
 
 
 def roll_out(
@@ -57,40 +86,76 @@ def roll_out(
         states.append(mean_step(system, states[-1], actions[-1]))
     path, taken, weights = np.array(states), np.array(actions), _weights(system, beta)
     rates = system.reward_rate(np.concat(states[:-1]), np.concat(actions)).reshape(system.steps, -1)
-    costs = -weights @ rates - weights[-1] / system.dt * system.terminal_reward(path[-1])
+    last, ends = system.terminal_reward(path[-1]), np.full(len(start), system.steps - 1)
+    if system.has_exits:
+        exits = system.exits(np.concat(states[1:])).reshape(system.steps, -1)
+        exited = np.flatnonzero(exits.any(axis=0))
+        ends[exited] = exits.argmax(axis=0)[exited]
+        last = last.copy()
+        last[exited] = system.exit_reward(path[ends[exited] + 1, exited])
+        rates = np.where(np.arange(system.steps)[:, None] <= ends, rates, 0)
+    costs = -weights @ rates - weights[ends] / system.dt * last
     return path, taken, np.where(np.isfinite(costs), costs, np.inf)
 
 
 def optimise(
-    system: ControlAffineSystem, beta: float, starts: Array, actions: Array, keep: int | None = None
+    meter: Meter,
+    system: ControlAffineSystem,
+    beta: float,
+    starts: Array,
+    actions: Array,
+    keep: int | None = None,
+    blur: float = WIDEST,
 ) -> Plans:
-    """Improve each plan to a local optimum. With `keep`, only so many of the best are returned."""
-    states, actions, costs = roll_out(system, beta, starts, lambda _, step: actions[step])
+    """Improve each plan to a local optimum, or until the time is up.
+
+    With `keep`, only so many of the best are returned.
+    """
+    with meter.unlimited():
+        states, actions, costs = roll_out(system, beta, starts, lambda _, step: actions[step])
     plans = Plans(states, actions, np.zeros((*actions.shape, system.state_dim)), costs)
     if not np.isfinite(costs).any():
         raise NoOracleError("every path that the planner tried overflows")
     plans = plans.only(np.isfinite(costs))
     damping = np.full(len(plans.costs), 1e-2)
-    for iteration in range(MAX_ITERATIONS):
-        if keep and iteration in THINNING:
-            better = plans.costs.argsort()[: max(keep, len(damping) // 2)]
-            plans, damping = plans.only(better), damping[better]
-        if not len(active := np.flatnonzero(damping < 1e4)):
-            break
-        old = plans.only(active)
-        new = _line_search(system, beta, old, *_backward_pass(system, beta, old, damping[active]))
-        gained = new.costs < old.costs
-        for array, values in zip(plans[:3], new[:3], strict=True):
-            array[:, active[gained]] = values[:, gained]
-        plans.costs[active[gained]] = new.costs[gained]
-        damping[active] = np.where(
-            gained, np.maximum(damping[active] / 4, 1e-8), 10 * damping[active]
-        )
-        damping[active[gained & (old.costs - new.costs < SETTLED * np.abs(old.costs))]] = np.inf
-    plans = plans.only(plans.costs.argsort()[:keep])
-    return plans._replace(
-        gains=_backward_pass(system, beta, plans, np.full(len(plans.costs), 1e-8))[1]
+    with contextlib.suppress(OutOfTimeError):
+        for iteration in range(MAX_ITERATIONS):
+            if keep and iteration in THINNING:
+                better = plans.costs.argsort()[: max(keep, len(damping) // 2)]
+                plans, damping = plans.only(better), damping[better]
+            if not len(active := np.flatnonzero(damping < 1e4)):
+                break
+            meter.spend(SECONDS_PER_BACKWARD_STEP * system.steps)
+            damping[active] = _improve(system, beta, plans, active, damping[active], blur)
+            if blur > NARROWEST:  # a failure may be the blur's, and so ends no plan
+                damping = np.minimum(damping, 1.0)
+            blur = max(NARROWING * blur, NARROWEST)
+    with meter.unlimited():
+        return with_gains(system, beta, plans.only(plans.costs.argsort()[:keep]), NARROWEST)
+
+
+def with_gains(system: ControlAffineSystem, beta: float, plans: Plans, blur: float) -> Plans:
+    """`plans` with the feedback for paths that stray by about `blur` times a coordinate's size."""
+    damping = np.full(len(plans.costs), 1e-12)
+    return plans._replace(gains=_backward_pass(system, beta, plans, damping, blur)[1])
+
+
+def _improve(
+    system: ControlAffineSystem, beta: float, plans: Plans, active: Any, damping: Array, blur: float
+) -> Array:
+    """One iteration on the `active` plans, in place. Returns their damping: inf once settled."""
+    old = plans.only(active)
+    new = _line_search(system, beta, old, *_backward_pass(system, beta, old, damping, blur))
+    gained = new.costs < old.costs
+    for array, values in zip(plans[:3], new[:3], strict=True):
+        array[:, active[gained]] = values[:, gained]
+    plans.costs[active[gained]] = new.costs[gained]
+    # A small gain under heavy damping only says that the step was short.
+    is_small = old.costs - new.costs < SETTLED * np.abs(old.costs)
+    less = np.where(
+        is_small & (damping <= LEAST_DAMPING), np.inf, damping / 10 ** (1 + 3 * is_small)
     )
+    return np.where(gained, np.maximum(less, LEAST_DAMPING), np.maximum(10 * damping, damping**0.7))
 
 
 def _line_search(
@@ -109,15 +174,15 @@ def _line_search(
 
 
 def _backward_pass(
-    system: ControlAffineSystem, beta: float, plans: Plans, damping: Array
+    system: ControlAffineSystem, beta: float, plans: Plans, damping: Array, blur: float
 ) -> tuple[Array, Array]:
     """Each action's shift and gain. They are found in units of the coordinates' own sizes."""
     d, weights = system.state_dim, _weights(system, beta)
     z = np.concat([plans.states[:-1], plans.actions], axis=2)
     size = np.concat([_sizes(plans.states), _sizes(plans.actions)])
     jacobians = _jacobians(system, z, size)
-    slopes, bends = _quadratic(lambda z: -system.reward_rate(z[:, :d], z[:, d:]), z, size)
-    last = _quadratic(lambda s: -system.terminal_reward(s), plans.states[-1], size[:d])
+    slopes, bends = _quadratic(lambda z: -system.reward_rate(z[:, :d], z[:, d:]), z, size, blur)
+    last = _quadratic(lambda s: -system.terminal_reward(s), plans.states[-1], size[:d], blur)
     slope, bend = (weights[-1] / system.dt * part for part in last)
     low, high = ((end - plans.actions) / size[d:] for end in (system.u_min, system.u_max))
     shifts, gains = np.zeros_like(plans.actions), np.zeros_like(plans.gains)
@@ -167,11 +232,12 @@ def _jacobians(system: ControlAffineSystem, z: Array, size: Array) -> Array:
     return np.asarray(np.nan_to_num(change.mT, posinf=0, neginf=0))
 
 
-def _quadratic(function: Callable[[Array], Array], z: Array, size: Array) -> tuple[Array, Array]:
+def _quadratic(
+    function: Callable[[Array], Array], z: Array, size: Array, nudge: float
+) -> tuple[Array, Array]:
     """A function's gradient at (..., n) points, and its Hessian without any negative curvature."""
     n = len(size)
     rows, columns = np.triu_indices(n)
-    nudge = 10 * NUDGE
     pairs = (np.eye(n)[rows] + np.eye(n)[columns]) * np.where(rows == columns, 0.5, 1)[:, None]
     offsets = nudge * size * np.concat([np.zeros((1, n)), pairs, -pairs])
     values = np.array([function((points[..., None, :] + offsets).reshape(-1, n)) for points in z])

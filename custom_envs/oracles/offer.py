@@ -1,0 +1,56 @@
+"""What a method puts before the referee: a policy, and perhaps a claim."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from custom_envs.checks import Array
+from custom_envs.sde.simulation import StepPolicy
+
+MAX_TABLE_ENTRIES = 2**26  # 512 MiB for what a method keeps of all its steps
+
+StepValue = Callable[[Array, int], Array]
+"""value(states, step) -> (N,)."""
+
+
+class NoOracleError(ValueError):
+    """The optimum of this env cannot be computed. The message says why."""
+
+
+class UnboundedError(NoOracleError):
+    """No policy is best: the return has no finite optimum, unless a clip gives it one."""
+
+
+@dataclass(frozen=True, eq=False)
+class Offer:
+    """A method's answer. Only the referee says how far it holds.
+
+    Attributes:
+        name: The method, for messages.
+        policy: Its actions, within the clip.
+        claim: The optimal return, according to the method.
+        error: The method's own estimate of that number's error.
+        is_bound: Whether a proof shows that no policy exceeds `claim`.
+        is_attained: Whether the method says that `policy` earns `claim`.
+        earned: What `policy` earns, if the method knows it better than playing would show.
+        doubt: Why no agent could earn `claim`, if none could.
+        value: The optimal return from a state, discounted to its step.
+        forecast: A quick guess at all that follows a step, from the state in which the step ends.
+            It takes the luck out of sampled returns, and a poor guess does no harm.
+        linear_law: The gain and the cost matrix at a step.
+        state_range: The lowest and the highest state for `value`.
+        most_paths: For a slow policy, the episodes that it should be asked to play.
+    """
+
+    name: str
+    policy: StepPolicy
+    claim: float | None = None
+    error: float = 0.0
+    is_bound: bool = False
+    is_attained: bool = True
+    earned: float | None = None
+    doubt: str | None = None
+    value: StepValue | None = None
+    forecast: StepValue | None = None
+    linear_law: Callable[[int], tuple[Array, Array]] | None = None
+    state_range: tuple[Array, Array] | None = None
+    most_paths: int | None = None

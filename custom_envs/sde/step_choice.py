@@ -1,0 +1,146 @@
+"""What integrator="auto" resolves to: the cheapest step that simulates the SDE to about 1%."""
+
+import contextlib
+import math
+
+import numpy as np
+
+from custom_envs.checks import Array
+from custom_envs.sde.exact_step import LinearDynamics
+from custom_envs.sde.simulation import Episodes, StepPolicy, action_sizes, simulate, state_sizes
+from custom_envs.sde.system import EULER, ControlAffineSystem, Step
+
+RETURN_TOLERANCE = 0.01
+STATE_TOLERANCE = 0.007  # a quadratic cost doubles a state's error
+LINEAR_TOLERANCE = 0.008  # of two errors added up, which seldom pull the same way
+ROUGHLY = 10  # times these
+SUBSTEPS = (1, 2, 4, 8, 16, 32, 64)
+
+# Each group of trial episodes has random actions that would move the state by so many times its
+# size. The first is all but idle: its jitter parts the paths of a chaotic system, whose single
+# paths no two steps agree on.
+PUSHES = (1e-3, 1.0, 10.0)
+KNOTS = 8  # an action is held for T / 8, T / 4, T / 2 or T
+MOST_PATHS, FEWEST_PATHS, MAX_PRODUCTS = 64, 8, 2**24  # of a group; of matrix entries in it
+MOST_STEPS = 400  # a longer episode is judged on a coarser clock
+FIRST_ORDER_RANGE = 0.2  # up to this error, that of Euler's step is proportional to its length
+STANDARD_ERRORS = 2.5
+
+
+def choose_step(system: ControlAffineSystem) -> Step:
+    """Euler's step if it is enough, and else the exact one or as few Runge-Kutta steps as do."""
+    if (dynamics := system.linear_dynamics()) is not None:
+        is_enough = _linear_error(dynamics, system.dt, system.T) <= LINEAR_TOLERANCE
+        return EULER if is_enough else Step("exact", 1)
+    return _chosen_by_episodes(system, 1)
+
+
+def euler_is_roughly_right(system: ControlAffineSystem) -> bool:
+    """Whether a single Euler step simulates the SDE to about 10%."""
+    return _chosen_by_episodes(system, ROUGHLY) == EULER
+
+
+def _chosen_by_episodes(system: ControlAffineSystem, slack: float) -> Step:
+    # A user's function need not exist in the states to which only a hard push leads.
+    for groups in range(len(PUSHES), 0, -1):
+        with contextlib.suppress(Exception):
+            return _judged_by_episodes(system, PUSHES[:groups], slack)
+    return Step("runge-kutta", 1)  # the function's own error shows in the episode that meets it
+
+
+@np.errstate(all="ignore")
+def _linear_error(dynamics: LinearDynamics, dt: float, T: float) -> float:
+    """The relative error of Euler's step: what one step misses, plus what builds up over T.
+
+    A step misses A M dt / 2 of each of M = A, B and Sigma. Each entry counts by itself, since a
+    controller may lean on any of them. The exact step costs no more, so it is cheap to be strict.
+    """
+    inputs = np.hstack(dynamics)
+    missed = np.abs(dynamics.A @ inputs) * dt / 2
+    in_one_step = np.max(missed / np.abs(inputs), where=missed != 0, initial=0)
+    fastest = np.linalg.norm(dynamics.A, np.inf)
+    return float(in_one_step + fastest**2 * dt * T / 2)
+
+
+@np.errstate(all="ignore")
+def _judged_by_episodes(
+    system: ControlAffineSystem, pushes: tuple[float, ...], slack: float
+) -> Step:
+    """Play each step beside one that is twice as fine, on the same Brownian paths."""
+    trial = system.coarsened(MOST_STEPS).altered(exploration="white")
+    stride = trial.dt / system.dt
+    products = trial.steps * trial.state_dim * (trial.state_dim + trial.action_dim)
+    paths = int(np.clip(MAX_PRODUCTS // products, FEWEST_PATHS, MOST_PATHS))
+    policy = _random_pushes(trial, np.repeat(pushes, paths))
+
+    def play(step: Step, noise_refinement: int) -> Episodes:
+        stepped = trial.altered(**step._asdict())
+        return simulate(stepped, 0, policy, len(pushes) * paths, refinement=noise_refinement)
+
+    for substeps in SUBSTEPS:
+        finer = play(Step("runge-kutta", 2 * substeps), 1)
+        if substeps == 1:
+            allowed = min(slack * stride, FIRST_ORDER_RANGE / STATE_TOLERANCE)
+            if _excess(trial, play(EULER, 2), finer, len(pushes)) <= allowed:
+                return EULER
+        if _excess(trial, play(Step("runge-kutta", substeps), 2), finer, len(pushes)) <= slack:
+            break
+    return Step("runge-kutta", system.substeps_on_noise_grid(math.ceil(substeps / stride)))
+
+
+def _random_pushes(system: ControlAffineSystem, strengths: Array) -> StepPolicy:
+    """Open-loop actions, with one of the `strengths` for each path."""
+    idle = system.idle_action
+    calm = system.altered(integrator="runge-kutta", substeps=1)
+    drifting = simulate(calm, 0, lambda state, _: np.tile(idle, (len(state), 1)), FEWEST_PATHS)
+    sizes = action_sizes(system, state_sizes(system, drifting))
+    widest = np.maximum(system.u_max - idle, idle - system.u_min)
+    reach = np.minimum(strengths[:, None] * sizes, np.minimum(strengths[:, None], 1) * widest)
+    knots = idle + reach * np.random.default_rng(0).uniform(-1, 1, (KNOTS, *reach.shape))
+    paths = np.arange(len(strengths))
+    holds = 2 ** (paths % 4)
+    return lambda _, step: knots[step * KNOTS // system.steps // holds, paths]
+
+
+def _excess(system: ControlAffineSystem, ours: Episodes, finer: Episodes, groups: int) -> float:
+    """The largest error in any group's states or returns, as a multiple of its tolerance.
+
+    Errors are those of means over the paths, as a step need only have the right law.
+    """
+    if not np.isfinite(finer.states[1]).any():
+        return math.inf
+    if (np.isnan(ours.returns) & np.isfinite(finer.returns)).mean() > RETURN_TOLERANCE:
+        return math.inf  # the step overflows where the SDE does not
+    errors = []
+    for rows in np.split(np.arange(len(ours.returns)), groups):
+        state_error = _state_error(system, ours.states[:, rows], finer.states[:, rows])
+        size = np.ma.median(np.ma.masked_invalid(finer.sizes[rows])) or 1.0
+        changes = np.arcsinh((ours.returns[rows] - finer.returns[rows]) / size)
+        errors += [state_error / STATE_TOLERANCE, _beyond_chance(changes, 0) / RETURN_TOLERANCE]
+    return float(np.max(errors))
+
+
+def _state_error(system: ControlAffineSystem, ours: Array, finer: Array) -> float:
+    """How far the centre or the spread of (steps, paths, d) states is off, for their size."""
+    ours, finer = (np.ma.masked_invalid(_unwound(system, x)) for x in (ours, finer))
+    excursions = np.ma.sqrt(np.square(finer - np.ma.median(finer, axis=(0, 1))).mean(axis=0))
+    size = np.ma.median(excursions, axis=0) + 1e-9 * np.ma.median(np.abs(finer), axis=(0, 1))
+    centre = np.ma.median(finer, axis=1, keepdims=True)
+    # Far out, this compares logarithms, so that a path that escapes does not outweigh the others.
+    ours, finer = (np.arcsinh(((x - centre) / size).filled(np.nan)) for x in (ours, finer))
+    errors = _beyond_chance(np.array([ours - finer, np.abs(ours) - np.abs(finer)]), axis=2)
+    return float(np.sqrt(np.square(errors).mean(axis=1)).max())
+
+
+def _unwound(system: ControlAffineSystem, states: Array) -> Array:
+    """(steps, paths, d) states in which an angle makes no jumps."""
+    moves = np.diff(states, axis=0)
+    moves = system.wrap(moves.reshape(-1, system.state_dim)).reshape(moves.shape)
+    return np.concat([states[:1], states[:1] + moves.cumsum(axis=0)])
+
+
+def _beyond_chance(differences: Array, axis: int) -> Array:
+    """The part of the mean's size that sampling does not explain. NaNs are left out."""
+    known = np.ma.masked_invalid(differences)
+    chance = STANDARD_ERRORS * known.std(axis) / np.sqrt(known.count(axis))
+    return np.asarray(np.ma.filled(np.ma.maximum(np.abs(known.mean(axis)) - chance, 0), 0.0))
