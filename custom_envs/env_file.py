@@ -161,7 +161,7 @@ def _read_matlab(data: bytes, choose: Chooser) -> Keywords:
         whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
         keywords[name] = int(value) if whole else value
 
-    rows = {name: array.size for name, array in arrays.items() if len(array) == 1 < array.size}
+    rows = {name: x.shape[-1] for name, x in arrays.items() if x.shape[0] == 1 < x.shape[-1]}
     # A row B is one state's several actions, unless the other keys say that it spans the states.
     if "B" in rows:
         sizes = [max(arrays[key].shape) for key in _SIZED_BY_THE_STATE if key in keywords]

@@ -1,6 +1,5 @@
 """One episode in float64, with the noise that drove it."""
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ import numpy as np
 from custom_envs import ControlAffineEnv, checks
 from custom_envs.checks import Array
 from custom_envs.interfaces import AnyEnv, plain_system
-from custom_envs.sde import ALL, Paths, euler_is_roughly_right
+from custom_envs.sde import ALL, Paths
 
 
 class Episode(NamedTuple):
@@ -23,14 +22,8 @@ class Episode(NamedTuple):
 
 
 def euler_system(env: AnyEnv) -> ControlAffineEnv:
-    """The system behind `env` with single Euler steps, which are those of the theory.
-
-    An env that left the choice of its step to "auto" gets them, if they are roughly right for it.
-    """
+    """The system behind `env`, or a ValueError unless each of its steps is one Euler step."""
     system = plain_system(env)
-    is_finer = system.step_is_automatic and not system.takes_one_euler_step
-    if is_finer and _tolerates_euler(system):
-        system = system.altered(integrator="euler", substeps=1)
     if not system.takes_one_euler_step:
         raise ValueError(
             "the theory covers integrator='euler' with substeps=1, but the env has "
@@ -42,11 +35,6 @@ def euler_system(env: AnyEnv) -> ControlAffineEnv:
     if system.noise_width != system.state_dim:
         raise ValueError("the theory covers a diffusion with one column for each state")
     return system
-
-
-@functools.lru_cache(maxsize=8)  # it plays episodes, and the theory asks at each of its calls
-def _tolerates_euler(system: ControlAffineEnv) -> bool:
-    return euler_is_roughly_right(system)
 
 
 def scalar_system(env: AnyEnv) -> ControlAffineEnv:

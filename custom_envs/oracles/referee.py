@@ -20,7 +20,7 @@ from custom_envs.oracles.offer import NoOracleError, Offer, UnboundedError
 from custom_envs.oracles.oracle import Oracle, Verdict
 from custom_envs.oracles.trial import Tail, Trial, play, rests_on_rare_episodes
 from custom_envs.sde import CoefficientError
-from custom_envs.sde.simulation import PATHS
+from custom_envs.sde.simulation import PATHS, WHOLE_RETURN, played_for
 
 SHARE_OF_GAP, SHARE_OF_SIZE = 0.01, 0.05
 STANDARD_ERRORS = 4
@@ -31,6 +31,7 @@ FEWEST_PATHS = 16
 SECOND_SAMPLE = 16  # times the first, to confirm that a proof is not met
 # Other samples grow until their standard error is this share of the rewards' size, within limits.
 PRECISION, GROWTH, MOST_PATHS, MEASURING_SECONDS = 2e-3, 4, 2**18, 2.0
+MOST_QUICK_STEPS = 2000
 FINALISTS = 3  # the best of the first sample, which the second one ranks
 
 
@@ -43,6 +44,7 @@ class Referee:
         self.offers = [self.zero]
         self._failures: list[str] = []
         self._trials: dict[tuple[Offer, Offer | None, int], Trial] = {}
+        self._quick_trials: dict[Offer, Trial] = {}
 
     def hear(self, method: Callable[[], Offer]) -> None:
         """Take the offer of `method`. If it fails, the others remain."""
@@ -67,7 +69,7 @@ class Referee:
 
     def ranking(self) -> list[Offer]:
         """The offers whose episodes stay finite, with the best first."""
-        means = {offer: self.trial(offer).plain_mean for offer in self.offers}
+        means = {offer: self._quick_trial(offer).plain_mean for offer in self.offers}
         return sorted((x for x in means if means[x] > -math.inf), key=lambda x: -means[x])
 
     def trial(self, offer: Offer, ends_like: Offer | None = None, count: int = 0) -> Trial:
@@ -85,6 +87,16 @@ class Referee:
         """As many episodes of `offer` as can be afforded."""
         return self.trial(offer, count=self._second_count([offer], None))
 
+    def _quick_trial(self, offer: Offer, count: int = 0) -> Trial:
+        """For a comparison of policies, a very long episode is played on a coarser clock."""
+        if played_for(self._system, self._beta, WHOLE_RETURN).steps <= MOST_QUICK_STEPS:
+            return self.trial(offer, count=count)
+        if offer not in self._quick_trials:
+            self._quick_trials[offer] = play(
+                self._meter, self._beta, offer, self._first_count, 0, None, MOST_QUICK_STEPS
+            )
+        return self._quick_trials[offer]
+
     @property
     def _first_count(self) -> int:
         system = self._system
@@ -97,11 +109,12 @@ class Referee:
         count, spent = self._first_count, 0.0
         while count < MOST_PATHS:
             trials = [self.trial(offer, ends_like, count) for offer in offers]
-            margin = self._margin(offers[0], trials[0], ends_like)
-            enough = min(margin / 4, PRECISION * trials[0].size)
             seconds = sum(trial.seconds for trial in trials)
             spent += seconds
-            if trials[0].standard_error <= enough or spent + GROWTH * seconds > MEASURING_SECONDS:
+            if spent + GROWTH * seconds > MEASURING_SECONDS:
+                break
+            margin = self._margin(offers[0], trials[0], ends_like)
+            if trials[0].standard_error <= min(margin / 4, PRECISION * trials[0].size):
                 break
             count *= GROWTH
         return count
@@ -113,7 +126,7 @@ class Referee:
         if offer.doubt is not None:
             return self._in_doubt(offer, own, offer.doubt)
         margin = self._margin(offer, own, offer)
-        if own.mean == -math.inf or offer.error > margin:
+        if own.mean == -math.inf or (offer.error > margin and not offer.is_bound):
             return None
 
         lead, rivals = self._rivals_lead(offer, 0, self.offers, margin)
@@ -133,7 +146,7 @@ class Referee:
             )
             return self._in_doubt(offer, own, doubt)
         miss = _miss(offer, own)
-        if is_rare or not max(miss, lead) <= margin:
+        if is_rare or not max(offer.error, miss, lead) <= margin:
             return None
         # Where playing shows a small miss, it has measured the optimum better than the method.
         optimum = own.mean if miss > max(own.rounding, _chance(own)) else offer.claim
@@ -189,8 +202,9 @@ class Referee:
         ranking = self.ranking()
         finalists = [x for x in ranking[:FINALISTS] if self._may_be_best(x, ranking[0])]
         if len(finalists) > 1:
-            count = min(self._second_count(finalists, None), GROWTH * self._first_count)
-            finalists.sort(key=lambda x: -self.trial(x, count=count).plain_mean)
+            seconds = GROWTH * sum(self._quick_trial(offer).seconds for offer in finalists)
+            count = GROWTH * self._first_count if seconds <= MEASURING_SECONDS else 0
+            finalists.sort(key=lambda x: -self._quick_trial(x, count).plain_mean)
         for offer in finalists + ranking:  # a rare overflow may show only in the larger sample
             if (trial := self.measure(offer)).mean > -math.inf:
                 error = 2 * trial.standard_error
@@ -204,8 +218,9 @@ class Referee:
         raise NoOracleError(f"no policy that was tried has a finite return: {reasons}")
 
     def _may_be_best(self, offer: Offer, leader: Offer) -> bool:
-        lead, chance = _lead(self.trial(offer), self.trial(leader))
-        return offer is leader or lead + chance > PRECISION * self.trial(leader).size
+        ours, theirs = self._quick_trial(offer), self._quick_trial(leader)
+        lead, chance = _lead(ours, theirs)
+        return offer is leader or lead + chance > PRECISION * theirs.size
 
 
 def _chance(trial: Trial) -> float:

@@ -39,15 +39,27 @@ class Trial(NamedTuple):
 
 @np.errstate(all="ignore")
 def play(
-    meter: Meter, beta: float, offer: Offer, count: int, seed: int, tail: Tail | None
+    meter: Meter,
+    beta: float,
+    offer: Offer,
+    count: int,
+    seed: int,
+    tail: Tail | None,
+    most_steps: int | None = None,
 ) -> Trial:
-    """A continuing system is played until its rewards no longer count, or else up to its `tail`."""
-    system = played_for(meter.system, beta, *((3, 4) if tail else (WHOLE_RETURN,)))
-    began = meter.seconds
-    forecast = offer.forecast if count * system.steps * system.state_dim <= MAX_RECORDED else None
+    """A continuing system is played until its rewards no longer count, or else up to its `tail`.
+
+    An episode of more than `most_steps` is played in so many longer ones.
+    """
+    whole = played_for(meter.system, beta, *((3, 4) if tail else (WHOLE_RETURN,)))
+    system, began = whole.coarsened(most_steps or whole.steps), meter.seconds
+    has_room = count * system.steps * system.state_dim <= MAX_RECORDED
+    forecast = offer.forecast if has_room and system is whole else None
 
     def on_observations(state: Array, step: int) -> Array:
-        return offer.policy(state.astype(np.float32).astype(np.float64), step)
+        return offer.policy(
+            state.astype(np.float32).astype(np.float64), step * whole.steps // system.steps
+        )
 
     failure = "the state runs away, or meets a coefficient that is NaN"
     try:

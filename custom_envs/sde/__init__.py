@@ -14,7 +14,7 @@ from custom_envs.sde.integrators import (
 )
 from custom_envs.sde.lockstep import AffineSteps, Lockstep
 from custom_envs.sde.paths import ALL, Paths, as_action
-from custom_envs.sde.step_choice import choose_step, euler_is_roughly_right
+from custom_envs.sde.step_choice import choose_step
 from custom_envs.sde.streams import hashed_seeds
 from custom_envs.sde.system import (
     DYNAMICS,
@@ -59,7 +59,6 @@ __all__ = [
     "constant",
     "default_discount_rate",
     "episode_steps",
-    "euler_is_roughly_right",
     "evaluate",
     "exploration_noise",
     "guarded",

@@ -24,7 +24,7 @@ AXES = {
     "optimal_policy": ["Nm"],
 }
 _OF_THE_ACTION = ("reward_rate", "controlled_diffusion")
-OVERFLOW_REMEDY = "use a tighter clip (u_max), or a finer step if you chose the integrator"
+OVERFLOW_REMEDY = "use a smaller dt, or a tighter clip (u_max)"
 
 
 class CoefficientError(ValueError):

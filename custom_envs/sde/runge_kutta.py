@@ -39,8 +39,12 @@ def flow(
     k3 = velocity(state + length / 2 * k2)
     k4 = velocity(state + length * k3)
     after = state + length / 6 * (k1 + 2 * (k2 + k3) + k4)
+    # A path may leave the states in which the functions exist, as through an exit. It then stops
+    # just outside, where the episode ends or the next step names the function.
+    if halvings and np.isnan(after).any():
+        after = np.where(np.isnan(k1).any(axis=1, keepdims=True), state, after)
     if halvings == MOST_HALVINGS:
-        return after
+        return np.where(np.isnan(after).any(axis=1, keepdims=True), state + length * k1, after)
 
     # With the velocity at the end in place of k4, the rule has one order less.
     error = length / 6 * np.abs(velocity(after) - k4)

@@ -1,19 +1,21 @@
 """What integrator="auto" resolves to: the cheapest step that simulates the SDE to about 1%."""
 
 import contextlib
+import hashlib
 import math
+import pickle
 
 import numpy as np
 
 from custom_envs.checks import Array
 from custom_envs.sde.exact_step import LinearDynamics
+from custom_envs.sde.integrators import clipped
 from custom_envs.sde.simulation import Episodes, StepPolicy, action_sizes, simulate, state_sizes
 from custom_envs.sde.system import EULER, ControlAffineSystem, Step
 
 RETURN_TOLERANCE = 0.01
 STATE_TOLERANCE = 0.007  # a quadratic cost doubles a state's error
 LINEAR_TOLERANCE = 0.008  # of two errors added up, which seldom pull the same way
-ROUGHLY = 10  # times these
 SUBSTEPS = (1, 2, 4, 8, 16, 32, 64)
 
 # Each group of trial episodes has random actions that would move the state by so many times its
@@ -25,6 +27,9 @@ MOST_PATHS, FEWEST_PATHS, MAX_PRODUCTS = 64, 8, 2**24  # of a group; of matrix e
 MOST_STEPS = 400  # a longer episode is judged on a coarser clock
 FIRST_ORDER_RANGE = 0.2  # up to this error, that of Euler's step is proportional to its length
 STANDARD_ERRORS = 2.5
+PROBES, MAX_PROBED_ENTRIES = 1024, 2**18
+
+_chosen: dict[bytes, Step] = {}
 
 
 def choose_step(system: ControlAffineSystem) -> Step:
@@ -32,19 +37,40 @@ def choose_step(system: ControlAffineSystem) -> Step:
     if (dynamics := system.linear_dynamics()) is not None:
         is_enough = _linear_error(dynamics, system.dt, system.T) <= LINEAR_TOLERANCE
         return EULER if is_enough else Step("exact", 1)
-    return _chosen_by_episodes(system, 1)
+    # Each copy in a vector env, and each run of a sweep, would play the same trial episodes.
+    if (key := _behaviour(system)) is None:
+        return _chosen_by_episodes(system)
+    if key not in _chosen:
+        _chosen[key] = _chosen_by_episodes(system)
+    return _chosen[key]
 
 
-def euler_is_roughly_right(system: ControlAffineSystem) -> bool:
-    """Whether a single Euler step simulates the SDE to about 10%."""
-    return _chosen_by_episodes(system, ROUGHLY) == EULER
+@np.errstate(all="ignore")
+def _behaviour(system: ControlAffineSystem) -> bytes | None:
+    """A digest of the settings, and of the functions near and far. None if one of them fails."""
+    d, m, generator = system.state_dim, system.action_dim, np.random.default_rng(0)
+    count = int(np.clip(MAX_PROBED_ENTRIES // (d * (d + m)), 2, PROBES))
+    reach = np.geomspace(0.01, 100, count)[:, None]
+    size = np.abs(system.x0_mean) + system.x0_std
+    offsets = reach * np.where(size > 0, size, 1) * generator.standard_normal((count, d))
+    action = clipped(system, system.idle_action + reach * generator.standard_normal((count, m)))
+    names = "dt", "steps", "noise_dt", "continuing", "exp_noise", "u_min", "u_max", "periods"
+    parts = [getattr(system, name) for name in (*names, "x0_mean", "x0_std")]
+    try:
+        state = system.wrap(system.x0_mean + offsets)
+        parts += [system.drift(state), system.control_matrix(state), system.exits(state)]
+        parts += [system.controlled_diffusion(state, action), system.reward_rate(state, action)]
+        parts += [system.terminal_reward(state), system.exit_reward(state)]
+        return hashlib.sha256(pickle.dumps(parts)).digest()
+    except Exception:
+        return None
 
 
-def _chosen_by_episodes(system: ControlAffineSystem, slack: float) -> Step:
+def _chosen_by_episodes(system: ControlAffineSystem) -> Step:
     # A user's function need not exist in the states to which only a hard push leads.
     for groups in range(len(PUSHES), 0, -1):
         with contextlib.suppress(Exception):
-            return _judged_by_episodes(system, PUSHES[:groups], slack)
+            return _judged_by_episodes(system, PUSHES[:groups])
     return Step("runge-kutta", 1)  # the function's own error shows in the episode that meets it
 
 
@@ -63,9 +89,7 @@ def _linear_error(dynamics: LinearDynamics, dt: float, T: float) -> float:
 
 
 @np.errstate(all="ignore")
-def _judged_by_episodes(
-    system: ControlAffineSystem, pushes: tuple[float, ...], slack: float
-) -> Step:
+def _judged_by_episodes(system: ControlAffineSystem, pushes: tuple[float, ...]) -> Step:
     """Play each step beside one that is twice as fine, on the same Brownian paths."""
     trial = system.coarsened(MOST_STEPS).altered(exploration="white")
     stride = trial.dt / system.dt
@@ -80,10 +104,10 @@ def _judged_by_episodes(
     for substeps in SUBSTEPS:
         finer = play(Step("runge-kutta", 2 * substeps), 1)
         if substeps == 1:
-            allowed = min(slack * stride, FIRST_ORDER_RANGE / STATE_TOLERANCE)
+            allowed = min(stride, FIRST_ORDER_RANGE / STATE_TOLERANCE)
             if _excess(trial, play(EULER, 2), finer, len(pushes)) <= allowed:
                 return EULER
-        if _excess(trial, play(Step("runge-kutta", substeps), 2), finer, len(pushes)) <= slack:
+        if _excess(trial, play(Step("runge-kutta", substeps), 2), finer, len(pushes)) <= 1:
             break
     return Step("runge-kutta", system.substeps_on_noise_grid(math.ceil(substeps / stride)))
 

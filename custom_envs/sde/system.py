@@ -122,7 +122,7 @@ class ControlAffineSystem(ABC):
     _as_defined: ClassVar[dict[str, Callable[..., Any]]]
     _given_u_min: object = None
     _given_beta: float | None = None
-    step_is_automatic = False  # whether integrator="auto" chose the step
+    _step_is_automatic = False  # whether integrator="auto" chose the step
     _open_constructors, _is_made = 0, False
     _exact: tuple[list[bytes], LinearStep] | None = None
 
@@ -196,7 +196,7 @@ class ControlAffineSystem(ABC):
         elif name == "beta" and self._is_made and name not in vars(self):
             name, value = "_given_beta", checks.number(name, value)
         super().__setattr__(name, value)
-        if self.step_is_automatic and name in _coefficients_of(type(self)):
+        if self._step_is_automatic and name in _coefficients_of(type(self)):
             self._reconsider_step()
 
     def _derive(self) -> None:
@@ -228,7 +228,7 @@ class ControlAffineSystem(ABC):
             self.integrator, self.substeps = _known_step.get() or self._best_step()
         self._derive()
         self._is_made = True
-        self.step_is_automatic = is_ours
+        self._step_is_automatic = is_ours
         if self.integrator == "exact":
             self.exact_step()
         for caveat in self.caveats():

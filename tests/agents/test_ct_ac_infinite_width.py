@@ -63,6 +63,7 @@ def test_its_defaults_are_the_finite_agents():
         assert getattr(limit, name) == getattr(finite, name)
 
 
+@pytest.mark.slow
 def test_a_coupled_networks_curve_approaches_the_limits():
     widths = [16, 2**14]
     args = ct_ac_linearized.Args(num_seeds=12, learning_rate=1 / 16, episodes=12, dt=0.05)

@@ -123,6 +123,7 @@ def test_the_defaults_follow_the_stated_rule_and_yield_to_flags():
     assert given.with_defaults(ct_core.Sizes(5, 2)) == given
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags", [{}, {"data_dim": 2}, {"data_dim": 9, "action_dim": 4, "time_derivative": "path"}]
 )
@@ -138,6 +139,7 @@ def test_the_backends_agree_over_a_run(train, read_metrics, read_weights, flags)
         assert fused.summary["return"] == pytest.approx(plain.summary["return"], rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("d", "width"), [(2, 256), (8, 1024)])
 def test_figure_5_at_a_smaller_size(train, d, width):
     results = train(data_dim=d, width=width, num_seeds=3, episodes=None, eval_episodes=50)

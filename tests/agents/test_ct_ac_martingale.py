@@ -194,6 +194,7 @@ def test_the_defaults_follow_the_stated_rule_and_yield_to_flags():
     assert rule(batch_size=3, momentum=0, learning_rate=0) == (2400, 3, 0, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keywords", [{}, {"B": -1}, {"x0_mean": -1}, {"Q": 1, "R": 0.1}, {"u_max": 3}], ids=str
 )
@@ -352,6 +353,7 @@ def test_a_controlled_diffusion_is_refused_by_name(train):
         train(env_id="Merton-v0", exploration_noise=0.1)
 
 
+@pytest.mark.slow
 def test_where_control_can_barely_help_the_step_shrinks_and_does_no_harm(train):
     (result,) = train(
         env_id="RadialHJB-v0", data_dim=40, dt=0.25, episodes=4000, batch_size=25, eval_episodes=200

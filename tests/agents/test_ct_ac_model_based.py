@@ -93,6 +93,7 @@ def test_three_episodes_reach_the_optimum_of_a_linear_problem(train, keywords):
     assert result.summary["cost_ratio"] < 1.05
 
 
+@pytest.mark.slow
 def test_where_the_data_cannot_tell_what_control_does_it_does_no_harm(train):
     for result in train(env_id="RadialHJB-v0", data_dim=12, dt=0.1, num_seeds=2):
         assert result.summary["return"] >= 1.01 * result.summary["zero_policy_return"]
@@ -105,6 +106,7 @@ def test_the_pendulum_swings_up_within_four_episodes(tmp_path):
     assert result.summary["score"] > 0.9
 
 
+@pytest.mark.slow
 def test_a_seed_resumes_to_the_same_bits_and_is_the_same_in_a_batch(train, tmp_path):
     flags = {"env_id": "StochasticPendulum-v0", "horizon": 0.8, "episodes": 3, "eval_episodes": 2}
     whole = train(**flags, num_seeds=2)[1]
@@ -182,3 +184,13 @@ def test_the_rewards_derivatives_are_those_of_the_quadratic_even_at_a_bound():
     z, sizes = np.array([[1, -2, 1.0], [0, 3, -0.2]]), np.ones(3)
     np.testing.assert_allclose(rewards.gradient(rewards.rate, z, sizes), -z @ hessian, atol=1e-5)
     np.testing.assert_allclose(rewards.curvature(rewards.rate, z, sizes), hessian, atol=1e-6)
+
+
+def test_tensorboard_gets_each_update_of_a_short_run(tmp_path, read_events):
+    small = {"width": 8, "features": 8, "paths": 16, "iterations": 1, "fit_points": 16, "dt": 0.25}
+    (run,) = agent.train(
+        agent.Args(episodes=20, eval_episodes=2, score_episodes=0, runs_dir=tmp_path, **small)
+    )
+    events = read_events(run.folder)
+    losses = [tag for tag in events.Tags()["scalars"] if tag.startswith("losses/")]
+    assert {len(events.Scalars(tag)) for tag in losses} == {20}

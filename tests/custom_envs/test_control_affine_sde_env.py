@@ -31,9 +31,9 @@ def play(env, action=1.0):
 
 @pytest.mark.parametrize("action", [0.7, -100])  # the second is clipped
 def test_linear_functions_repeat_lqrd(action):
-    twin = gym.make("LQRd-v1", B=[1, 2], Q=1, R=3, Qf=2, x0_mean=[1, 2])
+    twin = gym.make("LQRd-v1", B=[1, 2], Q=1, R=3, Qf=2, x0_mean=[1, 2], integrator="euler")
     for (state, reward, ended, _, info), other in zip(
-        play(make(), action), play(twin, action), strict=True
+        play(make(integrator="euler"), action), play(twin, action), strict=True
     ):
         assert (*state, reward, ended) == pytest.approx((*other[0], *other[1:3]), rel=1e-6)
         slope = other[4]["reward_action_gradient"]
@@ -58,7 +58,7 @@ def test_a_function_may_change_its_argument():
         ("drift", lambda s: 1j * s, "real numbers"),
         ("drift", lambda t, s: s, "TypeError"),
         ("control_matrix", lambda s: np.ones((2, 1)), r"\(N, d, m\)"),
-        ("diffusion", lambda s: 0.1 * s[:, 0], r"\(N, d, d\)"),
+        ("diffusion", lambda s: 0.1 * s[:, 0], r"\(N, d, k\)"),
         ("reward_rate", lambda s, a: -(a**2), r"\(N,\) = \(3,\), got \(3, 1\)"),
         ("terminal_reward", lambda s: (s**2).sum(), r"got \(\)"),
     ],

@@ -26,7 +26,7 @@ NOISELESS = {"Sigma": 0, "exp_noise": 0}
     ],
 )
 def test_one_step_by_hand(env_id, state, velocity, rate, terminal):
-    env = gym.make(env_id, dt=0.1, T=0.1, **NOISELESS)
+    env = gym.make(env_id, dt=0.1, T=0.1, integrator="euler", **NOISELESS)
     env.reset(options={"state": state})
     observation, reward, *_ = env.step([2.0])
     expected = state + 0.1 * np.array(velocity)
@@ -42,19 +42,19 @@ def test_every_coefficient_of_the_modulated_gain_varies():
 
 
 def test_the_pendulums_angle_wraps():
-    env = gym.make("StochasticPendulum-v0", **NOISELESS)
+    env = gym.make("StochasticPendulum-v0", integrator="euler", **NOISELESS)
     assert env.reset(options={"state": [3 + 4 * np.pi, 10]})[0] == pytest.approx([3, 10])
     assert env.step([0.0])[0][0] == pytest.approx(3.4 - 2 * np.pi)
 
 
-def test_the_euler_step_adds_the_energy_that_the_pendulums_docstring_states():
+def test_the_pendulum_loses_only_the_energy_that_friction_takes():
     def energy(state):
         return state[1] ** 2 / 2 + 9.8 * (1 + np.cos(state[0]))
 
     env = gym.make("StochasticPendulum-v0", x0_mean=[np.pi - 0.3, 0], **NOISELESS)
     first, _ = env.reset()
     last = [env.step([0.0])[0] for _ in range(100)][-1]
-    assert f"by {energy(last) / energy(first):.1f}" in env.unwrapped.__doc__
+    assert energy(last) / energy(first) == pytest.approx(np.exp(-0.01 * 4), rel=2e-3)
 
 
 @pytest.mark.slow

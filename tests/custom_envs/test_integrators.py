@@ -1,6 +1,4 @@
-"""`integrator="exact"`, `substeps`, and the warning about Euler's step."""
-
-import warnings
+"""The integrators that a user can name, and `substeps`."""
 
 import gymnasium as gym
 import numpy as np
@@ -10,10 +8,8 @@ from scipy.linalg import expm
 
 import ct_theory
 from custom_envs import (
-    BUILT_IN_SYSTEMS,
     DoubleWellEnv,
     LQRdEnv,
-    ProblemWarning,
     evaluate_policy,
     optimal_control,
 )
@@ -41,15 +37,14 @@ def return_without_control(env):
     return total
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("plant", "optimum", "zero"),
     [(FAST_ACTUATOR, -0.520714, -0.561038), (DAMPED_SPRING, -0.900082, -1.751158)],
 )
 def test_a_stable_plant_that_euler_makes_unstable(plant, optimum, zero):
-    with pytest.warns(ProblemWarning, match='stable mode into a growing.*integrator="exact"'):
-        gym.make("LQRd-v1", **plant)
-    with warnings.catch_warnings(action="error", category=ProblemWarning):
-        env = gym.make("LQRd-v1", integrator="exact", **plant).unwrapped
+    env = gym.make("LQRd-v1", **plant).unwrapped
+    assert env.integrator == "exact"
     oracle = optimal_control(env)
     assert oracle.exact
     assert oracle.expected_return == pytest.approx(optimum, abs=1e-6)
@@ -83,7 +78,7 @@ def test_the_exact_step_does_not_depend_on_the_units_of_the_states():
 def test_a_seed_gives_nearly_one_path_under_both_integrators():
     plant = {"A": [[0, 0.1], [-0.1, -1]], "B": [0, 1], "Sigma": [[0, 1], [2, 1]], "count": 50}
     assert first_steps(1.0, integrator="exact", **plant) == pytest.approx(
-        first_steps(1.0, **plant), abs=0.02
+        first_steps(1.0, integrator="euler", **plant), abs=0.02
     )
 
 
@@ -104,7 +99,10 @@ def test_substeps_each_draw_their_own_noise():
 
 
 @pytest.mark.parametrize("exploration", ["white", "merged", "wiener"])
-@pytest.mark.parametrize("step", [{"integrator": "exact"}, {"substeps": 3}, {"substeps": 2100}])
+@pytest.mark.parametrize(
+    "step",
+    [{"integrator": "exact"}, {"integrator": "runge-kutta"}, {"substeps": 3}, {"substeps": 2100}],
+)
 def test_the_env_its_vector_and_the_agents_batch_agree(step, exploration):
     keywords = FAST_ACTUATOR | step | {"exploration": exploration, "T": 0.06}
     env, envs = LQRdEnv(**keywords), gym.make_vec("LQRd-v1", 2, **keywords)
@@ -118,29 +116,10 @@ def test_the_env_its_vector_and_the_agents_batch_agree(step, exploration):
     assert ("exploration_noise" in info) == (exploration != "merged")
 
 
-def test_the_warning_names_enough_substeps_also_for_a_users_functions():
-    def make(**more):
-        ones = lambda s: np.ones((len(s), 1, 1))  # noqa: E731
-        functions = {"drift": lambda s: -100 * s**3, "control_matrix": ones, "diffusion": ones}
-        return gym.make("ControlAffineSDE-v0", reward_rate=lambda s, a: s[:, 0], **functions | more)
-
-    with pytest.warns(ProblemWarning, match=r"mode -300 .* Use substeps=5 "):
-        make()
-    with warnings.catch_warnings(action="error", category=ProblemWarning):
-        make(substeps=5)
-        make(drift=lambda s: -np.sign(s), x0_mean=0)  # dry friction has no modes at rest
-        LQRdEnv(A=5)
-        LQRdEnv(A=[[0, 1], [-1, 0]])
-        for system in BUILT_IN_SYSTEMS.values():
-            system()
-    with pytest.warns(ProblemWarning, match="amplifies"):
-        LQRdEnv(A=[[0, 20], [-20, 0]])
-
-
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: DoubleWellEnv(integrator="exact"), "linear dynamics.*use substeps"),
+        (lambda: DoubleWellEnv(integrator="exact"), "linear dynamics.*leave the integrator out"),
         (lambda: LQRdEnv(integrator="rk4"), "integrator must be one of"),
         (lambda: LQRdEnv(integrator="exact", substeps=2), "leave it out"),
         (lambda: LQRdEnv(substeps=0), "substeps must be an integer from 1 to 10,000"),
@@ -158,7 +137,7 @@ def test_the_exact_step_follows_an_edit_to_the_matrices_and_refuses_one_to_the_d
     env.A[0, 0] = -100
     assert env.step([0.0])[0].item() == pytest.approx(np.exp(-2))
     env.drift = np.sin
-    with pytest.raises(ValueError, match="use substeps"):
+    with pytest.raises(ValueError, match="leave the integrator out"):
         env.step([0.0])
 
 

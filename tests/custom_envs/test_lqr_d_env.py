@@ -53,6 +53,7 @@ def test_two_steps_by_hand():
         B=[0, 2],
         Q=[[2, 1], [1, 2]],
         R=3,
+        integrator="euler",
         Qf=[1, 10],
         x0_mean=[1, 2],
         **{"Sigma": 0, "exp_noise": 0, "dt": 0.5, "T": 1, "u_max": 1, "observe_time": True},

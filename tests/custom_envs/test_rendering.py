@@ -41,6 +41,7 @@ def test_the_picture_shows_where_the_state_is(env_id, first, second, movement):
     assert np.sign(np.round((after - before) / 10)).tolist() == movement
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env_id", BUILT_IN_SYSTEMS)
 def test_a_frame_depends_on_the_episode_alone(env_id):
     watched = gym.make(env_id, render_mode="rgb_array")

@@ -26,7 +26,7 @@ def order(errors):
 
 def moments_of_the_scheme(exploration, dt):
     """E s(T)^p from s = 1, with quadrature nodes for the step's noise: no sampling error."""
-    env = ModulatedGainEnv(exploration=exploration, dt=dt)
+    env = ModulatedGainEnv(exploration=exploration, dt=dt, integrator="euler")
     nodes, weights = roots_hermitenorm(6)
     normals, weights = (
         list(itertools.product(nodes, nodes)),
@@ -64,7 +64,9 @@ def test_moments_reach_the_same_limit_at_weak_order_1(exploration, moments_of_th
 
 @pytest.mark.parametrize("exploration", ["white", "merged"])
 def test_the_envs_own_paths_have_those_moments(exploration):
-    envs = gym.make_vec("ModulatedGain-v0", 10_000, exploration=exploration, dt=0.04)
+    envs = gym.make_vec(
+        "ModulatedGain-v0", 10_000, exploration=exploration, dt=0.04, integrator="euler"
+    )
     state, _ = envs.reset(seed=0)
     for _ in range(25):
         state, *_ = envs.step(policy(state))
@@ -82,6 +84,7 @@ def quadratic_variations(exploration, dt):
     return (np.diff(np.array(path, float), axis=0) ** 2).sum(axis=0)[:, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exploration", ["white", "merged"])
 def test_each_path_has_the_quadratic_variation_of_a_diffusion(exploration):
     limit = 0.6**2 * 0.5**2 * 2  # exp_noise^2 h^2 T

@@ -20,6 +20,7 @@ DIGESTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DIGESTS)
 def test_a_copy_of_a_released_agent_trains_resumes_and_loads(name, command, tmp_path, read_metrics):
     file = HERE / "agents" / f"{name}.py"

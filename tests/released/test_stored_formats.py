@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from ct_core import load_critic, load_policy
+from ct_core import load_critic, load_policy, load_run
+from ct_core.storage import import_agent
 from ct_experiments.sweep.command import Sweep
 
 FORMAT_1 = Path(__file__).parent / "format_1"
@@ -31,6 +32,7 @@ def test_its_networks_give_the_outputs_that_it_stored(stored):
     assert load_critic(stored)(s, t) == pytest.approx(probe["critic"][0, :, 0].numpy(), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_it_resumes_as_the_run_that_it_was(stored, command, tmp_path, read_metrics, read_events):
     agent = importlib.import_module(f"ct_ac_{stored.name}")
     (flags, episodes), before = RUNS[stored.name], read_metrics(stored)
@@ -58,3 +60,43 @@ def test_a_stored_sweep_is_found_done_and_gives_the_same_table(tmp_path, capsys)
     assert (
         table == (FORMAT_1 / "sweep/cells.csv").read_text().splitlines()
     )  # and the yardstick's kind
+
+
+FORMAT_2 = Path(__file__).parent / "format_2"
+# Each was trained where today's default is another step than Euler's.
+AGENTS = {
+    "linearized": "ct_ac_linearized",
+    "infinite_width": "ct_ac_infinite_width",
+    "martingale": "ct_ac_martingale",
+    "model_based": "ct_ac_model_based",
+    "q_learning": "ct_q_learning",
+    "ppo": "ppo",
+}
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_format_2_reopens_and_resumes_as_the_problem_that_it_was(name, command, tmp_path):
+    run = load_run(shutil.copytree(FORMAT_2 / name, tmp_path / name))
+    before, curve = run.summary, run.curves["discounted_return"].tolist()
+    for env in (run.make_env().unwrapped, run.make_env(x0_mean=0.5).unwrapped):
+        assert (env.integrator, env.substeps, env.beta) == ("euler", 1, 0.1)
+    assert run.scores["return"][-1] == before["return"]
+
+    flags = "--resume", run.folder, "--episodes", before["episodes"] + 4
+    assert command(*flags, agent=import_agent(AGENTS[name]))[0] == 0
+    after = load_run(run.folder)
+    assert after.summary["optimal_return"] == pytest.approx(before["optimal_return"], rel=1e-4)
+    assert after.curves["discounted_return"].tolist()[: len(curve)] == curve
+    assert after.make_env().unwrapped.integrator == "euler"
+
+
+def test_a_sweep_of_format_2_keeps_its_cells_apart_from_those_of_the_new_defaults(tmp_path):
+    def states(name, *flags):
+        words = "--out", FORMAT_2 / name, "--episodes", 3, "--eval-episodes", 4, *flags
+        return [cell.state() for cell in Sweep.from_command_line(list(map(str, words))).plan()[1]]
+
+    flags = "--width", 8, 16, "--score-episodes", 2, "--dt", 0.5, "--horizon", 20, "--u-max", "inf"
+    assert states("sweep_defaults", "--width", 8) == ["done"]
+    assert states("sweep", *flags) == states("sweep", *flags, "--beta", 0.1) == ["new"] * 2
+    assert states("sweep", *flags, "--integrator", "euler") == ["new"] * 2
+    assert states("sweep", *flags, "--beta", 0.1, "--integrator", "euler") == ["done"] * 2

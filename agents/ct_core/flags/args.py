@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import (
+    TYPE_CHECKING,
     Annotated,
     Any,
     ClassVar,
@@ -78,18 +79,11 @@ JsonObject = Annotated[
     ),
 ]
 
-# None until a run has made its env, and a number wherever an agent reads it.
-DiscountRate = Annotated[
-    float,
-    tyro.constructors.PrimitiveConstructorSpec(
-        nargs=1,
-        metavar="FLOAT",
-        instance_from_str=lambda words: float(words[0]),
-        is_instance=lambda value: isinstance(value, float | int | None),
-        str_from_instance=lambda value: [str(value)],
-    ),
-]
-THE_ENVS_OWN = cast(float, None)
+# A run fills it in once the env is made, so it is a number wherever an agent reads it.
+if TYPE_CHECKING:
+    DiscountRate = float
+else:
+    DiscountRate = float | None
 
 
 # A sweep validates thousands of cells.
@@ -132,7 +126,7 @@ class CommonArgs(_KnowsItsGivenFlags):
     """the number of hidden units n of each network"""
     learning_rate: float | None = None
     """the step eta; None follows the agent's rule"""
-    beta: DiscountRate = THE_ENVS_OWN
+    beta: DiscountRate = cast(float, None)
     """the reward at time t counts exp(-beta t); None means the env's: 0.1, or 1 / T if less"""
 
     env_id: str = "LQRd-v1"
@@ -302,7 +296,7 @@ class CommonArgs(_KnowsItsGivenFlags):
                 raise ValueError(f"{flag(name)} must be one of {get_args(hint)}, got {value!r}")
             if kind in (str, bool, dict) and not isinstance(value, kind):
                 raise ValueError(f"{flag(name)} must be a {kind.__name__}, got {value!r}")
-            if kind in (int, float) and value is None and name != "beta":
+            if kind in (int, float) and value is None:
                 raise ValueError(f"{flag(name)} must be a number, got None")
         self._check_record_of_env()
         check_paths(self)

@@ -61,7 +61,9 @@ def settle(given: ArgsT, agent: str) -> tuple[ArgsT, Problem, list[RunFolder]]:
         raise BadInputError("--cuda: torch finds no CUDA device")
     if given.resume is None:
         with as_bad_input(f"--env-id {given.env_id}"):
-            args = with_env_file_read(replace(given, env_source=env_source(given)))
+            args = replace(given, env_source=env_source(given))
+        args = with_env_file_read(args)
+        with as_bad_input(f"--env-id {given.env_id}"):
             note_as_named(args)
         return *_begin(args), []
 

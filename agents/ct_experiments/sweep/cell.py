@@ -126,6 +126,7 @@ class Cell:
     def check_stored_flags(self, args: CommonArgs) -> None:
         """Refuse runs from before an edit to a default of the agent, which the name cannot show."""
         skipped = {"seed", "num_seeds", "runs_dir", "init_from", *ADJUSTABLE}
+        skipped |= {"integrator", "substeps"}  # the cell was found by the step that they resolve to
         for run in self.runs()[:1] if self.state() != "damaged" else []:
             for name in {item.name for item in fields(args)} & run.config.keys() - skipped:
                 value = json.loads(json.dumps(getattr(args, name), default=plain))

@@ -172,10 +172,13 @@ def own_module(tmp_path):
         del gym.registry[env_id]
 
 
-@pytest.mark.parametrize(("d", "scored"), [(1, True), (40, False)])
-def test_a_users_subclass_trains_with_or_without_a_score(command, own_module, tmp_path, d, scored):
-    flags = ("--env-id", "my_envs:Cubic-v0", "--env-kwargs", '{"stiffness": 2}', "--u-max", 5)
-    status, out, _ = command(*QUICK, *flags, "--data-dim", d)
+@pytest.mark.parametrize(("exploration", "scored"), [("white", True), ("wiener", False)])
+def test_a_users_subclass_trains_with_or_without_a_score(
+    command, own_module, tmp_path, exploration, scored
+):
+    flags = ("--env-id", "my_envs:Cubic-v0", "--u-max", 5)
+    keywords = json.dumps({"stiffness": 2, "exploration": exploration})
+    status, out, _ = command(*QUICK, *flags, "--env-kwargs", keywords)
     (folder,) = tmp_path.glob("runs/*")
     assert status == 0
     assert ("without a score" not in out) == scored

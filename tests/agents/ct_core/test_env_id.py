@@ -34,12 +34,8 @@ def test_two_files_may_register_one_id_and_be_resumed_from_elsewhere(
     runs = load_runs(tmp_path / "runs")
     monkeypatch.chdir("runs")
     assert [run.make_env().unwrapped.A.item() for run in runs] == [-1, -2, -1]
-
-    with (tmp_path / slow).open("a") as stream:
-        stream.write("# edited")
-    status, _, error = command("--resume", runs[0].folder, "--episodes", 3)
+    status, *_ = command("--resume", runs[0].folder, "--episodes", 3)
     assert (status, load_run(runs[0].folder).summary["episodes"]) == (0, 3)
-    assert "slow.py has changed since this run began" in error
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ def test_the_stored_functions(train, read_weights, tmp_path):
 
 def test_a_checkpoint_opens_with_a_default_torch_load(train):
     stored = torch.load(train(num_seeds=3)[2].folder / "checkpoint.pt")
-    assert (stored["format_version"], stored["update"]) == (2, 3)
+    assert (stored["format_version"], stored["update"]) == (3, 3)
     assert stored["agent"] == "ct_ac_linearized"
     assert stored["actor"]["head"].untyped_storage().nbytes() == 64 * 4  # this seed's alone
 
@@ -90,7 +90,7 @@ def test_missing_files_are_named(train, tmp_path):
 def test_a_loaded_policy_carries_its_beta_and_a_mismatch_that_was_not_asked_for_warns(train):
     policy, env = ct_core.load_policy(train(beta=2)[0].folder), custom_envs.LQRdEnv()
     assert policy.beta == 2
-    with pytest.warns(UserWarning, match=r"made for beta=2.*default beta=0.1"):
+    with pytest.warns(UserWarning, match=r"made for beta=2.*env's beta=0.1"):
         unasked = custom_envs.evaluate_policy(env, policy, episodes=2)
     with warnings.catch_warnings(action="error"):
         assert custom_envs.evaluate_policy(env, policy, 0.1, episodes=2).mean == unasked.mean

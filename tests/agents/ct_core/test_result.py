@@ -55,9 +55,9 @@ def test_a_result_gives_all_that_a_run_holds(train, read_metrics):
     env = result.make_env(T=2).unwrapped
     assert (env.A.item(), env.dt, env.steps) == (-1, 0.25, 8)
 
-    # Without noise or control the state falls by a quarter in each step.
+    # Without noise or control the state is exp(-t).
     calm = result.evaluate(B=0, Sigma=0, episodes=2)
-    assert calm.mean == pytest.approx(-sum(125 * (0.75**2 * math.exp(-0.5)) ** k for k in range(4)))
+    assert calm.mean == pytest.approx(-sum(125 * math.exp(-k) for k in range(4)))
 
     curve, optimum = result.plot().axes[0].lines
     assert curve.get_ydata().tolist() == result.curves["discounted_return"].tolist()

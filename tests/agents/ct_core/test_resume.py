@@ -72,6 +72,7 @@ def test_a_signal_loses_nothing(
         assert_same_run(folder, whole.folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["fused", "torch"])
 def test_a_kill_between_two_seeds_checkpoints_and_in_mid_line(train, assert_same_run, backend):
     flags = {"num_seeds": 3, "backend": backend}
@@ -175,7 +176,7 @@ def rewrite(name, old, new):
     [
         (None, ["--width", 8], "--width 8 cannot change a resumed run, which has 64"),
         (None, ["--episodes", 2], "--episodes 2"),
-        (rewrite("config.json", b'version": 2', b'version": 3'), [], "format_version 3"),
+        (rewrite("config.json", b'version": 3', b'version": 4'), [], "format_version 4"),
         (rewrite("config.json", b"{", b"["), [], "config.json"),
         (rewrite("config.json", b'"width": 64', b'"width": "64"'), [], "config.json: --width"),
         (rewrite("config.json", b'"width": 64', b'"width": 32'), [], "differs from the stored"),
@@ -183,7 +184,7 @@ def rewrite(name, old, new):
         (rewrite("config.json", b'"agent": "ct', b'"agent": "my'), [], "trained by my_ac"),
         (rewrite("summary.json", b'"status"', b'"state"'), [], "summary.json"),
         (rewrite("summary.json", b'_seconds": ', b'_seconds": null, "was": '), [], "train_seconds"),
-        (rewrite("metrics.csv", b",", b";"), [], "metrics.csv: its header"),
+        (rewrite("metrics.csv", b"episode,", b"game,"), [], "metrics.csv: its header"),
         (rewrite("metrics.csv", b"\n2,", b"\n5,"), [], "metrics.csv: row 2"),
         (lambda folder: os.truncate(folder / "metrics.csv", 90), [], "the checkpoint has 3"),
         (lambda folder: os.truncate(folder / "checkpoint.pt", 90), [], "checkpoint.pt: it is"),

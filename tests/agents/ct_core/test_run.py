@@ -59,27 +59,30 @@ def test_each_update_sees_one_whole_episode_and_no_dummy_step(small_args, read_m
         assert row["episodic_return"] == pytest.approx(sum(rewards), rel=1e-14)
 
 
-def test_the_other_charts_come_at_every_tenth_update_and_the_last(train, read_events, read_metrics):
-    (result,) = train(episodes=25)
+def test_the_other_charts_come_at_the_first_hundred_updates_every_tenth_and_the_last(
+    train, read_events, read_metrics
+):
+    (result,) = train(episodes=125)
     events, rows = read_events(result.folder), read_metrics(result.folder)
     for name in ("episodic_length", "SPS", "gradient_time", "score", "optimal_return"):
-        assert [event.step for event in events.Scalars(f"charts/{name}")] == [500, 1000, 1250]
-    assert events.Scalars("losses/td_error")[0].value == pytest.approx(rows[9]["td_error"])
+        updates = [event.step / 50 for event in events.Scalars(f"charts/{name}")]
+        assert updates == [*range(1, 101), 110, 120, 125]
+    assert events.Scalars("losses/td_error")[9].value == pytest.approx(rows[9]["td_error"])
     score = (rows[9]["discounted_return"] + 308.1) / (308.1 - 13.93)
-    assert events.Scalars("charts/score")[0].value == pytest.approx(score, abs=0.02)
+    assert events.Scalars("charts/score")[9].value == pytest.approx(score, abs=0.02)
 
 
 def test_config_and_summary(train):
     (result,) = train(seed=4, u_max=math.inf, env_kwargs={"A": np.array([-1.0, 2.0])})
     config = strict_json(result.folder / "config.json")
     assert {field.name for field in fields(Args)} < config.keys()
-    assert (config["format_version"], config["seed"], config["alpha_actor"]) == (2, 4, 0.125)
+    assert (config["format_version"], config["seed"], config["alpha_actor"]) == (3, 4, 0.125)
     assert config["versions"]["torch"] == version("torch")
     env = gym.make(config["env_id"], **config["env_keywords"]).unwrapped
     assert (env.A.tolist(), env.u_max, env.dt) == ([[-1, 0], [0, 2]], math.inf, 0.02)
 
     summary = strict_json(result.folder / "summary.json")
-    assert summary == {"format_version": 2, **result.summary}
+    assert summary == {"format_version": 3, **result.summary}
     assert (summary["seed"], summary["status"], summary["episodes"]) == (4, "finished", 3)
     J, best, zero = (summary[key] for key in ("return", "optimal_return", "zero_policy_return"))
     assert best == custom_envs.optimal_control(env).expected_return
@@ -208,7 +211,7 @@ def test_an_optimum_that_is_only_a_bound_is_called_one(train, capsys):
 def test_the_oracle_is_computed_once_for_a_batch_of_seeds(train, monkeypatch):
     spy = Mock(wraps=oracle_store.optimal_control)
     monkeypatch.setattr(oracle_store, "optimal_control", spy)
-    results = train(env_id="DoubleWell-v0", num_seeds=3)
+    results = train(env_id="DoubleWell-v0", integrator="euler", num_seeds=3)
     assert spy.call_count == 1
     for result in results:
         assert result.summary["optimal_return"] == pytest.approx(-2.068, abs=0.001)
@@ -216,6 +219,7 @@ def test_the_oracle_is_computed_once_for_a_batch_of_seeds(train, monkeypatch):
     assert (keywords["k"], keywords["u_max"], keywords["x0_mean"]) == (1, 10, [-1])
 
 
+@pytest.mark.slow
 def test_a_coarse_optimum_is_called_one(train, capsys):
     (result,) = train(env_id="StochasticPendulum-v0", horizon=2)
     assert "The yardstick is numerical, and may be off by" in capsys.readouterr().out

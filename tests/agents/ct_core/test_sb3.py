@@ -4,9 +4,11 @@ import signal
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium import wrappers
-from stable_baselines3 import PPO, TD3
+from stable_baselines3 import PPO, SAC, TD3
 from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import ct_core
@@ -105,3 +107,46 @@ def test_the_adapter_refuses_what_it_cannot_do():
         NativeVecEnv(gym.make_vec("Pendulum-v1", 2))
     with pytest.raises(ValueError, match="set for all"):
         NativeVecEnv(gym.make_vec("LQRd-v1", 2)).set_attr("exp_noise", 0.0, [0])
+
+
+def noise(sigma):
+    return {"action_noise": NormalActionNoise(np.zeros(1), np.full(1, sigma))}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "first", "second"),
+    [
+        (TD3, noise(0.1), noise(0.9)),
+        (SAC, {"train_freq": 1}, {"train_freq": 32}),
+        (PPO, {"policy_kwargs": {"activation_fn": torch.nn.ReLU}}, {"policy_kwargs": {}}),
+    ],
+)
+def test_models_with_other_settings_are_told_apart(tmp_path, algorithm, first, second):
+    def stored(keywords, seed):
+        small = {"n_steps": 4, "batch_size": 4} if algorithm is PPO else {"buffer_size": 64}
+        env = gym.make("LQRd-v1", dt=0.5)
+        model = quiet(algorithm("MlpPolicy", env, seed=seed, **small | keywords))
+        with RecordRun(runs_dir=tmp_path, eval_episodes=2, score_episodes=0) as record:
+            model.learn(4, callback=record)
+        return record.result.config["model_settings"]
+
+    assert stored(first, 1) == stored(first, 2) != stored(second, 1)
+
+
+@pytest.mark.slow
+def test_ppo_that_is_stopped_in_its_second_seed_resumes_to_all_three(command, monkeypatch):
+    ppo, learn = import_agent("ppo"), PPO.learn
+
+    def stopped(model, *arguments, **keywords):
+        if len(ct_core.load_runs("runs")) == 2:
+            signal.raise_signal(signal.SIGINT)
+        return learn(model, *arguments, **keywords)
+
+    flags = "--num-seeds", 3, "--episodes", 8, "--dt", 0.25, "--num-envs", 1, "--eval-episodes", 2
+    with monkeypatch.context() as patch:
+        patch.setattr(PPO, "learn", stopped)
+        assert command(*flags, agent=ppo)[0] == 130
+    assert (
+        command("--resume", *(run.folder for run in ct_core.load_runs("runs")), agent=ppo)[0] == 0
+    )
+    assert [run.status for run in ct_core.load_runs("runs")] == ["finished"] * 3

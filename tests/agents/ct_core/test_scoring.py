@@ -27,9 +27,12 @@ def score(policy, episodes=1000, **flags):
     return summary, " ".join(summary["notes"])
 
 
+@pytest.mark.slow
 def test_where_rare_escapes_dominate_returns_are_plain_and_there_is_no_score():
     plant = {"A": 5, "u_max": 5, "x0_mean": 0, "Sigma": 0.4, "T": 5, "R": 1, "dt": 0.05}
-    scorer = Scorer(make_problem(ct_core.CommonArgs(env_kwargs=plant)), 0.1, 1000)
+    scorer = Scorer(
+        make_problem(ct_core.CommonArgs(env_kwargs=plant, integrator="euler")), 0.1, 1000
+    )
     for gain, expected in ((20, -30.4), (10, -42.8)):
         summary = scorer.scored(1, 0, 0.0, lambda s, t, gain=gain: -gain * s)
         assert summary["return"] == pytest.approx(expected, rel=0.05)
@@ -69,13 +72,15 @@ def test_where_control_barely_helps_a_run_gives_the_cost_ratio_alone(agent, comm
     assert "Euler" not in out
 
 
-def test_a_run_under_an_unstable_euler_step_names_the_cure_and_not_the_learning_rate(command):
-    _, out, error = command("--env-kwargs", json.dumps(BUILDING), "--width", 32, "--episodes", 50)
-    assert "diverged" in out
-    assert 'integrator="exact" (--integrator exact)' in out.partition("diverged")[2]
-    assert "learning-rate" not in out + error
+def test_a_run_on_an_oscillating_plant_says_which_problem_it_solved(command):
+    status, out, _ = command("--env-kwargs", json.dumps(BUILDING), "--width", 32, "--episodes", 5)
+    (line,) = [line for line in out.splitlines() if line.startswith("The problem")]
+    assert status == 0
+    for part in ("dt = 0.02", "T = 1", "beta = 0.1", "actions from", "integrator = exact"):
+        assert part in line
 
 
+@pytest.mark.slow
 def test_a_constant_in_the_reward_and_its_unit_change_no_score():
     def ones(s):
         return np.ones((len(s), 1, 1))

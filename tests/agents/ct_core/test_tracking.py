@@ -45,7 +45,9 @@ def as_dict(items):
 
 
 @pytest.mark.slow
-def test_each_seed_is_a_wandb_run_of_its_own(start_process, wandb_env, tmp_path, read_metrics):
+def test_each_seed_is_a_wandb_run_of_its_own(
+    start_process, wandb_env, tmp_path, read_metrics, read_events
+):
     process = start_process(
         *("--track", "--num-seeds", 3, "--width", 32, "--episodes", 12, "--eval-episodes", 4),
         *("--wandb-project-name", "trial"),
@@ -64,6 +66,11 @@ def test_each_seed_is_a_wandb_run_of_its_own(start_process, wandb_env, tmp_path,
         assert [row["_step"] for row in history] == list(range(50, 601, 50))
         returns = [row["episodic_return"] for row in read_metrics(folder)]
         assert [row["charts/episodic_return"] for row in history] == returns
+        board = read_events(folder)
+        for tag in ("eval/return", "eval/score"):
+            sent = {row["_step"]: row[tag] for row in history if tag in row}
+            assert sent == pytest.approx({event.step: event.value for event in board.Scalars(tag)})
+            assert len(sent) > 5
         summary = as_dict(item for record in stored for item in record.summary.update)
         assert summary["score"] == json.loads((folder / "summary.json").read_text())["score"]
         seeds.append(as_dict(run.config.update)["seed"])

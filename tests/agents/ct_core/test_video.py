@@ -40,7 +40,7 @@ def test_a_long_episode_skips_steps(train, monkeypatch):
 
 
 def test_an_overflow_ends_the_video_early(train):
-    (result,) = train(capture_video=True, env_kwargs={"A": 1e15, "B": 0})
+    (result,) = train(capture_video=True, env_kwargs={"A": 1e15, "B": 0}, integrator="euler")
     assert result.summary["status"] == "diverged"
     assert len(frames(result.folder / "videos" / "episode-0.mp4")) == 3
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ct_experiments.intervals import interquartile_mean
+from ct_experiments.intervals import interquartile_mean, log_slope, median
 
 
 def test_the_middle_half_of_eight():
@@ -25,3 +25,20 @@ def test_one_seed_has_no_interval():
     centre, low, high = interquartile_mean([3.0])
     assert centre == 3
     assert np.isnan([low, high]).all()
+
+
+@pytest.mark.parametrize("seeds", [2, 3, 4, 5, 6, 7, 8, 12, 20])
+def test_an_interval_covers_what_it_says_on_normal_data(seeds):
+    samples = np.random.default_rng(seeds).normal(size=(seeds, 20_000))
+    _, low, high = interquartile_mean(samples)
+    assert 0.94 < np.mean((low <= 0) & (high >= 0)) < 0.97
+    _, low, high = np.transpose([median(column) for column in samples.T[:1500]])
+    assert np.mean((low <= 0) & (high >= 0)) > 0.925  # five seeds' range covers 15 / 16
+
+
+@pytest.mark.parametrize("seeds", [2, 5])
+def test_a_slopes_interval_covers_the_true_slope(seeds):
+    x, rng = np.array([1.0, 4, 16]), np.random.default_rng(0)
+    draws = x[:, None] ** -0.5 * rng.normal(1, 0.1, (400, 3, seeds))
+    _, low, high = np.transpose([log_slope(x, samples) for samples in draws])
+    assert np.mean((low <= -0.5) & (high >= -0.5)) >= 0.93

@@ -6,9 +6,11 @@ import types
 import numpy as np
 import pytest
 import scipy.io
+from scipy.io import savemat
 
 import ct_core
 import custom_envs
+from ct_core.envs import make_problem
 from ct_experiments.intervals import median
 from ct_experiments.leaderboard import standings, suite
 
@@ -72,3 +74,10 @@ def test_it_ranks_a_users_agent_on_a_users_plant_and_resumes(ticks, tmp_path, ro
 def test_a_bad_flag_is_named_before_anything_is_written(ticks, tmp_path, flags):
     status, _, error = ticks("leaderboard", *flags)
     assert (status, flags[0] in error, list(tmp_path.iterdir())) == (2, True, [])
+
+
+@pytest.mark.parametrize("key", ["B", "B2"])
+def test_a_plants_control_matrix_may_have_either_name(tmp_path, key):
+    savemat(tmp_path / "one.mat", {"A": -1, key: 3, "B1": 9, "C1": [[1], [0]], "D12": [[0], [1]]})
+    args = ct_core.CommonArgs(**suite.plants(tmp_path)["one"].flags)
+    assert make_problem(args).env.unwrapped.B == 3

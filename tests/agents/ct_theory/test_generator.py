@@ -9,6 +9,7 @@ from ct_theory import value_residual
 from custom_envs import optimal_control
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env_id", ["LQRd-v1", "ModulatedGain-v0"])
 def test_an_oracles_residual_falls_with_dt(env_id):
     coarse, fine = (largest_residual(env_id, dt, horizon=0.2) for dt in (0.02, 0.005))
@@ -17,7 +18,7 @@ def test_an_oracles_residual_falls_with_dt(env_id):
 
 def test_every_term_counts_in_coupled_dimensions():
     keywords = {"A": [[0, 1], [-1, 0.3]], "B": [0, 1], "Sigma": [[0.3, 0], [0.2, 0.4]], "Q": 1}
-    keywords |= {"R": 0.5, "u_max": np.inf, "exp_noise": 0.5, "dt": 0.001}
+    keywords |= {"R": 0.5, "u_max": np.inf, "exp_noise": 0.5, "dt": 0.001, "integrator": "euler"}
     oracle = optimal_control(gym.make("LQRd-v1", **keywords), beta=0.4)
     states = np.random.default_rng(0).uniform(-1, 1, (20, 2))
 

@@ -18,20 +18,23 @@ COUPLED = PROBLEMS["coupled, d = 4, m = 2"]["env_kwargs"]
     ],
 )
 def test_with_its_own_kernel_the_law_is_the_derivative_of_a_real_step(flags):
-    step = RealStep(Args(width=32, learning_rate=1e-7, horizon=0.6, **flags))
+    step = RealStep(Args(integrator="euler", width=32, learning_rate=1e-7, horizon=0.6, **flags))
     assert errors(step.law(kernel="own").same_noise(), step.changes()).max() < 1e-4
 
 
 def test_the_limits_kernel_predicts_a_wide_network():
-    step = RealStep(Args(width=2**14, learning_rate=1e-4, env_kwargs=COUPLED, dt=0.1))
+    step = RealStep(
+        Args(integrator="euler", width=2**14, learning_rate=1e-4, env_kwargs=COUPLED, dt=0.1)
+    )
     assert errors(step.law().same_noise(), step.changes()).max() < 0.06
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exploration", ["white", "wiener"])
 def test_with_small_fresh_noise_it_matches_monte_carlo(exploration):
     keywords = COUPLED | {"Sigma": 0.003, "x0_std": 0.001, "exploration": exploration}
     flags = {"env_kwargs": keywords, "exploration_noise": 0.01, "dt": 0.2}
-    step = RealStep(Args(width=16, learning_rate=2e-4, **flags))
+    step = RealStep(Args(integrator="euler", width=16, learning_rate=2e-4, **flags))
     predicted, sampled = step.law(kernel="own").fresh_noise(), step.fresh_noise(300)
     assert errors(predicted.mean, sampled.mean).max() < 0.1
     assert errors(predicted.variance, sampled.variance).max() < 0.25

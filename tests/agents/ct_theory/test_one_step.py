@@ -27,7 +27,13 @@ def trained(env_id, **keywords):
     # Few steps and large alphas: quick, and the two alphas cannot stand in for each other.
     alphas = {"alpha_actor": 20.0 if env_id == "ModulatedGain-v0" else 1.0, "alpha_critic": 0.3}
     args = Args(
-        env_id=env_id, env_kwargs=keywords, width=128, dt=0.04, learning_rate=1e-5, **alphas
+        env_id=env_id,
+        env_kwargs=keywords,
+        width=128,
+        dt=0.04,
+        integrator="euler",
+        learning_rate=1e-5,
+        **alphas,
     )
     return RealStep.after_training(args, gradient_time=2)[0]
 
@@ -66,7 +72,14 @@ def test_with_its_own_kernel_the_error_is_of_second_order(env_id, keywords):
 def test_the_limits_error_falls_as_the_root_of_the_width(env_id):
     widths, errors = [16, 2**14], []
     for width in widths:
-        args = Args(env_id=env_id, width=width, num_seeds=8, dt=0.1, learning_rate=0.1 / width**0.5)
+        args = Args(
+            env_id=env_id,
+            width=width,
+            num_seeds=8,
+            dt=0.1,
+            integrator="euler",
+            learning_rate=0.1 / width**0.5,
+        )
         errors.append([same_noise_errors(step) for step in RealStep.after_training(args, 0)])
     rates = [Rate(widths, by_seed) for by_seed in np.transpose(errors)]
     assert -0.65 < np.mean([rate.slope for rate in rates]) < -0.35
@@ -145,7 +158,10 @@ def test_the_slopes_variances_at_initialisation():
 
 @pytest.mark.parametrize("exploration", ["white", "merged", "wiener"])
 def test_play_gives_the_envs_own_episode(exploration):
-    env, (actor, _) = gym.make("DoubleWell-v0", exploration=exploration, x0_std=1), small_networks()
+    env, (actor, _) = (
+        gym.make("DoubleWell-v0", exploration=exploration, x0_std=1, integrator="euler"),
+        small_networks(),
+    )
     episode = ct_theory.play(env, actor, seed=5)
     env.reset(seed=5)
     for state, rate in zip(episode.states, episode.reward_rates, strict=True):
@@ -168,7 +184,7 @@ def test_other_bad_input_is_named():
     good = {"env": env, "actor": actor, "critic": critic, "learning_rate": 0.1}
     good["episode"] = ct_theory.play(env, actor, 0)
     for change, cause in [
-        ({"env": gym.make("LQRd-v1", dt=0.1)}, "10 steps"),
+        ({"env": gym.make("LQRd-v1", dt=0.1, integrator="euler")}, "10 steps"),
         ({"env": gym.make("LQRd-v1", dt=1e-5)}, "limit"),
         ({"actor": critic}, "the actor must read s"),
         ({"learning_rate": np.nan}, "learning_rate"),

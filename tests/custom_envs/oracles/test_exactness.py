@@ -18,7 +18,7 @@ from custom_envs import (
     optimal_control,
 )
 
-DOUBLE_INTEGRATOR = {"A": [[0, 1], [0, 0]], "B": [0, 1], "u_max": np.inf}
+DOUBLE_INTEGRATOR = {"A": [[0, 1], [0, 0]], "B": [0, 1], "u_max": np.inf, "integrator": "euler"}
 
 
 def test_an_optimum_that_rare_escapes_dominate_is_not_exact():
@@ -89,7 +89,7 @@ def test_an_indefinite_cost_against_a_direct_optimisation():
 
 @pytest.mark.parametrize("where", ["instance", "class"])
 def test_a_patched_drift_gets_no_riccati_oracle(where, monkeypatch):
-    env = LQRdEnv(state_dim=3, dt=0.25)
+    env = LQRdEnv(state_dim=3, dt=0.25, integrator="euler")
     if where == "instance":
         env.drift = np.sin
     else:

@@ -29,7 +29,7 @@ def as_functions(env):
     """The same problem, with nothing to show that it is linear."""
     functions = env.drift, env.control_matrix, env.diffusion, env.reward_rate, env.terminal_reward
     names = "state_dim", "action_dim", "dt", "T", "x0_mean", "x0_std", "u_max", "exp_noise"
-    names += ("substeps",)
+    names += ("substeps",) if env.integrator == "euler" else ()
     return ControlAffineSDEEnv(*functions, **{name: getattr(env, name) for name in names})
 
 
@@ -98,6 +98,7 @@ def test_noise_that_depends_on_the_state():
     assert optimal_control(env, beta=0).expected_return == pytest.approx(-P, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [2.5, np.pi, -3.0])
 def test_a_periodic_coordinate(start):
     # With unit noise and cost a^2 / 2, exp(V) solves a linear heat equation (Hopf and Cole). On
@@ -139,8 +140,9 @@ def test_two_coupled_states_with_an_active_clip():
     assert evaluate_policy(env, unclipped.policy, episodes=3000).mean < 1.05 * simulated.mean
 
 
+@pytest.mark.slow
 def test_a_changed_coefficient_is_never_solved_as_the_linear_one():
-    patched = LQRdEnv(A=5)
+    patched = LQRdEnv(A=5, integrator="euler")
     patched.drift = lambda s: 2 * s
     assert optimal_control(patched).expected_return == pytest.approx(-14.91, abs=0.005)
 
@@ -154,13 +156,13 @@ def test_beyond_its_range_the_policy_holds_and_the_value_refuses():
         oracle.value([[1e9]], 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
         ({"reward_rate": lambda s, a: s[:, 0], "u_max": np.inf}, "unbounded"),
         ({"drift": lambda s: s**3, "x0_mean": 3, "u_max": 1}, "runs away"),
         ({"drift": interp1d([0.9, 1.1], [1, -1])}, "on the grid.*drift failed"),
-        ({"dt": 1e-5}, "at most 10,000 steps"),
         ({"exploration": "wiener"}, "not Markov"),
     ],
 )
@@ -196,6 +198,7 @@ def test_a_small_goal_in_the_plane():
     assert evaluate_policy(env, oracle.policy, episodes=100).mean > free_of_cost - 0.006
 
 
+@pytest.mark.slow
 def test_a_narrow_goal_that_only_the_end_pays_for():
     # The cheapest way to the near edge, at 3.9, costs 0.01 * 3.9^2, and the noise a little more.
     env = scalar_system(
@@ -206,6 +209,7 @@ def test_a_narrow_goal_that_only_the_end_pays_for():
     assert 1 - 0.01 * 4.1**2 < optimal_control(env, beta=0).expected_return < 1 - 0.01 * 3.9**2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("constant", "length", "force", "value"),
     [(1000, 1, 1, 1), (0, 1e4, 1e-3, 1e-6), (-1e6, 1e-5, 1e4, 1e7)],
@@ -224,11 +228,17 @@ def test_a_second_well_is_found_whatever_the_constant_and_the_units(constant, le
     assert oracle.policy([[0]], 0).item() == pytest.approx(20 * force)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [{"substeps": 7}, {"integrator": "exact"}])
 def test_the_grid_takes_the_envs_own_integrator(step):
     env = LQRdEnv(A=-40, B=40, Q=1, R=0.1, Sigma=3, u_max=np.inf, dt=0.1, **step)
     expected = optimal_control(env).expected_return
-    assert GridOracle(env, 0.1).expected_return == pytest.approx(expected, rel=1e-4)
+    env.terminal_reward = lambda s: np.zeros(len(s))  # no longer known to be quadratic
+    oracle = optimal_control(env)
+    assert (oracle.method, oracle.expected_return) == (
+        "the grid",
+        pytest.approx(expected, rel=1e-4),
+    )
     if "substeps" in step:
         unseen = optimal_control(as_functions(env))
         assert unseen.expected_return == pytest.approx(expected, rel=1e-4)

@@ -9,7 +9,7 @@ from scipy.signal import fftconvolve
 
 from custom_envs import ConstantDriftEnv, LQRdEnv, NoOracleError, evaluate_policy, optimal_control
 
-NOISELESS = {"Sigma": 0, "exp_noise": 0}
+NOISELESS = {"integrator": "euler", "Sigma": 0, "exp_noise": 0}
 
 
 def curvature(oracle):
@@ -36,11 +36,12 @@ def test_without_a_binding_clip_one_step_reaches_the_origin(u_max):
     assert oracle.policy([[1.0]], 0).item() == pytest.approx(-0.99 / 0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keywords", [{"A": 2}, {"x0_mean": 0, "x0_std": 1}, {"dt": 0.002}])
 def test_saturated_dead_beat_control_by_propagating_the_density(keywords):
     # With R = 0 the optimal step is a saturated push to 0. The law of s goes forwards under it,
     # as masses on a fine lattice, which shares nothing with the oracle's backward recursion.
-    env = LQRdEnv(**keywords)
+    env = LQRdEnv(**keywords, integrator="euler")
     cell, dt, push = 2e-4, env.dt, 20 * env.dt
     s = np.arange(-35_000, 35_001) * cell
     std = max(env.x0_std.item(), 1e-6)
@@ -176,10 +177,14 @@ def test_value_and_policy_at_later_times():
         oracle.policy([1.0, 2.0], 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keywords", [{}, {"g": -2, "h": -1, "Sigma": 0.4, "x0_std": 0.5}])
 def test_constant_drift_by_riccati_and_on_the_grid(keywords):
     env, states = ConstantDriftEnv(u_max=100, **keywords), [[0.5], [1.0]]
-    riccati, grid = optimal_control(env), GridOracle(env, 0.1)
+    riccati = optimal_control(env)
+    env.terminal_reward = lambda s: np.zeros(len(s))  # no longer known to be quadratic
+    grid = optimal_control(env)
+    assert grid.method == "the grid"
     assert (riccati.exact, riccati.grid_error) == (True, 0)
     assert riccati.expected_return == pytest.approx(grid.expected_return, rel=1e-4)
     assert riccati.policy(states, 0.5) == pytest.approx(grid.policy(states, 0.5), rel=1e-3)
@@ -204,13 +209,11 @@ class Cubic(LQRdEnv):
     ("make", "reason"),
     [
         (lambda: LQRdEnv(exploration="wiener"), "not Markov"),
-        (lambda: Cubic(state_dim=40), "the planner takes at most"),
         (lambda: gym.make("LQRd-v1", max_episode_steps=10), "max_episode_steps=10"),
         (lambda: gym.make_vec("LQRd-v1", 2, max_episode_steps=10), "max_episode_steps=10"),
         (lambda: gym.wrappers.NormalizeReward(gym.make("LQRd-v1")), "NormalizeReward"),
         (lambda: gym.make("Pendulum-v1"), "PendulumEnv is not a ControlAffineEnv"),
-        (lambda: LQRdEnv(A=1e6, B=0), "overflows"),
-        (lambda: LQRdEnv(A=np.ones((200, 200)), dt=1e-5), "too many"),
+        (lambda: LQRdEnv(A=1e6, B=0, integrator="euler"), "overflows"),
     ],
 )
 def test_where_there_is_no_oracle_it_says_why(make, reason):

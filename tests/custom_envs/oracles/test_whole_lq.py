@@ -37,7 +37,9 @@ def test_an_output_is_its_own_square_and_excludes_the_matrices():
 
 
 def test_a_continuing_problem_has_the_gain_and_cost_of_scipys_riccati_solver():
-    oracle = optimal_control(lq(A=A, B=B, Cz=CZ, Dz=DZ, continuing=True), beta=0.5)
+    oracle = optimal_control(
+        lq(A=A, B=B, Cz=CZ, Dz=DZ, continuing=True, integrator="euler"), beta=0.5
+    )
     F, G = math.exp(-0.005) * (np.eye(2) + 0.02 * A), math.exp(-0.005) * 0.02 * B
     Q, R, N = 0.02 * CZ.T @ CZ, 0.02 * DZ.T @ DZ, 0.02 * CZ.T @ DZ
     P = linalg.solve_discrete_are(F, G, Q, R, s=N)
@@ -49,7 +51,7 @@ def test_a_continuing_problem_has_the_gain_and_cost_of_scipys_riccati_solver():
 
 
 def test_a_continuing_return_runs_beyond_T_or_is_refused():
-    env = lq(A=1, Q=1, R=0.1, Qf=9, continuing=True)
+    env = lq(A=1, Q=1, R=0.1, Qf=9, integrator="euler", continuing=True)
     oracle = optimal_control(env, beta=0.5)
     assert oracle.expected_return == pytest.approx(-0.425410, abs=1e-6)  # by SciPy's solver
     played = evaluate_policy(env, oracle.policy, 0.5, 300)
@@ -91,6 +93,7 @@ def test_the_bracket_holds_the_double_integrators_optimum():
         R=0.01,
         x0_mean=[1, 0, 0],
         u_max=5,
+        integrator="euler",
     )
     oracle = optimal_control(env)
     earned, bound = oracle.bounds

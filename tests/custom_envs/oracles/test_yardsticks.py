@@ -18,6 +18,7 @@ EXIT |= {"reward_rate": lambda s, a: -1 - a[:, 0] ** 2 / 2, "exits": lambda s: n
 EXIT |= {"x0_mean": 0, "dt": 0.1, "u_max": 5}
 LQ = {"drift": lambda s: -0.5 * s, "control_matrix": 1.0, "diffusion": 0.1, "u_max": np.inf}
 LQ |= {"reward_rate": lambda s, a: -(s**2).sum(axis=1) - 0.1 * (a**2).sum(axis=1), "dt": 0.1}
+LQ |= {"integrator": "euler"}
 
 
 def system(**keywords):
@@ -97,6 +98,7 @@ def test_a_controlled_diffusion_sees_the_clipped_action_without_its_noise():
     assert envs.step(np.full((4000, 1), 7))[0].var() == pytest.approx(2**2 * 25 * 0.1, rel=0.08)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("strength", "cost"), [(1, 4.590162), (20, 4.367139), (50, 3.724176)])
 def test_the_radial_problem_has_its_published_cost(strength, cost):
     # 4.5901 is Han, Jentzen and E's; all three are integrals over the chi-square law.
@@ -128,7 +130,9 @@ def test_mixed_copies_are_the_plant_that_they_seem_to_be(integrator):
 
 def test_the_planner_finds_the_optimum_of_a_linear_system_that_it_cannot_recognise():
     oracle = optimal_control(system(**LQ, state_dim=3))
-    known = optimal_control(gym.make("LQRd-v1", state_dim=3, Q=1, R=0.1, dt=0.1, u_max=np.inf))
+    known = optimal_control(
+        gym.make("LQRd-v1", state_dim=3, Q=1, R=0.1, dt=0.1, u_max=np.inf, integrator="euler")
+    )
     assert (oracle.kind, oracle.bounds[1], oracle.exact) == ("best_known", math.inf, False)
     assert oracle.expected_return == pytest.approx(known.expected_return, abs=2 * oracle.grid_error)
     assert oracle.policy([[2, 0, -1]], 0.2) == pytest.approx(
@@ -155,13 +159,16 @@ def test_the_planner_swings_the_cart_pole_up_and_minds_risk():
     assert optimal_control(risky, 0).expected_return == pytest.approx(-0.94176, abs=0.02)
 
 
+@pytest.mark.slow
 def test_a_users_yardstick_holds_for_its_own_keywords_and_is_checked(register):
-    known = optimal_control(gym.make("LQRd-v1", Q=1, R=0.1, dt=0.1, u_max=np.inf))
+    known = optimal_control(
+        gym.make("LQRd-v1", Q=1, R=0.1, dt=0.1, u_max=np.inf, integrator="euler")
+    )
     J, both = known.expected_return, {"optimal_policy": known.policy, "optimal_beta": 0.1}
     register(**LQ, **both, optimal_return=J)
     assert optimal_control(gym.make("Own-v0")).bounds == (J, J)
     assert optimal_control(gym.make_vec("Own-v0", 2, dt=0.1)).kind == "exact"
-    assert optimal_control(gym.make("Own-v0"), beta=0.2).kind == "best_known"
+    assert optimal_control(gym.make("Own-v0"), beta=0.2).expected_return > J
     assert optimal_control(gym.make("Own-v0", x0_mean=2)).expected_return < 3 * J
     with pytest.raises(
         NoOracleError, match=r"optimal_return is -0.1, but optimal_policy earns -0.3"

@@ -1,5 +1,6 @@
 import csv
 import json
+import resource
 
 import numpy as np
 import pytest
@@ -98,7 +99,7 @@ def test_a_long_curve_is_averaged_and_keeps_its_start(train, tmp_path, monkeypat
 
 
 def test_the_policy_and_the_value_beside_the_optimal_ones(train, plot):
-    folder = train(data_dim=2, u_max=np.inf)[0].folder
+    folder = train(data_dim=2, u_max=np.inf, integrator="euler")[0].folder
     rows = plot(figure="policy", coordinate=1, component=1, time=0.25)
     actions, values = (
         [row for row in rows if row["function"] == name] for name in ("action", "value")
@@ -155,8 +156,8 @@ def test_a_long_legend_covers_no_curve_and_stays_in_the_figure(train, tmp_path):
 
 
 def test_a_run_from_before_the_integrators_pools_with_a_new_one(train, tmp_path):
-    train(seed=2)
-    file = train(seed=1)[0].folder / "config.json"
+    train(seed=2, dt=0.02)
+    file = train(seed=1, dt=0.02)[0].folder / "config.json"
     config = json.loads(file.read_text())
     for name in ("integrator", "substeps"):
         del config[name], config["env_keywords"][name]
@@ -165,7 +166,7 @@ def test_a_run_from_before_the_integrators_pools_with_a_new_one(train, tmp_path)
 
 
 def test_trajectories_beside_the_yardsticks(train, plot):
-    (run,) = train(u_max=np.inf, env_kwargs={"Sigma": 0, "exp_noise": 0})
+    (run,) = train(u_max=np.inf, integrator="euler", env_kwargs={"Sigma": 0, "exp_noise": 0})
     curves = {}
     for row in plot(figure="trajectories"):
         curves.setdefault((row["group"], row["coordinate"]), []).append(float(row["value"]))
@@ -187,3 +188,25 @@ def test_seeds_that_learned_mirror_images_are_not_averaged(train, plot, monkeypa
         ("strategy 1 (2 of them)", "1.0"),
         ("strategy 2 (1 of them)", "-1.0"),
     }
+
+
+@pytest.mark.parametrize("seeds", [1, 2])
+def test_a_caption_claims_a_band_only_where_there_is_one(train, tmp_path, seeds):
+    arranged = arrange(train(num_seeds=seeds), (), ())
+    figure, _ = learning_curves.draw(arranged, "episode", "discounted_return", "auto")
+    assert ("95%" in figure.get_suptitle()) == (seeds > 1)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "png"])
+def test_a_file_that_cannot_be_written_again_stays_as_it_was(train, plot, tmp_path, suffix):
+    train()
+    plot()
+    file = tmp_path / f"out/v1.2.{suffix}"
+    before, limits = file.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))  # as a full disk
+    try:
+        with pytest.raises(ct_core.StorageError):
+            plot()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert file.read_bytes() == before

@@ -11,6 +11,7 @@ from ct_core.support import stop_requests
 from ct_experiments.sweep.pool import run_on_pool
 
 
+@pytest.mark.slow
 def test_a_process_that_dies_stops_no_other_job(tmp_path):
     jobs = [(tmp_path / "a").touch, partial(os._exit, 9), (tmp_path / "b").touch]
     endings = [ending for _, ending in run_on_pool(jobs, 1, threading.Event())]
@@ -18,6 +19,7 @@ def test_a_process_that_dies_stops_no_other_job(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"a", "b"}
 
 
+@pytest.mark.slow
 def test_a_stop_ends_the_running_job_and_starts_no_more(tmp_path):
     stop = threading.Event()
     jobs = [partial(time.sleep, 3600), os.getpid, partial(time.sleep, 3600), (tmp_path / "a").touch]

@@ -98,7 +98,8 @@ def test_the_table_is_that_of_the_agents_own_runs(in_process, train, tmp_path, c
     results = train(width=32, dt=0.1, episodes=4, eval_episodes=4, num_seeds=2, data_dim=2)
     returns = [result.summary["return"] for result in results]
     figures = [float(rows[-1][key]) for key in ("return", "95% low", "95% high")]
-    assert figures == pytest.approx([sum(returns) / 2, min(returns), max(returns)], rel=1e-12)
+    mean, margin = sum(returns) / 2, 12.7062 * abs(returns[0] - returns[1]) / 2  # Student's
+    assert figures == pytest.approx([mean, mean - margin, mean + margin], rel=1e-5)
     assert [float(row["return"]) for row in read(tmp_path / "runs/sweep/seeds.csv")[-2:]] == returns
 
 

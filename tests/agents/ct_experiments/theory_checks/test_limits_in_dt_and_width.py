@@ -54,6 +54,7 @@ def test_a_wider_martingale_agent_begins_nearer_to_its_limit():
     assert np.abs(wide - limit).mean() < np.abs(narrow - limit).mean() / 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "agent", ["martingale", pytest.param("model-based", marks=pytest.mark.slow)]
 )

@@ -1,0 +1,8 @@
+"""The same as `ticks trust`."""
+
+import sys
+
+from ct_experiments.command import main
+
+if __name__ == "__main__":
+    main(["trust", *sys.argv[1:]])
