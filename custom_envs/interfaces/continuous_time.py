@@ -12,9 +12,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from custom_envs import checks
 from custom_envs.sde import as_action, default_discount_rate, episode_steps
-from custom_envs.sde.system import LARGEST_START, DiscountRate
+from custom_envs.sde.system import DiscountRate
 
 USUAL_NOISE = 0.4  # the default spread of one step's noise, as a share of the action's half range
+NO_BOUND = 1e9  # many envs write "no bound" as a huge number, such as the largest of the type
 _OF_GYM_MAKE = gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker
 
 
@@ -57,15 +58,15 @@ class ContinuousTime(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructo
         actions = _flattened("action", env.action_space)
         if actions.dtype is None or actions.dtype.kind != "f":
             raise ValueError(f"the actions must be real numbers, got {env.action_space}")
-        # Many envs write "no bound" as the largest number of the type.
-        self._low = np.where(actions.low.astype(float) < -LARGEST_START, -np.inf, actions.low)
-        self._high = np.where(actions.high.astype(float) > LARGEST_START, np.inf, actions.high)
-        self.action_space = gym.spaces.Box(self._low, self._high, dtype=actions.dtype.type)
+        self._low, self._high = actions.low, actions.high
+        low = np.where(actions.low.astype(float) <= -NO_BOUND, -np.inf, actions.low)
+        high = np.where(actions.high.astype(float) >= NO_BOUND, np.inf, actions.high)
+        self.action_space = gym.spaces.Box(low, high, dtype=actions.dtype.type)
         self.dt = _time_step(env, dt)
         self.steps = _steps(env, self.dt, T)
         self.T, self._cut = self.steps * self.dt, math.inf if T is None else self.steps
         if exp_noise is None:
-            ranges = self._high.astype(float) - self._low
+            ranges = high.astype(float) - low
             half = min(ranges[(ranges > 0) & (ranges < math.inf)] / 2, default=1.0)
             exp_noise = USUAL_NOISE * half * math.sqrt(self.dt)
         self.exp_noise = checks.number("exp_noise", exp_noise)

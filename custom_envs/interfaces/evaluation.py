@@ -122,8 +122,9 @@ def discount_rate_of(given: AnyEnv | Copies) -> float:
         return env.unwrapped.discount_rate
     if (adapter := adapter_in(env)) is not None:
         return adapter.discount_rate
-    steps = env.spec and env.spec.max_episode_steps
-    return default_discount_rate((steps or 1) * env.get_wrapper_attr("dt"))
+    if env.spec and env.spec.max_episode_steps:
+        return default_discount_rate(env.spec.max_episode_steps * env.get_wrapper_attr("dt"))
+    return default_discount_rate(getattr(env.unwrapped, "T", None) or 1.0)
 
 
 class SameEpisodes:

@@ -17,7 +17,11 @@ class NoOracleError(ValueError):
 
 
 class UnboundedError(NoOracleError):
-    """No policy is best: the return has no finite optimum, unless a clip gives it one."""
+    """Without a clip, larger actions earn ever more."""
+
+
+class NoReturnError(NoOracleError):
+    """No policy has a finite return, so no other method need try."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,10 +16,9 @@ import numpy as np
 
 from custom_envs.checks import Array
 from custom_envs.oracles.meter import Meter
-from custom_envs.oracles.offer import NoOracleError, Offer, UnboundedError
+from custom_envs.oracles.offer import NoOracleError, NoReturnError, Offer, UnboundedError
 from custom_envs.oracles.oracle import Oracle, Verdict
 from custom_envs.oracles.trial import Tail, Trial, play, rests_on_rare_episodes
-from custom_envs.sde import CoefficientError
 from custom_envs.sde.simulation import PATHS, WHOLE_RETURN, played_for
 
 SHARE_OF_GAP, SHARE_OF_SIZE = 0.01, 0.05
@@ -51,10 +50,12 @@ class Referee:
         try:
             with np.errstate(all="ignore"):
                 self.offers.append(method())
+        except NoReturnError:
+            raise
         except UnboundedError:
             if not np.isfinite(self._system.u_max - self._system.u_min).all():
                 raise
-        except (NoOracleError, CoefficientError, np.linalg.LinAlgError) as error:
+        except (ValueError, ArithmeticError, RuntimeError) as error:  # ours, NumPy's and SciPy's
             self._failures.append(str(error))
 
     def exact(self) -> Oracle | None:
@@ -146,7 +147,9 @@ class Referee:
             )
             return self._in_doubt(offer, own, doubt)
         miss = _miss(offer, own)
-        if is_rare or not max(offer.error, miss, lead) <= margin:
+        # Without a proof, a claim is only as sure as the sample that checks it.
+        unseen = 0 if offer.is_bound else own.standard_error
+        if is_rare or not max(offer.error, miss, lead, unseen) <= margin:
             return None
         # Where playing shows a small miss, it has measured the optimum better than the method.
         optimum = own.mean if miss > max(own.rounding, _chance(own)) else offer.claim

@@ -8,7 +8,12 @@ from scipy.special import ndtr
 
 from custom_envs.checks import Array
 from custom_envs.oracles.linear_problem import LinearProblem
-from custom_envs.oracles.offer import MAX_TABLE_ENTRIES, NoOracleError, UnboundedError
+from custom_envs.oracles.offer import (
+    MAX_TABLE_ENTRIES,
+    NoOracleError,
+    NoReturnError,
+    UnboundedError,
+)
 
 # The clip counts as inactive if an episode is expected to touch it less often than this.
 NEGLIGIBLE_CLIPPING = 1e-6
@@ -125,7 +130,7 @@ class RiccatiSolution:
                 self._offset[0] /= rest
                 return P
             previous = self.curvatures[0].copy()
-        raise UnboundedError(
+        raise NoReturnError(
             "the optimal cost does not settle: a mode that no action can hold grows about as fast "
             "as the discount falls, or faster"
         )

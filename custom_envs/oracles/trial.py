@@ -9,13 +9,14 @@ import numpy as np
 from custom_envs.checks import Array
 from custom_envs.oracles.meter import Meter
 from custom_envs.oracles.offer import Offer, StepValue
-from custom_envs.sde import CoefficientError, ControlAffineSystem, noisy_step
+from custom_envs.sde import ControlAffineSystem, noisy_step
 from custom_envs.sde.simulation import WHOLE_RETURN, Episodes, played_for, simulate
 
 Tail = Callable[[Array], Array]
 """The value of the states in which a continuing problem is cut off."""
 
 LUCK_PAIRS = 8  # of opposite noises, over which a step's forecast is averaged
+LARGEST_LATE_SHARE = 0.01  # steady rewards give 1e-4, so beyond this a return has not converged
 MAX_RECORDED = 2**24  # numbers in the states of the episodes
 
 
@@ -73,8 +74,10 @@ def play(
                 starts = np.clip(episodes.states[0], *offer.state_range or (None, None))
                 without_luck -= offer.value(starts, 0) - offer.claim
             sharp = without_luck if without_luck.std() < returns.std() else returns
-    except CoefficientError as error:
-        failure, returns = str(error), np.full(count, np.nan)
+        if system.continuing and tail is None and episodes.late_share > LARGEST_LATE_SHARE:
+            raise ValueError("the rewards grow about as fast as the discount falls, or faster")
+    except ValueError as fault:
+        failure, returns = str(fault), np.full(count, np.nan)
     seconds = meter.seconds - began
     if not np.isfinite(returns.std()):
         return Trial(returns, -math.inf, 0.0, 0.0, 0.0, 0.0, seconds, failure)

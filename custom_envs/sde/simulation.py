@@ -25,6 +25,7 @@ class Episodes(NamedTuple):
     returns: Array  # (N,)
     sizes: Array  # (N,): the same sums, of the rewards' absolute values
     swing: float  # how much of a return varies: sum_k gamma^k E |reward_k - the median reward|
+    late_share: float  # of the discounted rewards' size, in the last tenth of the steps
     lengths: Array  # (N,): the steps that each path took
     states: Array  # (steps + 1, N, d), if they were asked for
     actions: Array  # (steps, N, m), likewise
@@ -109,7 +110,10 @@ def simulate(
 
     swing = discounts[:-1] @ np.abs(sample - np.median(sample)).mean(axis=1)
     swing += np.abs(last - np.median(last)).mean()
-    return Episodes(returns + last, sizes + np.abs(last), swing, lengths, states, actions, draws)
+    by_step = discounts[:-1] * np.abs(sample).sum(axis=1)
+    late_share = by_step[steps - steps // 10 :].sum() / by_step.sum()
+    totals = returns + last, sizes + np.abs(last)
+    return Episodes(*totals, swing, late_share, lengths, states, actions, draws)
 
 
 def played_for(
@@ -125,8 +129,8 @@ def played_for(
 
 def state_sizes(system: ControlAffineSystem, episodes: Episodes) -> Array:
     """How large each coordinate is in the first quarter of `episodes`; 0 if it rests at 0."""
-    early = np.ma.masked_invalid(episodes.states[: system.steps // 4 + 2])
-    return np.asarray(np.ma.filled(np.ma.median(np.abs(early).max(axis=0), axis=0), 0))
+    early = episodes.states[: system.steps // 4 + 2]
+    return np.asarray(np.median(np.nanmax(np.abs(early), axis=0), axis=0))
 
 
 @np.errstate(all="ignore")

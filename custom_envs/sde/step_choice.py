@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import math
 import pickle
+from typing import Any
 
 import numpy as np
 
@@ -135,25 +136,29 @@ def _excess(system: ControlAffineSystem, ours: Episodes, finer: Episodes, groups
         return math.inf
     if (np.isnan(ours.returns) & np.isfinite(finer.returns)).mean() > RETURN_TOLERANCE:
         return math.inf  # the step overflows where the SDE does not
-    errors = []
+    errors: list[float | Array] = []
     for rows in np.split(np.arange(len(ours.returns)), groups):
         state_error = _state_error(system, ours.states[:, rows], finer.states[:, rows])
-        size = np.ma.median(np.ma.masked_invalid(finer.sizes[rows])) or 1.0
+        size = _median(np.ma.masked_invalid(finer.sizes[rows])) or 1.0
         changes = np.arcsinh((ours.returns[rows] - finer.returns[rows]) / size)
         errors += [state_error / STATE_TOLERANCE, _beyond_chance(changes, 0) / RETURN_TOLERANCE]
-    return float(np.max(errors))
+    return float(np.max(np.array(errors)))
 
 
 def _state_error(system: ControlAffineSystem, ours: Array, finer: Array) -> float:
     """How far the centre or the spread of (steps, paths, d) states is off, for their size."""
     ours, finer = (np.ma.masked_invalid(_unwound(system, x)) for x in (ours, finer))
-    excursions = np.ma.sqrt(np.square(finer - np.ma.median(finer, axis=(0, 1))).mean(axis=0))
-    size = np.ma.median(excursions, axis=0) + 1e-9 * np.ma.median(np.abs(finer), axis=(0, 1))
-    centre = np.ma.median(finer, axis=1, keepdims=True)
+    excursions = np.ma.sqrt(np.square(finer - _median(finer, axis=(0, 1))).mean(axis=0))
+    size = _median(excursions, axis=0) + 1e-9 * _median(np.abs(finer), axis=(0, 1))
+    centre = _median(finer, axis=1, keepdims=True)
     # Far out, this compares logarithms, so that a path that escapes does not outweigh the others.
     ours, finer = (np.arcsinh(((x - centre) / size).filled(np.nan)) for x in (ours, finer))
     errors = _beyond_chance(np.array([ours - finer, np.abs(ours) - np.abs(finer)]), axis=2)
     return float(np.sqrt(np.square(errors).mean(axis=1)).max())
+
+
+def _median(masked: Any, **options: Any) -> Any:
+    return np.ma.median(masked, **options)  # type: ignore[no-untyped-call]
 
 
 def _unwound(system: ControlAffineSystem, states: Array) -> Array:

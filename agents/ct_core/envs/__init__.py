@@ -3,7 +3,7 @@
 from ct_core.envs.compiled_loop import compiled_while_unedited
 from ct_core.envs.env_batch import EnvBatch, lockstep_for
 from ct_core.envs.env_id import env_source
-from ct_core.envs.fingerprint import are_alike, fingerprint, short_name
+from ct_core.envs.fingerprints import are_alike, fingerprint, short_name
 from ct_core.envs.gym_lockstep import GymLockstep
 from ct_core.envs.known_rewards import KnownRewards, check_known_rewards
 from ct_core.envs.memory import (
@@ -21,13 +21,13 @@ from ct_core.envs.problem import (
     measure,
     with_env_file_read,
 )
-from ct_core.envs.stored_problem import (
+from ct_core.envs.reopening import (
     ChangedProblemError,
     as_named,
     stored_problem,
     with_a_fresh_step,
 )
-from ct_core.envs.trust import note_as_named, trust
+from ct_core.envs.trusted_code import note_as_named, trust
 
 __all__ = [
     "MOST_COPIES",

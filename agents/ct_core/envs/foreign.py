@@ -7,6 +7,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from ct_core.support import BadInputError
 from custom_envs import CoefficientError, DivergenceError
@@ -15,12 +16,12 @@ from custom_envs import CoefficientError, DivergenceError
 @contextlib.contextmanager
 def drawing_from(generator: np.random.BitGenerator) -> Iterator[None]:
     """In this block, NumPy's global functions such as `np.random.uniform` use `generator`."""
-    users = np.random.get_bit_generator()  # type: ignore[no-untyped-call]
-    np.random.set_bit_generator(generator)
+    users = get_bit_generator()
+    set_bit_generator(generator)
     try:
         yield
     finally:
-        np.random.set_bit_generator(users)
+        set_bit_generator(users)
 
 
 class Contained(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):

@@ -132,7 +132,7 @@ def _made(
     rest = {name: value for name, value in keywords.items() if name not in own}
     if "T" in rest and spec.max_episode_steps:
         own.setdefault("max_episode_steps", -1)  # the horizon takes the place of the usual limit
-    # An env that draws its parameters from NumPy's global generator is then one plant in every copy.
+    # An env that draws its parameters from NumPy's global generator is then the same in each copy.
     with (
         resolving_to(Step(step["integrator"], step["substeps"]) if step else None),
         drawing_from(np.random.MT19937(0)),
@@ -146,7 +146,8 @@ def _made(
         return adapted, True
     for name in rest:
         raise ValueError(_no_such_keyword(spec, name, defaults))
-    return env if is_plain(env) else Contained(env), False
+    is_ours = isinstance(env.unwrapped, custom_envs.ControlAffineEnv)
+    return env if is_ours else Contained(env), False
 
 
 def with_env_file_read(args: ArgsT) -> ArgsT:
@@ -198,7 +199,9 @@ def make_problem(args: CommonArgs) -> Problem:
     try:
         with warnings.catch_warnings(action="ignore", category=custom_envs.ProblemWarning):
             env, is_foreign = _made(spec, keywords, args.env_step)
-    except (ValueError, TypeError, AssertionError, gym.error.Error) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # the env's constructor may be anyone's
         raise BadInputError(f"{culprits}: {error}") from error
     with as_bad_input(f"--env-id {args.env_id}"):
         sizes, dt, steps = measure(env)

@@ -17,7 +17,6 @@ from typing import (
     NamedTuple,
     Self,
     TypeVar,
-    cast,
     get_args,
     get_origin,
     get_type_hints,
@@ -126,7 +125,7 @@ class CommonArgs(_KnowsItsGivenFlags):
     """the number of hidden units n of each network"""
     learning_rate: float | None = None
     """the step eta; None follows the agent's rule"""
-    beta: DiscountRate = cast(float, None)
+    beta: DiscountRate = None  # type: ignore[assignment]
     """the reward at time t counts exp(-beta t); None means the env's: 0.1, or 1 / T if less"""
 
     env_id: str = "LQRd-v1"

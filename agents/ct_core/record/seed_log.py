@@ -26,7 +26,7 @@ from ct_core.support import BadInputError
 from custom_envs import checks
 from custom_envs.checks import Array
 
-# After the first updates, most give the dashboards their return alone, which keeps a long run quick.
+# After the first updates, most give the dashboards only their return, to keep a long run quick.
 FIRST_FULL_LOGS, FULL_LOG_EVERY = 100, 10
 
 

@@ -29,8 +29,8 @@ ADJUSTABLE = (
     ),
 )
 # What may differ between the folders of one batch.
-_PER_FOLDER = ("seed", "num_seeds", "exp_name", "runs_dir", "resume", "env_file", "env_source")
-_PER_FOLDER += ("seed_loop", "env_fingerprint")
+_PER_FOLDER = {"seed", "num_seeds", "seed_loop", "exp_name", "runs_dir", "resume"}
+_PER_FOLDER |= {"env_file", "env_source", "env_fingerprint"}
 _PACKAGES = ("ticks-to-flows", "gymnasium", "llvmlite", "numpy", "scipy", "torch")
 
 

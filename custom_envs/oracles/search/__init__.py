@@ -14,7 +14,7 @@ from custom_envs.oracles.offer import NoOracleError, Offer, UnboundedError
 from custom_envs.oracles.search.cross_entropy import best_linear_feedback, open_loop_guesses
 from custom_envs.oracles.search.goals import plans_to_goals
 from custom_envs.oracles.search.ilqr import Follower, Plans, optimise, roll_out, with_gains
-from custom_envs.oracles.search.polish import polish
+from custom_envs.oracles.search.polishing import polish
 from custom_envs.sde.simulation import (
     StepPolicy,
     action_sizes,

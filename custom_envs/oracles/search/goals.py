@@ -61,7 +61,8 @@ def _ways_to(
 
     def heading(effort: float) -> ControlAffineSystem:
         def rate(state: Array, action: Array) -> Array:
-            return nearness(state) - effort * np.square((action - idle) / action_sizes).sum(axis=1)
+            pushes = np.square((action - idle) / action_sizes).sum(axis=1)
+            return np.asarray(nearness(state) - effort * pushes)
 
         return system.altered(reward_rate=rate, terminal_reward=nearness)
 
@@ -83,9 +84,11 @@ def _ways_to(
 
 
 def _joined(plans: list[Plans]) -> Plans:
-    states, actions, gains, costs = zip(*plans, strict=True)
     return Plans(
-        *(np.concat(parts, axis=1) for parts in (states, actions, gains)), np.concat(costs)
+        np.concat([part.states for part in plans], axis=1),
+        np.concat([part.actions for part in plans], axis=1),
+        np.concat([part.gains for part in plans], axis=1),
+        np.concat([part.costs for part in plans]),
     )
 
 

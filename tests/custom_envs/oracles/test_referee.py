@@ -4,7 +4,13 @@ import numpy as np
 import pytest
 from scipy.linalg import expm, solve_discrete_are
 
-from custom_envs import ControlAffineSDEEnv, LQRdEnv, evaluate_policy, optimal_control
+from custom_envs import (
+    ControlAffineSDEEnv,
+    LQRdEnv,
+    NoOracleError,
+    evaluate_policy,
+    optimal_control,
+)
 
 CALM = {"diffusion": 0, "exp_noise": 0}
 
@@ -124,6 +130,16 @@ def test_a_problem_too_large_for_one_method_is_left_to_the_others(keywords):
     oracle = optimal_control(env)
     assert oracle.kind == "best_known"
     assert oracle.expected_return == pytest.approx(known.expected_return, rel=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_known_to_be_linear", [True, False])
+def test_a_continuing_cost_that_outgrows_the_discount_has_no_yardstick(is_known_to_be_linear):
+    env = LQRdEnv(A=1, B=0, continuing=True, beta=1, dt=0.1)
+    if not is_known_to_be_linear:
+        env.drift = np.positive
+    with pytest.raises(NoOracleError, match="as fast as the discount"):
+        optimal_control(env)
 
 
 def test_a_users_poor_policy_does_not_set_the_yardstick():

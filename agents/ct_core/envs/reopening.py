@@ -4,9 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from ct_core.envs.env_id import env_source
-from ct_core.envs.fingerprint import are_alike, fingerprint
+from ct_core.envs.fingerprints import are_alike, fingerprint
 from ct_core.envs.problem import Problem, make_problem
-from ct_core.envs.trust import note_as_named, untrusted_code
+from ct_core.envs.trusted_code import note_as_named, untrusted_code
 from ct_core.flags import ArgsT, CommonArgs
 from ct_core.support import BadInputError, as_bad_input
 

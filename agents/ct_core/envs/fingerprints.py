@@ -35,14 +35,8 @@ def fingerprint(problem: Problem) -> Fingerprint | None:
         and "system" not in problem.given_keywords
     ):
         return None
-    parts: list[ArrayLike] = [problem.dt, problem.steps]
-    with np.errstate(all="ignore"):
-        if isinstance(system, ControlAffineEnv):
-            parts += _coefficients(system)
-        if not is_plain(problem.env):
-            first, second = (_condensed(list(_first_steps(problem))) for _ in range(2))
-            return _condensed(parts) + first if are_alike(first, second) else None
-        return _condensed(parts)
+    first, second = _measured(problem), _measured(problem)
+    return first if are_alike(first, second) else None
 
 
 def are_alike(first: Fingerprint | None, second: Fingerprint | None) -> bool:
@@ -56,6 +50,16 @@ def short_name(numbers: Fingerprint) -> str:
     return hashlib.sha256(str(np.round(numbers, 4) + 0.0).encode()).hexdigest()[:8]
 
 
+@np.errstate(all="ignore")
+def _measured(problem: Problem) -> Fingerprint:
+    parts: list[ArrayLike] = [problem.dt, problem.steps]
+    if isinstance(system := problem.env.unwrapped, ControlAffineEnv):
+        parts += _coefficients(system)
+    if not is_plain(problem.env):
+        parts += _first_steps(problem)
+    return _condensed(parts)
+
+
 def _coefficients(env: ControlAffineEnv) -> Iterator[ArrayLike]:
     """The settings, and each function at many states: a few steps would miss a terminal reward."""
     system, generator = guarded(env), np.random.default_rng(0)
@@ -64,10 +68,11 @@ def _coefficients(env: ControlAffineEnv) -> Iterator[ArrayLike]:
     yield [env.continuing, env.exploration == "wiener"]
     count = int(np.clip(MAX_ENTRIES // (d * (d + m)), 2, MOST_STATES))
     size = np.abs(env.x0_mean) + env.x0_std
+    low, high = _action_range(env)
     for reach in REACHES:
         offsets = reach * np.where(size > 0, size, 1) * generator.standard_normal((count, d))
         state = env.wrap(env.x0_mean + offsets)
-        action = generator.uniform(*_action_range(env), (count, m))
+        action = generator.uniform(low, high, (count, m))
         of_state = (system.drift, system.control_matrix, system.terminal_reward, system.exits)
         # A function need not exist so far out.
         with contextlib.suppress(CoefficientError):
