@@ -36,6 +36,7 @@ GRID_SECONDS = 7.0
 CHALLENGE_SECONDS, CHALLENGE_STARTS = 0.2, 4  # for each search that only tries to beat a claim
 SEARCH_SECONDS, PLAN_SECONDS = 0.7, 3.0
 POLISH_SECONDS, POLISH_SECONDS_AFTER_A_GRID = 9.0, 2.5
+TOTAL_SECONDS = 15.0  # the polishing, which comes last, gets no more than is left of these
 
 
 def optimal_control(env: AnyEnv, beta: float | None = None) -> Oracle:
@@ -102,7 +103,8 @@ def _hear_the_methods(
     if np.any(system.x0_std):
         referee.hear(partial(search.plan_library, SEARCH_SECONDS))
     seconds = POLISH_SECONDS_AFTER_A_GRID if has_grid else POLISH_SECONDS
-    referee.hear(partial(search.polished, seconds, referee.ranking()))
+    ranking = referee.ranking()
+    referee.hear(partial(search.polished, min(seconds, TOTAL_SECONDS - meter.seconds), ranking))
 
 
 def _theory(system: ControlAffineEnv, beta: float) -> Callable[[bool], Offer] | None:

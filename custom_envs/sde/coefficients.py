@@ -61,11 +61,12 @@ def evaluate(
 
 def guarded(system: ControlAffineSystem) -> ControlAffineSystem:
     """A copy of `system` in which each function that may be a user's goes through `evaluate`."""
-    result = copy.copy(system)
+    # Two copies: a pickle looks a method up by name, and in one copy would find its own guard.
+    plain, result = copy.copy(system), copy.copy(system)
     if system.checks_its_functions:
         return result
     for name in set(_functions_of(system)) - set(DYNAMICS if system.linear_dynamics() else ()):
-        vars(result)[name] = partial(evaluate, result, name, getattr(result, name))
+        vars(result)[name] = partial(evaluate, plain, name, getattr(plain, name))
     return result
 
 

@@ -16,7 +16,8 @@ from custom_envs.sde.system import EULER, ControlAffineSystem, Step
 
 RETURN_TOLERANCE = 0.01
 STATE_TOLERANCE = 0.007  # a quadratic cost doubles a state's error
-LINEAR_TOLERANCE = 0.008  # of two errors added up, which seldom pull the same way
+# For a linear plant: of one step, and with what builds up over T, which seldom pulls the same way.
+ONE_STEP_TOLERANCE, LINEAR_TOLERANCE = 0.00501, 0.008
 SUBSTEPS = (1, 2, 4, 8, 16, 32, 64)
 
 # Each group of trial episodes has random actions that would move the state by so many times its
@@ -36,7 +37,8 @@ _chosen: dict[bytes, Step] = {}
 def choose_step(system: ControlAffineSystem) -> Step:
     """Euler's step if it is enough, and else the exact one or as few Runge-Kutta steps as do."""
     if (dynamics := system.linear_dynamics()) is not None:
-        is_enough = _linear_error(dynamics, system.dt, system.T) <= LINEAR_TOLERANCE
+        in_one_step, built_up = _linear_errors(dynamics, system.dt, system.T)
+        is_enough = in_one_step <= ONE_STEP_TOLERANCE and in_one_step + built_up <= LINEAR_TOLERANCE
         return EULER if is_enough else Step("exact", 1)
     # Each copy in a vector env, and each run of a sweep, would play the same trial episodes.
     if (key := _behaviour(system)) is None:
@@ -76,8 +78,8 @@ def _chosen_by_episodes(system: ControlAffineSystem) -> Step:
 
 
 @np.errstate(all="ignore")
-def _linear_error(dynamics: LinearDynamics, dt: float, T: float) -> float:
-    """The relative error of Euler's step: what one step misses, plus what builds up over T.
+def _linear_errors(dynamics: LinearDynamics, dt: float, T: float) -> tuple[float, float]:
+    """The relative errors of Euler's step: what one step misses, and what builds up over T.
 
     A step misses A M dt / 2 of each of M = A, B and Sigma. Each entry counts by itself, since a
     controller may lean on any of them. The exact step costs no more, so it is cheap to be strict.
@@ -86,7 +88,7 @@ def _linear_error(dynamics: LinearDynamics, dt: float, T: float) -> float:
     missed = np.abs(dynamics.A @ inputs) * dt / 2
     in_one_step = np.max(missed / np.abs(inputs), where=missed != 0, initial=0)
     fastest = np.linalg.norm(dynamics.A, np.inf)
-    return float(in_one_step + fastest**2 * dt * T / 2)
+    return float(in_one_step), float(fastest**2 * dt * T / 2)
 
 
 @np.errstate(all="ignore")

@@ -82,7 +82,9 @@ def gradient_through_the_simulation(actor, dt, u_max, paths=100_000):
 @pytest.mark.parametrize(("u_max", "dither"), [(math.inf, 0), (0.9, 0), (0.9, 0.2)])
 @pytest.mark.slow
 def test_at_lambda_0_the_mean_gradient_is_exact_whatever_the_critic(u_max, dither):
-    args = Args(env_kwargs=PLANT, dt=0.125, u_max=u_max, beta=BETA, trace_decay=0)
+    args = Args(
+        env_kwargs=PLANT, dt=0.125, integrator="euler", u_max=u_max, beta=BETA, trace_decay=0
+    )
     envs = envs_for(args, [0], 1000)
     actor, critic = stabilising_actor(envs), Critic(Args(width=4), Sizes(1, 1), [0])
     critic.displacement.data.fill_(0.5)

@@ -67,10 +67,10 @@ def test_the_pendulum_loses_only_the_energy_that_friction_takes():
         ("StochasticPendulum-v0", {}, 0.564, -3.23),
     ],
 )
-def test_the_optimum_and_the_zero_policy_at_the_defaults(
+def test_the_optimum_and_the_zero_policy_under_eulers_step(
     env_id, keywords, optimum, idle, shared_oracle
 ):
-    env = gym.make(env_id, **keywords)
+    env = gym.make(env_id, integrator="euler", **keywords)
     assert shared_oracle(env).expected_return == pytest.approx(optimum, rel=0.01)
     zero = evaluate_policy(env, lambda s, t: np.zeros((len(s), 1)), episodes=10_000)
     assert zero.mean == pytest.approx(idle, abs=0.003 * abs(idle) + 3 * zero.standard_error)

@@ -137,7 +137,7 @@ def test_a_simulation_of_the_optimal_policy_earns_the_optimum(make, shared_oracl
     env = make()
     oracle = shared_oracle(env)
     simulated = evaluate_policy(env, oracle.policy, episodes=4000)
-    assert oracle.exact == (env.spec.id not in ("RadialHJB-v0", "CartPoleSwingUp-v0"))
+    assert oracle.exact == (env.spec.id != "CartPoleSwingUp-v0")
     assert oracle.grid_error < 0.01 * max(abs(oracle.expected_return), oracle.reward_swing)
     allowed = 3 * simulated.standard_error + oracle.grid_error
     assert simulated.mean == pytest.approx(oracle.expected_return, abs=allowed)

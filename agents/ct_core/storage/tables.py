@@ -21,6 +21,8 @@ def read_table(file: Path, first_columns: Sequence[str]) -> list[list[str]]:
     lines = [cells for row in reader if any(cells := [cell.strip() for cell in row])]
     if not lines:
         return []
+    while not any(row[-1] for row in lines):  # a spreadsheet keeps a column that was once used
+        lines = [row[:-1] for row in lines]
     header, *rows = lines
     if header.count(first_columns[0]) == 0:  # the case of all the names has been changed
         header = [name.lower() for name in header]

@@ -57,16 +57,23 @@ class _Solver:
     def __init__(self, meter: Meter, beta: float, deadline: float) -> None:
         self._meter, self.beta, self._deadline = meter, beta, deadline
         self._system = played_for(meter.system, beta, 3, most=4)
+        self._last_coarse: tuple[Region, Bellman] | None = None
         self._levels = LEVELS[meter.system.state_dim]
 
     def offer(self, rival: StepPolicy) -> Offer:
         idle = self._push(np.zeros((PATHS, self._system.action_dim)))
-        with self._meter.limit(self._deadline - self._meter.seconds):
+        claim, error = None, 0.0
+        try:
             region, episodes = self._find_region(
                 idle, simulate(self._system, self.beta, rival, PATHS)
             )
-        claim, error = self._refine(region, _magnitude(region, episodes, idle))
+            claim, error = self._refine(region, _magnitude(region, episodes, idle))
+        except OutOfTimeError:
+            if self._last_coarse is None:
+                raise
+            region, self._solution = self._last_coarse  # it claims nothing, but may well be good
         grid = self._solution.grid
+        self._last_coarse = None
         self._range = (grid.low + region.low) / 2, (grid.high + region.high) / 2
         return Offer(
             "the grid",
@@ -151,6 +158,7 @@ class _Solver:
         """The optimal episodes of the coarsest grid over `region`, within its walls."""
         coarse = self._bellman(region, self._levels[0])
         coarse.solve()
+        self._last_coarse = region, coarse
         walls = coarse.grid.low, coarse.grid.high
         return simulate(
             self._system, self.beta, lambda s, k: coarse.best(s, k)[0], PATHS, walls=walls
@@ -187,7 +195,7 @@ class _Solver:
                 if error <= tolerance or next_seconds > left:
                     break
         if not returns or not math.isfinite(returns[-1]):
-            raise NoOracleError("even the coarsest grid takes too long, or overflows")
+            raise OutOfTimeError("even the coarsest grid takes too long, or overflows")
         return returns[-1], float(error)
 
     def _mean_over_start(self, solution: Bellman, level: int) -> float:

@@ -22,7 +22,8 @@ Objective = Callable[[Rows, Array], Array]
 
 MAX_PARABOLAS = 3
 NEGLIGIBLE_GAIN = 1e-3  # as a share of what the action changes across the first parabola
-MAX_NEWTON_STEPS, MAX_ELLIPSOIDS = 5, 6
+MAX_NEWTON_STEPS, MAX_ELLIPSOIDS = 5, 3
+WIDENING = 64  # from one ellipsoid to the next: the cuts that it needs grow only as the logarithm
 REMAINING_GAIN = 2e-5  # at which those two stop, as a share of the gain over the zero action
 NUDGE = 1e-5  # of an ellipsoid's axes, for a difference quotient
 
@@ -97,7 +98,7 @@ def maximise(objective: Objective, low: Array, high: Array, start: Start) -> tup
         search.shrink_ellipsoids(rows, radius, start.idle_value)
         # An optimum on the rim may be no more than the way to one beyond it.
         on_rim = np.linalg.norm((search.action[rows] - centre) / radius, axis=1) > 0.8
-        rows, radius = rows[on_rim], 4 * radius[on_rim]
+        rows, radius = rows[on_rim], WIDENING * radius[on_rim]
     return search.action, search.value
 
 

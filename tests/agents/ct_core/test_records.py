@@ -181,7 +181,7 @@ def test_tables_that_a_spreadsheet_saved_again_give_the_same_curves(
         rows = [[cell.replace(".", mark) for cell in row] for row in rows]
         with file.open("w", encoding=encoding, newline="") as stream:
             lines = [list(map(case, header)), *rows]
-            csv.writer(stream, delimiter=delimiter).writerows(row[::-1] for row in lines)
+            csv.writer(stream, delimiter=delimiter).writerows([*row[::-1], ""] for row in lines)
     saved = load_run(run.folder)
     np.testing.assert_equal((saved.series("score", "step"), saved.series("td_error")), expected)
     assert command("--resume", run.folder, "--episodes", 8)[0] == 0

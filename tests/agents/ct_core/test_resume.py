@@ -283,4 +283,4 @@ def test_tensorboards_default_loader_shows_each_replayed_step_once(train, read_m
         finally:
             process.terminate()
     assert shown["charts/episodic_return"] == [50 * row["update"] for row in read_metrics(folder)]
-    assert shown["losses/td_error"] == [150, 500, 600]
+    assert shown["losses/td_error"] == shown["charts/episodic_return"]

@@ -84,7 +84,9 @@ def test_the_martingale_agents_twin_makes_the_same_updates(flags):
     from ct_experiments.benchmark.jax_martingale import JaxMartingale
 
     # Few iterations, as conjugate gradients amplify the rounding errors of float32.
-    args = martingale.Args(width=64, episodes=400, critic_iterations=3, actor_iterations=3, **flags)
+    args = martingale.Args(
+        integrator="euler", width=64, episodes=400, critic_iterations=3, actor_iterations=3, **flags
+    )
     twin, problem = JaxMartingale(args), make_problem(args)
     (d, m), args, episodes = problem.sizes, twin.args, args.batch_size
     actor, critic = (make(args, problem.sizes, [1]) for make in martingale.NETWORKS.values())
@@ -143,7 +145,7 @@ def test_the_env_suites_print_what_they_measured(monkeypatch, capsys):
     speeds, oracle = (row for row in table_rows(capsys.readouterr().out) if "Well" in row[0])
     native, sync, ratio = (float(cell.replace(",", "")) for cell in speeds[1:])
     assert ratio == pytest.approx(native / sync, abs=0.06)
-    assert oracle[2] == "-2.068"
+    assert oracle[2] == "-2.1151"
 
 
 @pytest.mark.slow

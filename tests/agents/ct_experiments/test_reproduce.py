@@ -22,7 +22,7 @@ def test_it_draws_every_figure_with_its_table(tmp_path, monkeypatch):
     monkeypatch.setattr(Plan, "widths", [16, 64])
     monkeypatch.setattr(one_step, "Args", lambda **flags: curves.finite.Args(dt=0.25, **flags))
     monkeypatch.setattr(curves, "independent_curves", lambda *_: make_curves(1, 2))
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, file: file.touch())
+    monkeypatch.setattr("ct_experiments.output.save_figure", lambda file, _: file.touch())
 
     assert reproduce.Reproduce(tmp_path, quick=True).run()
     names = {"exploration", "figure5", "mirrored", "theory_curve", "error_against_width", "ticks"}

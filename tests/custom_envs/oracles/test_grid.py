@@ -53,7 +53,7 @@ LINEAR_PROBLEMS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("keywords", LINEAR_PROBLEMS.values(), ids=LINEAR_PROBLEMS)
 def test_a_linear_problem_as_functions(keywords):
-    env = LQRdEnv(**keywords)
+    env = LQRdEnv(**keywords, integrator="euler")
     grid, known = optimal_control(as_functions(env)), optimal_control(env)
     assert known.exact
     assert grid.expected_return == pytest.approx(known.expected_return, rel=1e-3)
@@ -79,7 +79,7 @@ def test_the_converse_hjb_problem_as_functions():
         *(drift, everywhere([[0], [3]]), everywhere(np.zeros((2, 2)))),
         *(lambda s, a: -(s[:, 1] ** 2 + a[:, 0] ** 2), lambda s: -cost_to_go(s)),
         **{"x0_mean": [0, 0], "x0_std": 1, "u_max": np.inf, "exp_noise": 0.3},
-        **{"action_dim": 1, "dt": 0.002, "T": 0.5},
+        **{"action_dim": 1, "dt": 0.002, "T": 0.5, "integrator": "euler"},
     )
     oracle, states = optimal_control(env, beta=0), np.array([[1, 1], [-1, 0.5], [0.3, -2]])
     assert -oracle.expected_return == pytest.approx(np.pi / 2 + 1 + 0.81 * 0.5, rel=0.005)

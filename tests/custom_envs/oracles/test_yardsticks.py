@@ -142,7 +142,7 @@ def test_the_planner_finds_the_optimum_of_a_linear_system_that_it_cannot_recogni
 
 @pytest.mark.slow
 def test_the_planner_swings_the_cart_pole_up_and_minds_risk():
-    env = gym.make("CartPoleSwingUp-v0")
+    env = gym.make("CartPoleSwingUp-v0", integrator="euler")
     oracle = optimal_control(env)
     assert evaluate_policy(env, oracle.policy, episodes=200).mean > -1.95
 

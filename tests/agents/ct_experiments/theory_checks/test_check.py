@@ -51,7 +51,9 @@ def test_the_command_saves_what_it_prints_and_fails_on_a_missed_claim(
     monkeypatch.setattr(kernel_accuracy, "errors_on_random_pairs", lambda _: np.full((1, 4), 1e-7))
     monkeypatch.setattr(kernel_accuracy, "rule_error", lambda *_: 0.0)
     saved = []
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, file: saved.append(file.stem))
+    monkeypatch.setattr(
+        "ct_experiments.output.save_figure", lambda file, _: saved.append(file.stem)
+    )
 
     assert not CheckTheory(CheckTheory.checks[:8], tmp_path, max_width=1024, num_seeds=2).run()
     cells = [line.split("|")[1:-1] for line in capsys.readouterr().out.splitlines()]
