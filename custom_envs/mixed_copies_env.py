@@ -80,7 +80,7 @@ class MixedCopiesEnv(ControlAffineEnv):
             x0_std=np.sqrt(self.mixing**2 @ np.tile(part.x0_std**2, copies)),
             u_min=np.resize(part.u_min, copies * part.action_dim),
             u_max=np.resize(part.u_max, copies * part.action_dim),
-            beta=part.discount_rate,
+            beta=part.problem_beta,
             **{name: getattr(part, name) for name in _SHARED},
             **own,
         )

@@ -50,7 +50,7 @@ def optimal_control(env: AnyEnv, beta: float | None = None) -> Oracle:
         system = plain_system(env)
     except NotPlainError as error:
         raise NoOracleError(str(error)) from None
-    beta = system.discount_rate if beta is None else beta
+    beta = system.problem_beta if beta is None else beta
     if system.exploration == "wiener" and system.exp_noise > 0:
         raise NoOracleError(
             "under exploration='wiener' the noise has a memory, so the state is not Markov"

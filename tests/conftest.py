@@ -50,7 +50,7 @@ def shared_oracle():
         if spec is None or spec.id not in custom_envs.BUILT_IN_SYSTEMS or spec.max_episode_steps:
             return custom_envs.optimal_control(env, beta)
         system = env.unwrapped
-        beta = system.discount_rate if beta is None else beta
+        beta = system.problem_beta if beta is None else beta
         step = system.integrator, system.substeps
         key = pickle.dumps((spec.id, spec.kwargs, spec.additional_wrappers, beta, step))
         if key not in known:

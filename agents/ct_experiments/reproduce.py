@@ -92,7 +92,12 @@ class Reproduce:
         if not (has_peers := find_spec("stable_baselines3") is not None):
             say("PPO and SAC are left out: they need the peers extra.")
         steps, seeds = ((0.05, 0.02), 1) if self.quick else (TIME_STEPS, 3)
-        flags = {"noise_dt": min(TIME_STEPS), "num_seeds": seeds, "score_episodes": 0}
+        flags: dict[str, Any] = {
+            "noise_dt": min(TIME_STEPS),
+            "num_seeds": seeds,
+            "score_episodes": 0,
+        }
+        flags |= {"integrator": "euler"}  # the paper's step at every dt
         return {
             f"{agent}, {episodes} episodes": {
                 str(dt): self._cell(agent, dt=dt, episodes=episodes, **flags) for dt in steps

@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from custom_envs import checks
 from custom_envs.sde import as_action, default_discount_rate, episode_steps
-from custom_envs.sde.system import DiscountRate
 
 USUAL_NOISE = 0.4  # the default spread of one step's noise, as a share of the action's half range
 NO_BOUND = 1e9  # many envs write "no bound" as a huge number, such as the largest of the type
@@ -40,7 +39,6 @@ class ContinuousTime(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructo
 
     exploration = "white"
     noise_precedes_clip = True
-    beta = DiscountRate()
 
     def __init__(
         self,
@@ -71,7 +69,7 @@ class ContinuousTime(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructo
             exp_noise = USUAL_NOISE * half * math.sqrt(self.dt)
         self.exp_noise = checks.number("exp_noise", exp_noise)
         usual = default_discount_rate(self.T)
-        self.discount_rate = usual if beta is None else checks.number("beta", beta)
+        self.beta = usual if beta is None else checks.number("beta", beta)
         self._rng, self._step = np.random.default_rng(), 0
 
     def reset(

@@ -117,11 +117,11 @@ def discount_rate_of(given: AnyEnv | Copies) -> float:
     """The env's beta. One from another library, which has none, gets the default for its length."""
     env = given[0] if isinstance(given, list) else given
     if isinstance(env, gym.vector.VectorEnv):
-        return plain_system(env).discount_rate
+        return plain_system(env).problem_beta
     if isinstance(env.unwrapped, ControlAffineEnv):
-        return env.unwrapped.discount_rate
+        return env.unwrapped.problem_beta
     if (adapter := adapter_in(env)) is not None:
-        return adapter.discount_rate
+        return adapter.beta
     if env.spec and env.spec.max_episode_steps:
         return default_discount_rate(env.spec.max_episode_steps * env.get_wrapper_attr("dt"))
     return default_discount_rate(getattr(env.unwrapped, "T", None) or 1.0)

@@ -97,6 +97,9 @@ class ControlAffineEnv(ControlAffineSystem, gym.Env[Observation, ArrayLike]):
         ends = np.array([np.full(self.action_dim, end) for end in (self.u_min, self.u_max)])
         ends = np.where(np.abs(ends) < LARGEST_OBSERVATION, ends, np.copysign(np.inf, ends))
         self.action_space = gym.spaces.Box(*ends.astype(np.float32))
+        self._make_buffers()
+
+    def _make_buffers(self) -> None:
         self._path = Paths(self, 1, self.observe_time)
         self._running = False
         if self.render_mode is not None:

@@ -14,10 +14,10 @@ from custom_envs.sde.integrators import clipped
 from custom_envs.sde.simulation import Episodes, StepPolicy, action_sizes, simulate, state_sizes
 from custom_envs.sde.system import EULER, ControlAffineSystem, Step
 
-RETURN_TOLERANCE = 0.01
-STATE_TOLERANCE = 0.007  # a quadratic cost doubles a state's error
-# For a linear plant: of one step, and with what builds up over T, which seldom pulls the same way.
-ONE_STEP_TOLERANCE, LINEAR_TOLERANCE = 0.00501, 0.008
+# Each is just above what Euler's step misses in the paper's problem, whose optimum it has to 1%.
+RETURN_TOLERANCE = 0.012
+STATE_TOLERANCE = 0.008
+ONE_STEP_TOLERANCE = 0.00501  # of a linear plant's matrices
 SUBSTEPS = (1, 2, 4, 8, 16, 32, 64)
 
 # Each group of trial episodes has random actions that would move the state by so many times its
@@ -25,7 +25,8 @@ SUBSTEPS = (1, 2, 4, 8, 16, 32, 64)
 # paths no two steps agree on.
 PUSHES = (1e-3, 1.0, 10.0)
 KNOTS = 8  # an action is held for T / 8, T / 4, T / 2 or T
-MOST_PATHS, FEWEST_PATHS, MAX_PRODUCTS = 64, 8, 2**24  # of a group; of matrix entries in it
+USUAL_PATHS, FEWEST_PATHS, SAMPLES = 64, 8, 6400  # of a group: a short episode gets more paths
+MAX_PRODUCTS = 2**24  # of matrix entries in a group
 MOST_STEPS = 400  # a longer episode is judged on a coarser clock
 FIRST_ORDER_RANGE = 0.2  # up to this error, that of Euler's step is proportional to its length
 STANDARD_ERRORS = 2.5
@@ -38,7 +39,7 @@ def choose_step(system: ControlAffineSystem) -> Step:
     """Euler's step if it is enough, and else the exact one or as few Runge-Kutta steps as do."""
     if (dynamics := system.linear_dynamics()) is not None:
         in_one_step, built_up = _linear_errors(dynamics, system.dt, system.T)
-        is_enough = in_one_step <= ONE_STEP_TOLERANCE and in_one_step + built_up <= LINEAR_TOLERANCE
+        is_enough = in_one_step <= ONE_STEP_TOLERANCE and in_one_step + built_up <= STATE_TOLERANCE
         return EULER if is_enough else Step("exact", 1)
     # Each copy in a vector env, and each run of a sweep, would play the same trial episodes.
     if (key := _behaviour(system)) is None:
@@ -97,7 +98,8 @@ def _judged_by_episodes(system: ControlAffineSystem, pushes: tuple[float, ...]) 
     trial = system.coarsened(MOST_STEPS).altered(exploration="white")
     stride = trial.dt / system.dt
     products = trial.steps * trial.state_dim * (trial.state_dim + trial.action_dim)
-    paths = int(np.clip(MAX_PRODUCTS // products, FEWEST_PATHS, MOST_PATHS))
+    wanted = max(USUAL_PATHS, SAMPLES // trial.steps)
+    paths = int(np.clip(MAX_PRODUCTS // products, FEWEST_PATHS, wanted))
     policy = _random_pushes(trial, np.repeat(pushes, paths))
 
     def play(step: Step, noise_refinement: int) -> Episodes:
@@ -155,8 +157,11 @@ def _state_error(system: ControlAffineSystem, ours: Array, finer: Array) -> floa
     centre = _median(finer, axis=1, keepdims=True)
     # Far out, this compares logarithms, so that a path that escapes does not outweigh the others.
     ours, finer = (np.arcsinh(((x - centre) / size).filled(np.nan)) for x in (ours, finer))
-    errors = _beyond_chance(np.array([ours - finer, np.abs(ours) - np.abs(finer)]), axis=2)
-    return float(np.sqrt(np.square(errors).mean(axis=1)).max())
+    differences = np.array([ours - finer, np.abs(ours) - np.abs(finer)])
+    at_each_step = np.sqrt(np.square(_beyond_chance(differences, axis=2)).mean(axis=1))
+    # A stiff plant forgets its noise at once, so that only all the steps together show its error.
+    throughout = _beyond_chance(np.ma.masked_invalid(differences).mean(axis=1), axis=1)
+    return float(max(at_each_step.max(), throughout.max()))
 
 
 def _median(masked: Any, **options: Any) -> Any:

@@ -98,11 +98,11 @@ def time_constant(system: "ControlAffineSystem", beta: float) -> int:
     return math.ceil(1 / (beta * system.dt))
 
 
-class DiscountRate:
+class _Beta:
     """The attribute `beta`. Unlike a property, it gives way to a subclass's own of that name."""
 
     def __get__(self, env: Any, owner: type) -> float:
-        return self if env is None else env.discount_rate  # type: ignore[return-value]
+        return self if env is None else env.problem_beta  # type: ignore[return-value]
 
 
 class ControlAffineSystem(ABC):
@@ -115,7 +115,7 @@ class ControlAffineSystem(ABC):
     rewards_are_costs = False  # True where no reward is positive, so a ratio of returns has meaning
     noise_dim: int | None = None  # the columns k of the diffusion; None until it has been called
     checks_its_functions = False  # True where each call of a user's function is checked anyway
-    beta = DiscountRate()
+    beta = _Beta()
     picture: str | None = None  # a key of rendering.pictures.PICTURES; None goes by the dimension
 
     # The class's `FUNCTIONS`, before any patch.
@@ -193,7 +193,7 @@ class ControlAffineSystem(ABC):
         elif name == "reward_rate" and "reward_action_gradient" not in vars(self):
             numerical = functools.partial(ControlAffineSystem.reward_action_gradient, self)
             super().__setattr__("reward_action_gradient", numerical)
-        elif name == "beta" and self._is_made and name not in vars(self):
+        elif name == "beta" and self._is_made and not self.has_own_beta:
             name, value = "_given_beta", checks.number(name, value)
         super().__setattr__(name, value)
         if self._step_is_automatic and name in _coefficients_of(type(self)):
@@ -221,18 +221,25 @@ class ControlAffineSystem(ABC):
         """Runs once the last constructor has returned, and so has set all that it will."""
         if not self._is_derived:
             self._derive()
+        normals_before = self.normals_per_step
         self.noise_dim = self.noise_dim or _columns_of_diffusion(self)
         if self.integrator == "auto" and self.substeps > 1:  # as a subclass may have set them
             self.integrator = "euler"
         if is_ours := self.integrator == "auto":
             self.integrator, self.substeps = _known_step.get() or self._best_step()
-        self._derive()
+        if self.normals_per_step != normals_before:
+            self._draws_per_step = _draws_per_step(self)
+            self._make_buffers()
         self._is_made = True
         self._step_is_automatic = is_ours
         if self.integrator == "exact":
             self.exact_step()
         for caveat in self.caveats():
             warnings.warn(caveat, ProblemWarning, stacklevel=3)
+
+    @abstractmethod
+    def _make_buffers(self) -> None:
+        """Build what depends on the number of random draws in a step."""
 
     @abstractmethod
     def _best_step(self) -> Step:
@@ -258,12 +265,17 @@ class ControlAffineSystem(ABC):
         return self.integrator == "euler" and self.substeps == 1
 
     @property
-    def discount_rate(self) -> float:
-        """The problem's beta, also in a subclass that has a coefficient of that name."""
+    def has_own_beta(self) -> bool:
+        """Whether `beta` is a coefficient of a subclass, and so not the discount rate."""
+        return not isinstance(inspect.getattr_static(self, "beta"), _Beta)
+
+    @property
+    def problem_beta(self) -> float:
+        """The discount rate, also in a subclass that `has_own_beta`."""
         return default_discount_rate(self.T) if self._given_beta is None else self._given_beta
 
-    @discount_rate.setter
-    def discount_rate(self, beta: float) -> None:
+    @problem_beta.setter
+    def problem_beta(self, beta: float) -> None:
         self._given_beta = checks.number("beta", beta)
 
     @property
@@ -316,7 +328,7 @@ class ControlAffineSystem(ABC):
 
     def lengthened(self, steps: int) -> Self:
         """A copy of a continuing system whose episodes are cut off after `steps` instead."""
-        return self.altered(steps=steps, T=steps * self.dt, _given_beta=self.discount_rate)
+        return self.altered(steps=steps, T=steps * self.dt, _given_beta=self.problem_beta)
 
     def coarsened(self, most_steps: int) -> Self:
         """A copy whose episodes take as long, in at most so many steps."""

@@ -31,9 +31,9 @@ def play(env, action=1.0):
 
 @pytest.mark.parametrize("action", [0.7, -100])  # the second is clipped
 def test_linear_functions_repeat_lqrd(action):
-    twin = gym.make("LQRd-v1", B=[1, 2], Q=1, R=3, Qf=2, x0_mean=[1, 2], integrator="euler")
+    twin = gym.make("LQRd-v1", B=[1, 2], Q=1, R=3, Qf=2, x0_mean=[1, 2])
     for (state, reward, ended, _, info), other in zip(
-        play(make(integrator="euler"), action), play(twin, action), strict=True
+        play(make(), action), play(twin, action), strict=True
     ):
         assert (*state, reward, ended) == pytest.approx((*other[0], *other[1:3]), rel=1e-6)
         slope = other[4]["reward_action_gradient"]

@@ -49,9 +49,21 @@ def test_beta_can_be_assigned_and_a_subclass_may_have_its_own():
 
     plain, own = LQRdEnv(), Duffing()
     plain.beta = own.beta = 2
-    assert (plain.beta, plain.discount_rate, own.beta, own.discount_rate) == (2, 2, 2, 0.1)
+    assert (plain.beta, plain.problem_beta, own.beta, own.problem_beta) == (2, 2, 2, 0.1)
     with pytest.raises(ValueError, match="beta must be"):
         LQRdEnv(beta=-1)
+
+
+def test_a_subclass_keeps_the_space_that_it_set_when_its_step_is_chosen():
+    class Boxed(DoubleWellEnv):
+        def __init__(self):
+            super().__init__(k=30, T=0.1)
+            self.observation_space = gym.spaces.Box(-9, 9)
+
+    env = Boxed()
+    env.reset(seed=0)
+    assert env.substeps > 1
+    assert env.step([0.0])[0] in env.observation_space == gym.spaces.Box(-9, 9)
 
 
 @pytest.mark.parametrize("wrapper", [gym.wrappers.ClipAction, gym.wrappers.FlattenObservation])

@@ -31,6 +31,11 @@ def test_the_papers_problem_keeps_its_single_euler_step(d):
     assert (env.integrator, env.substeps) == ("euler", 1)
 
 
+def test_it_does_so_also_when_it_is_given_as_functions():
+    env = ControlAffineSDEEnv(lambda s: -0.5 * s, 1, 0.1, lambda s, a: 500 * first_square(s, a))
+    assert (env.integrator, env.substeps) == ("euler", 1)
+
+
 @pytest.mark.parametrize(
     ("plant", "optimum", "zero"),
     [

@@ -113,10 +113,11 @@ def _brief(bounds: NDArray[Any]) -> str:
 
 
 def _set_discount_rate(env: gym.Env[Any, Any], beta: float) -> None:
-    """By this name, since an env may well have a keyword `beta` of its own."""
-    holder = env if isinstance(env, custom_envs.ContinuousTime) else env.unwrapped
-    if isinstance(holder, custom_envs.ContinuousTime | custom_envs.ControlAffineEnv):
-        holder.discount_rate = beta
+    """Not as a keyword, since an env may well have a keyword `beta` of its own."""
+    if isinstance(env, custom_envs.ContinuousTime):
+        env.beta = beta
+    elif isinstance(env.unwrapped, custom_envs.ControlAffineEnv):
+        env.unwrapped.problem_beta = beta
 
 
 def _made(
@@ -234,7 +235,7 @@ def make_problem(args: CommonArgs) -> Problem:
     if is_foreign:
         resolved |= {"dt": dt, "T": steps * dt, "exp_noise": added_noise}
     resolved |= spec.kwargs | keywords | (step or {})
-    if resolved.get("beta") is None or (step and "beta" not in vars(system)):  # not a coefficient
+    if resolved.get("beta") is None or not getattr(system, "has_own_beta", True):
         resolved["beta"] = beta
     resolved |= {name: size for name, size in sizes._asdict().items() if name in resolved}
     storable = {name: value for name, value in resolved.items() if _is_storable(value)}

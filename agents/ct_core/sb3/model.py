@@ -48,10 +48,13 @@ def env_flags(model: BaseAlgorithm) -> dict[str, Any]:
     }
     if spec.max_episode_steps != registered.max_episode_steps:
         keywords["max_episode_steps"] = spec.max_episode_steps or -1
+    flags: dict[str, Any] = {"env_id": spec.id, "env_kwargs": keywords}
     for wrapper in spec.additional_wrappers:
         if wrapper.name == "ContinuousTime":
-            keywords |= {key: x for key, x in (wrapper.kwargs or {}).items() if x is not None}
-    return {"env_id": spec.id, "env_kwargs": keywords}
+            given = {key: x for key, x in (wrapper.kwargs or {}).items() if x is not None}
+            flags["beta"] = given.pop("beta", None)
+            keywords |= given
+    return flags
 
 
 def settings(model: BaseAlgorithm) -> dict[str, Any]:

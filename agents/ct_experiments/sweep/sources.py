@@ -1,5 +1,6 @@
 """sources.json: the files that a sweep's runs came from, so that an edit does not go unnoticed."""
 
+import ast
 import hashlib
 import json
 from collections.abc import Sequence
@@ -13,12 +14,13 @@ from ct_experiments.sweep.cell import Cell
 
 
 class Sources:
-    """The digest of each agent's file by its name, and of each env file by its path."""
+    """The digest of each agent's file and of its helpers by its name, and of env files by path."""
 
     def __init__(self, out: Path, cells: Sequence[Cell]) -> None:
         self._folder, self._file = RunFolder(out), out / "sources.json"
         files = {cell.agent_file for cell in cells}
         self._now = {"agents": {file.stem: _digest(file) for file in files}, "envs": {}}
+        self._now["helpers"] = {file.stem: _digest(*sorted(_helpers(file))) for file in files}
         for file in {cell.flags.get("env_file") for cell in cells} - {None}:
             self._now["envs"][str(file := Path(str(file)).expanduser().resolve())] = _digest(file)
         for env_id in {cell.flags["env_id"] for cell in cells if "env_id" in cell.flags}:
@@ -36,10 +38,13 @@ class Sources:
                 f"{path} has changed since the last sweep here. A cell whose problem now differs "
                 "is trained anew, and figures keep its old runs apart."
             )
-        for name in filter(self._has_trained, self._changed("agents")):
+        for name in filter(
+            self._has_trained, {*self._changed("agents"), *self._changed("helpers")}
+        ):
             if not allow_changes:
                 raise BadInputError(
-                    f"{name}.py has changed since it trained the runs in {self._folder.path}: "
+                    f"{name}.py has changed since it trained the runs in {self._folder.path}, "
+                    "or a file beside it that it imports has: "
                     "choose another --out, or add --allow-changes if the edit changes no result"
                 )
             say(f"{name}.py has changed, and its old runs count as they are.")
@@ -64,5 +69,19 @@ class Sources:
         return False
 
 
-def _digest(file: Path) -> str:
-    return hashlib.sha256(file.read_bytes()).hexdigest()
+def _digest(*files: Path) -> str:
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def _helpers(agent: Path) -> set[Path]:
+    """The files beside `agent` that it imports, itself or through one another."""
+    found, unread = {agent}, [agent]
+    while unread:
+        for node in ast.walk(ast.parse(unread.pop().read_bytes())):
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            names += [node.module] if isinstance(node, ast.ImportFrom) and node.module else []
+            for file in (agent.with_name(f"{name}.py") for name in names):
+                if file.is_file() and file not in found:
+                    found.add(file)
+                    unread.append(file)
+    return found - {agent}

@@ -353,3 +353,14 @@ def test_a_sweep_solves_each_problem_once(in_process, monkeypatch, tmp_path):
     ).run()
     assert sorted(solved) == [0.1, 0.2]
     assert not list(tmp_path.glob("runs/sweep/*.oracles"))
+
+
+def test_an_edit_to_a_file_that_the_agent_imports_is_noticed(in_process, edited_agent, tmp_path):
+    (tmp_path / "my_step.py").write_text("FACTOR = 1")
+    sys.path.append(str(tmp_path))
+    edited_agent("import ct_core\n", "import ct_core\nimport my_step\n")
+    words = "--agent", "my_agent.py", *SMALL
+    assert sweep(*words).run()
+    (tmp_path / "my_step.py").write_text("FACTOR = 2")
+    with pytest.raises(BadInputError, match="file beside it"):
+        sweep(*words).run()
