@@ -1,6 +1,7 @@
 """What integrator="auto" resolves to: the cheapest step that simulates the SDE to about 1%."""
 
 import contextlib
+import functools
 import hashlib
 import math
 import pickle
@@ -18,7 +19,8 @@ from custom_envs.sde.system import EULER, ControlAffineSystem, Step
 RETURN_TOLERANCE = 0.012
 STATE_TOLERANCE = 0.008
 ONE_STEP_TOLERANCE = 0.00501  # of a linear plant's matrices
-SUBSTEPS = (1, 2, 4, 8, 16, 32, 64)
+SEEN = 0.5  # of a Runge-Kutta step's error: the finer step may have the rest
+SUBSTEPS, FINE_NOISE = (1, 2, 4, 8, 16, 32, 64), 16
 
 # Each group of trial episodes has random actions that would move the state by so many times its
 # size. The first is all but idle: its jitter parts the paths of a chaotic system, whose single
@@ -94,7 +96,7 @@ def _linear_errors(dynamics: LinearDynamics, dt: float, T: float) -> tuple[float
 
 @np.errstate(all="ignore")
 def _judged_by_episodes(system: ControlAffineSystem, pushes: tuple[float, ...]) -> Step:
-    """Play each step beside one that is twice as fine, on the same Brownian paths."""
+    """Play each step beside a finer one, on the same Brownian paths."""
     trial = system.coarsened(MOST_STEPS).altered(exploration="white")
     stride = trial.dt / system.dt
     products = trial.steps * trial.state_dim * (trial.state_dim + trial.action_dim)
@@ -102,17 +104,22 @@ def _judged_by_episodes(system: ControlAffineSystem, pushes: tuple[float, ...]) 
     paths = int(np.clip(MAX_PRODUCTS // products, FEWEST_PATHS, wanted))
     policy = _random_pushes(trial, np.repeat(pushes, paths))
 
-    def play(step: Step, noise_refinement: int) -> Episodes:
-        stepped = trial.altered(**step._asdict())
-        return simulate(stepped, 0, policy, len(pushes) * paths, refinement=noise_refinement)
+    @functools.cache
+    def play(step: Step, noise_substeps: int) -> Episodes:
+        stepped, count = trial.altered(**step._asdict()), len(pushes) * paths
+        return simulate(stepped, 0, policy, count, refinement=noise_substeps // step.substeps)
 
+    def excess(step: Step, finer: int) -> float:
+        reference = play(Step("runge-kutta", finer), finer)
+        return _excess(trial, play(step, finer), reference, len(pushes))
+
+    if excess(EULER, 2) <= min(stride, FIRST_ORDER_RANGE / STATE_TOLERANCE):
+        return EULER
+    is_noisy = trial.controlled_diffusion(trial.x0_mean[None], trial.idle_action[None]).any()
     for substeps in SUBSTEPS:
-        finer = play(Step("runge-kutta", 2 * substeps), 1)
-        if substeps == 1:
-            allowed = min(stride, FIRST_ORDER_RANGE / STATE_TOLERANCE)
-            if _excess(trial, play(EULER, 2), finer, len(pushes)) <= allowed:
-                return EULER
-        if _excess(trial, play(Step("runge-kutta", substeps), 2), finer, len(pushes)) <= 1:
+        # Held noise makes errors of either sign, so two coarse steps may agree by chance.
+        finer = max(2 * substeps, FINE_NOISE) if is_noisy and substeps > 1 else 2 * substeps
+        if excess(Step("runge-kutta", substeps), finer) <= SEEN:
             break
     return Step("runge-kutta", system.substeps_on_noise_grid(math.ceil(substeps / stride)))
 
