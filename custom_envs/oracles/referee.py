@@ -210,15 +210,22 @@ class Referee:
             finalists.sort(key=lambda x: -self._quick_trial(x, count).plain_mean)
         for offer in finalists + ranking:  # a rare overflow may show only in the larger sample
             if (trial := self.measure(offer)).mean > -math.inf:
-                error = 2 * trial.standard_error
-                resolution = 2 * error + trial.rounding
-                verdict = Verdict(
-                    "best_known", trial.mean, trial.mean, error, trial.swing, resolution
-                )
-                return Oracle(self._system, self._beta, Offer(offer.name, offer.policy), verdict)
+                return self._yardstick_from(offer, trial)
         failures = [trial.failure for trial in self._trials.values() if trial.failure]
         reasons = "; ".join(dict.fromkeys(failures + self._failures))
         raise NoOracleError(f"no policy that was tried has a finite return: {reasons}")
+
+    def _yardstick_from(self, offer: Offer, trial: Trial) -> Oracle:
+        """`offer` as the best known, unless its own large sample prefers the zero policy."""
+        lead, chance = _lead(self._quick_trial(self.zero), self._quick_trial(offer))
+        if lead + chance > 0:
+            idle = self.trial(self.zero, count=len(trial.returns))
+            if idle.plain_mean > trial.plain_mean:
+                offer, trial = self.zero, idle
+        error = 2 * trial.standard_error
+        resolution = 2 * error + trial.rounding
+        verdict = Verdict("best_known", trial.mean, trial.mean, error, trial.swing, resolution)
+        return Oracle(self._system, self._beta, Offer(offer.name, offer.policy), verdict)
 
     def _may_be_best(self, offer: Offer, leader: Offer) -> bool:
         ours, theirs = self._quick_trial(offer), self._quick_trial(leader)
