@@ -58,7 +58,7 @@ def test_merged_noise_follows_coefficients_that_depend_on_the_state():
         def diffusion(self, state):
             return state[:, :, None]
 
-    env = Multiplicative(A=0, exp_noise=3, dt=1, exploration="merged")
+    env = Multiplicative(A=0, exp_noise=3, dt=1, exploration="merged", integrator="euler")
     state, zero = np.array([[0.0], [4.0]]), np.zeros((2, 1))
     after = transition(env, state, zero, np.ones((2, 2)), zero).state
     assert (after - state)[:, 0] == pytest.approx([3, 5])  # sqrt(3^2 + s^2)
