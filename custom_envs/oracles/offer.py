@@ -35,6 +35,7 @@ class Offer:
         error: The method's own estimate of that number's error.
         is_bound: Whether a proof shows that no policy exceeds `claim`.
         is_attained: Whether the method says that `policy` earns `claim`.
+        approximates_step: Whether `claim` is for a step that only resembles the env's.
         earned: What `policy` earns, if the method knows it better than playing would show.
         doubt: Why no agent could earn `claim`, if none could.
         value: The optimal return from a state, discounted to its step.
@@ -51,6 +52,7 @@ class Offer:
     error: float = 0.0
     is_bound: bool = False
     is_attained: bool = True
+    approximates_step: bool = False
     earned: float | None = None
     doubt: str | None = None
     value: StepValue | None = None

@@ -147,8 +147,8 @@ class Referee:
             )
             return self._in_doubt(offer, own, doubt)
         miss = _miss(offer, own)
-        # Without a proof, a claim is only as sure as the sample that checks it.
-        unseen = 0 if offer.is_bound else own.standard_error
+        # No method can estimate what another step costs it: only the sample shows that.
+        unseen = own.standard_error if offer.approximates_step else 0
         if is_rare or not max(offer.error, miss, lead, unseen) <= margin:
             return None
         # Where playing shows a small miss, it has measured the optimum better than the method.

@@ -16,6 +16,7 @@ from custom_envs.checks import Array
 from custom_envs.oracles.grid.bellman import Bellman
 from custom_envs.oracles.grid.landscape import Goal, goals
 from custom_envs.oracles.grid.region import REFINEMENT, Region
+from custom_envs.oracles.grid.step_law import is_affine
 from custom_envs.oracles.meter import Meter, OutOfTimeError
 from custom_envs.oracles.offer import MAX_TABLE_ENTRIES, NoOracleError, Offer
 from custom_envs.oracles.quadrature import normal_quadrature
@@ -80,6 +81,7 @@ class _Solver:
             self._action,
             claim,
             error,
+            approximates_step=not is_affine(self._system),
             value=self._value,
             forecast=self._solution.forecast,
             state_range=self._range,
