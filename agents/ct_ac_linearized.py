@@ -19,16 +19,16 @@ docs/ct_ac_linearized.md has the measurements.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 import ct_core
 
-AGENT = Path(__file__).stem
+AGENT = Path(globals().get("__file__", "notebook")).stem  # so a copy has its own name
 
 WHY_IT_FAILS = (
     "Algorithm 1 is not a policy gradient: it lowers the action wherever the state has been, "
@@ -64,15 +64,14 @@ class Args(ct_core.CommonArgs):
         self.check_number("alpha_critic")
 
     def with_defaults(self, sizes: ct_core.Sizes) -> Self:
-        rule: dict[str, Any] = {
-            "learning_rate": 1 / math.sqrt(self.width),
+        return self.filled_in(
+            learning_rate=1 / math.sqrt(self.width),
             # Curves of all widths coincide in gradient time, eta * updates. This fixes its end.
-            "episodes": math.ceil(20 * math.sqrt(self.width)),
+            episodes=math.ceil(20 * math.sqrt(self.width)),
             # A step moves the action by kernel * delta, and each of the two grows as d.
-            "alpha_actor": 0.5 / sizes.state_dim**2,
-            "alpha_critic": 0.5 / sizes.state_dim**2,
-        }
-        return replace(self, **{name: rule[name] for name in rule if getattr(self, name) is None})
+            alpha_actor=0.5 / sizes.state_dim**2,
+            alpha_critic=0.5 / sizes.state_dim**2,
+        )
 
 
 class TwoLayerNetwork(ct_core.Network):
@@ -95,14 +94,14 @@ class TwoLayerNetwork(ct_core.Network):
     def forward(self, x: Tensor) -> Tensor:
         """(seeds, points, inputs) -> (seeds, points, outputs)."""
         activation = torch.tanh
-        initial, change = x @ self.first_layer, x @ self.displacement
+        initial = x @ self.first_layer
+        change = x @ self.displacement
         if self.linearized:
-            # activation(initial), and activation'(initial) * change
-            hidden, first_order, *_ = torch.func.jvp(activation, (initial,), (change,))
-            hidden = hidden + first_order
+            hidden, slope = ct_core.value_and_slope(activation, initial)
+            hidden = hidden + slope * change
         else:
             hidden = activation(initial + change)
-        output: Tensor = hidden @ self.head.mT / math.sqrt(self.width)
+        output = hidden @ self.head.mT / math.sqrt(self.width)
         return output
 
 
@@ -110,7 +109,8 @@ class Actor(TwoLayerNetwork):
     """The deterministic policy pi(s). The env clips the action and adds the exploration noise."""
 
     def __init__(self, args: Args, sizes: ct_core.Sizes, seeds: Sequence[int]) -> None:
-        d, m, n = sizes.state_dim, sizes.action_dim, args.width
+        d, m = sizes
+        n = args.width
         W = ct_core.initial_weights(seeds, "actor W", lambda rng: rng.normal(size=(d, n)))
         C = ct_core.initial_weights(seeds, "actor C", lambda rng: rng.uniform(-1, 1, (m, n)))
         if args.scaling == "section5":
@@ -126,7 +126,8 @@ class Critic(TwoLayerNetwork):
     """The value estimate v(s, t)."""
 
     def __init__(self, args: Args, sizes: ct_core.Sizes, seeds: Sequence[int]) -> None:
-        d, n = sizes.state_dim, args.width
+        d = sizes.state_dim
+        n = args.width
         W = ct_core.initial_weights(seeds, "critic W", lambda rng: rng.normal(size=(d + 1, n)))
         if args.scaling == "section5":
             C = ct_core.initial_weights(seeds, "critic C", lambda rng: rng.uniform(-1, 1, (1, n)))
@@ -136,13 +137,15 @@ class Critic(TwoLayerNetwork):
             super().__init__(args, W / (d + 1), C / math.sqrt(n))
 
     def inputs(self, states: Tensor, times: Tensor) -> Tensor:
-        return torch.cat([states, times.expand(states.shape[:-1])[..., None]], dim=-1)
+        clock = times.expand(states.shape[:-1])[..., None]
+        return torch.cat([states, clock], dim=-1)
 
     def value_and_rate(self, states: Tensor, times: Tensor) -> tuple[Tensor, Tensor]:
         """v and its partial derivative dv/dt, each (seeds, steps)."""
         # x is affine in t, so dx/dt is the change of x from t = 0 to t = 1.
-        ends = self.inputs(states.new_zeros(1, 2, states.shape[-1]), times.new_tensor([0, 1]))[0]
-        value, rate = self.output_and_derivative(self.inputs(states, times), ends[1] - ends[0])
+        origin = states.new_zeros(1, 2, states.shape[-1])
+        start, end = self.inputs(origin, times.new_tensor([0, 1]))[0]
+        value, rate = self.output_and_derivative(self.inputs(states, times), end - start)
         return value[..., 0], rate[..., 0]
 
 
@@ -154,26 +157,16 @@ class Episode(NamedTuple):
 
     states: Tensor  # (seeds, steps, d), each before its step
     reward_rates: Tensor  # (seeds, steps); the last one includes the terminal reward / dt
+    played: Tensor  # (seeds, steps): 0 after an episode that ended early
     times: Tensor  # (steps,)
     dt: float
-    played: Tensor | float = 1.0  # (seeds, steps): 0 after an episode that ended early
-
-
-@ct_core.compiled_while_unedited
-def interact(envs: ct_core.EnvBatch, actor: Actor) -> Tensor:
-    """Lines 3 to 8 of Algorithm 1. The env clips each action, and adds the exploration noise."""
-    states = []
-    state = envs.reset()  # (seeds, 1, d)
-    for time in envs.times:
-        states.append(state)
-        state = envs.advance(actor.output(actor.inputs(state, time)))
-    return torch.stack(states, 2)
 
 
 def rollout(envs: ct_core.EnvBatch, actor: Actor) -> Episode:
-    states = interact(envs, actor)
-    reward_rates = envs.rewards()[:, 0] / envs.dt
-    return Episode(states[:, 0], reward_rates, envs.times, envs.dt, envs.played()[:, 0])
+    """Lines 3 to 8 of Algorithm 1. The env clips each action, and adds the exploration noise."""
+    states = envs.play(actor)  # (seeds, 1, steps, d)
+    reward_rates = envs.rewards() / envs.dt
+    return Episode(states[:, 0], reward_rates[:, 0], envs.played()[:, 0], envs.times, envs.dt)
 
 
 def td_error(critic: Critic, episode: Episode, args: Args) -> Tensor:

@@ -15,8 +15,8 @@ docs/ct_ac_martingale.md has the derivation.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -26,17 +26,17 @@ import torch
 from torch import Tensor, nn
 
 import ct_core
-from ct_core.nets import Weights, centred, least_squares, ratio, rms, size_by_step
+from ct_core.nets import Weights, least_squares, ratio
 from ct_theory import quadrature
+from custom_envs import Traits
 
-AGENT = Path(__file__).stem
+AGENT = Path(globals().get("__file__", "notebook")).stem  # so a copy has its own name
 
 RESTART_FACTOR = 100  # the critic starts afresh when the rewards have shrunk so many times
-
-TRACE_DECAY, CRITIC_ITERATIONS = 5.0, 20  # for small batches, and in few dimensions
 FEWEST_FOR_WEIGHTS = 16  # episodes in a batch; fewer cannot give each step a weight of its own
 MEMORY = 0.75  # the share of the recent steps that is still recent after an update
-FASTEST, SLOWEST_AFTER_A_GAIN = 1.5, 0.7  # the pace, which multiplies the step
+FASTEST = 1.5  # the pace, which multiplies the step
+SLOWEST_AFTER_A_GAIN = 0.7
 DITHER = 0.2  # the most noise over an episode, as a share of the action
 CALM = 0.08  # advantages below this share of the return leave room for more noise
 UNKNOWN = -1e38  # a return that any other beats
@@ -108,51 +108,54 @@ class Args(ct_core.CommonArgs):
     def with_defaults(self, sizes: ct_core.Sizes) -> Self:
         episodes = self.episodes or 800 * (sizes.state_dim + 2)
         batch_size = self.batch_size or min(max(episodes // 400, 4), 64)
-        rate, momentum = self.learning_rate, self.momentum
-        if rate is None:
-            rate = min(2.3 / math.sqrt(math.ceil(episodes / batch_size)), 0.5)
-        if momentum is None:  # so that a step rests on 8 episodes or more
-            momentum = max(1 - batch_size / 8, 0.0)
-        return replace(
-            self, episodes=episodes, batch_size=batch_size, learning_rate=rate, momentum=momentum
+        updates = math.ceil(episodes / batch_size)
+        return self.filled_in(
+            episodes=episodes,
+            batch_size=batch_size,
+            learning_rate=min(2.3 / math.sqrt(updates), 0.5),
+            momentum=max(1 - batch_size / 8, 0.0),  # so that a step rests on 8 episodes or more
         )
 
     def for_foreign_env(self, requested: set[str]) -> Self:
         """Such an env starts at random, and a small batch cannot tell its starts from its noise."""
         usual = min(max((self.episodes or 0) // 400, FEWEST_FOR_WEIGHTS), 64)
-        return replace(super().for_foreign_env(requested), batch_size=self.batch_size or usual)
+        return super().for_foreign_env(requested).filled_in(batch_size=usual)
 
     def with_critic_defaults(self, state_dim: int, continuing: bool) -> Self:
         is_plain = self.episodes_per_update < FEWEST_FOR_WEIGHTS and not continuing
         # A long fit would follow the noise of many dimensions, or its own errors beyond T.
-        iterations = 8 if continuing else min(max(120 // (state_dim + 2), 8), CRITIC_ITERATIONS)
-        rule = {"trace_decay": TRACE_DECAY if is_plain else 3.0, "critic_iterations": iterations}
-        unset: dict[str, Any] = {k: value for k, value in rule.items() if getattr(self, k) is None}
-        return replace(self, **unset)
+        iterations = 8 if continuing else min(max(120 // (state_dim + 2), 8), 20)
+        return self.filled_in(trace_decay=5.0 if is_plain else 3.0, critic_iterations=iterations)
+
+    def hidden_units(self, outputs: int) -> int:
+        return self.nodes * outputs if self.infinite_width else self.width
 
     def weights_per_seed(self, sizes: ct_core.Sizes) -> tuple[str, int]:
-        name, n = ("nodes", self.nodes) if self.infinite_width else ("width", self.width)
-        units = n * sizes.action_dim if self.infinite_width else n
-        return f"--{name} {n}", units * (6 * sizes.state_dim + sizes.action_dim + 13)
+        cause = f"--nodes {self.nodes}" if self.infinite_width else f"--width {self.width}"
+        d, m = sizes
+        return cause, self.hidden_units(m) * (6 * d + m + 13)
 
 
 def check_env(env: gym.Env[Any, Any]) -> None:
     """Raise a ValueError unless the env adds white noise to the action, and reports it."""
-    if getattr(env.unwrapped, "has_controlled_diffusion", False):
+    traits = Traits.of(env)
+    if traits.has_controlled_diffusion:
         raise ValueError("it has a controlled_diffusion, whose effect this gradient would miss")
-    if not env.has_wrapper_attr("exploration"):
+    if traits.exploration is None:
         raise ValueError(
             "an env with an exp_noise must name its scheme in an attribute exploration"
         )
     reason = "the gradient comes from the white noise that the env adds to the action, so"
-    if (scheme := env.get_wrapper_attr("exploration")) != "white":
-        raise ValueError(f"{reason} exploration must be 'white', not {scheme!r}")
-    if not env.get_wrapper_attr("exp_noise") > 0:
+    if traits.exploration != "white":
+        raise ValueError(f"{reason} exploration must be 'white', not {traits.exploration!r}")
+    if traits.exp_noise is None or not traits.exp_noise > 0:
         raise ValueError(f"{reason} exp_noise (--exploration-noise) must be above 0")
+    needed = ["exploration_noise"]
+    if not traits.noise_precedes_clip:  # else the reward includes the cost of b
+        needed.append("reward_action_gradient")
     env.reset(seed=0)
     *_, info = env.step(np.zeros_like(env.action_space.sample()))
-    is_free = not env.has_wrapper_attr("noise_precedes_clip")  # else the reward includes b's cost
-    for key in ["exploration_noise"] + ["reward_action_gradient"] * is_free:
+    for key in needed:
         if key not in info or np.shape(info[key]) != env.action_space.shape:
             raise ValueError(f"each step's info must hold {key!r}, in the shape of the action")
 
@@ -166,18 +169,16 @@ class TangentNetwork(ct_core.Network):
     """
 
     includes_initial_function = False
-    newer_buffers: ClassVar[Mapping[str, float]] = {"clock": 1}
     first_layer: Tensor  # W, (seeds, d + 2, n)
     head: Tensor  # C, (seeds, outputs, n)
     units: Tensor  # (seeds, 1, d + 2)
     clock: Tensor  # (seeds, 1, 1): 0 for a continuing problem, in which the time does not matter
 
-    def __init__(
-        self, name: str, d: int, outputs: int, n: int, seeds: Sequence[int], nodes: int = 0
-    ) -> None:
-        super().__init__(n := nodes * outputs or n)
-        if nodes:  # the limit of infinite width has a quadrature's nodes in place of draws
-            rule = quadrature.unit_rule(d + 2, outputs, nodes)
+    def __init__(self, args: Args, name: str, d: int, outputs: int, seeds: Sequence[int]) -> None:
+        n = args.hidden_units(outputs)
+        super().__init__(n)
+        if args.infinite_width:  # the limit has a quadrature's nodes in place of draws
+            rule = quadrature.unit_rule(d + 2, outputs, args.nodes)
             W, C = (torch.from_numpy(x).float().repeat(len(seeds), 1, 1) for x in rule)
         else:
             W = ct_core.initial_weights(seeds, f"{name} W", lambda g: g.normal(size=(d + 2, n)))
@@ -214,19 +215,21 @@ class Actor(TangentNetwork):
     usual_error: Tensor  # the standard error of a batch's return
     return_to_beat: Tensor  # the first batch's; UNKNOWN once it is clearly beaten
     setbacks: Tensor
-    scalars: ClassVar = dict(last_return=UNKNOWN, usual_error=0, return_to_beat=UNKNOWN, setbacks=0)
-    newer_buffers: ClassVar[Mapping[str, float]] = dict(
-        clock=1, recent_steps=0, log_pace=0, dither=0, **scalars
-    )
 
     def __init__(self, args: Args, sizes: ct_core.Sizes, seeds: Sequence[int]) -> None:
-        super().__init__("actor", *sizes, args.width, seeds, args.nodes * args.infinite_width)
-        for name in ("gradient_sum", "recent_steps"):
-            self.register_buffer(name, torch.zeros_like(self.first_layer))
+        super().__init__(args, "actor", *sizes, seeds)
+        self.register_buffer("gradient_sum", torch.zeros_like(self.first_layer))
+        self.register_buffer("recent_steps", torch.zeros_like(self.first_layer))
         self.register_buffer("log_pace", self.clock.new_zeros(len(seeds), 1, 2))
         self.register_buffer("dither", self.clock.new_zeros(len(seeds), 1, sizes.action_dim))
-        for name, value in self.scalars.items():
-            self.register_buffer(name, torch.full_like(self.clock, value))
+        self.register_buffer("last_return", torch.full_like(self.clock, UNKNOWN))
+        self.register_buffer("usual_error", torch.zeros_like(self.clock))
+        self.register_buffer("return_to_beat", torch.full_like(self.clock, UNKNOWN))
+        self.register_buffer("setbacks", torch.zeros_like(self.clock))
+
+    def has_gained(self) -> Tensor:
+        """Whether a batch has clearly beaten the first."""
+        return self.return_to_beat < UNKNOWN / 2
 
 
 class Critic(TangentNetwork):
@@ -235,7 +238,7 @@ class Critic(TangentNetwork):
     largest_rewards: Tensor  # (seeds, 1, 1): a batch's mean abs(reward), since the last restart
 
     def __init__(self, args: Args, sizes: ct_core.Sizes, seeds: Sequence[int]) -> None:
-        super().__init__("critic", sizes[0], 1, args.width, seeds, args.nodes * args.infinite_width)
+        super().__init__(args, "critic", sizes.state_dim, 1, seeds)
         self.register_buffer("largest_rewards", self.head.new_zeros(len(seeds), 1, 1))
 
     def restart_if_stale(self, rewards: Tensor) -> None:
@@ -257,33 +260,45 @@ class Batch(NamedTuple):
     rewards: Tensor
     noise: Tensor  # b
     reward_slopes: Tensor  # dr/da
-    played: Tensor = torch.ones(())  # 0 after an episode that ended early
-    dither: Tensor = torch.zeros(())  # c, the agent's own noise, which is added before the clip
-    cut_off: Tensor | None = None  # (seeds, episodes, d): where a continuing problem's stop
+    played: Tensor  # 0 after an episode that ended early
+    dither: Tensor  # c, the agent's own noise, which is added before the clip
+    last_states: Tensor  # (seeds, episodes, 1, d)
 
 
-@ct_core.compiled_while_unedited
-def interact(envs: ct_core.EnvBatch, actor: Actor, dither: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The states and the actions of each step, and the states after the last."""
-    states, actions = [], []
-    state = envs.reset()  # (seeds, episodes, d)
-    for time, own_noise in zip(envs.times, dither.unbind(2), strict=True):
-        states.append(state)
-        actions.append(actor.output(actor.inputs(state, time)))
-        state = envs.advance(actions[-1] + own_noise)
-    return torch.stack(states, 2), torch.stack(actions, 2), state
-
-
-def rollout(envs: ct_core.EnvBatch, actor: Actor, draws: Tensor | None = None) -> Batch:
+def rollout(envs: ct_core.EnvBatch, actor: Actor, draws: Tensor) -> Batch:
     """Play a batch. The dither comes from `draws`, standard normals in the shape of its actions."""
-    draws = envs.times.new_zeros(1, 1, len(envs.times), 1) if draws is None else draws
     dither = draws * actor.dither[:, None] / math.sqrt(envs.dt)
-    states, actions, last = interact(envs, actor, dither)
+    states, actions, last_states = envs.play_dithered(actor, dither)
     noise = envs.info("exploration_noise")
-    slopes = 0 * noise if envs.noise_precedes_clip else envs.info("reward_action_gradient")
-    rewards, played = envs.rewards()[..., None], envs.played()[..., None]
-    cut_off = last if envs.continuing else None
-    return Batch(states, actions, rewards, noise, slopes, played, dither, cut_off)
+    return Batch(
+        states=states,
+        actions=actions,
+        rewards=envs.rewards()[..., None],
+        noise=noise,
+        reward_slopes=0 * noise
+        if envs.noise_precedes_clip
+        else envs.info("reward_action_gradient"),
+        played=envs.played()[..., None],
+        dither=dither,
+        last_states=last_states[:, :, None],
+    )
+
+
+def rms(tensor: Tensor) -> Tensor:
+    """Each seed's root mean square, of shape (seeds, 1, 1)."""
+    return tensor.flatten(1).square().mean(dim=1).sqrt()[:, None, None]
+
+
+def centred(tensor: Tensor) -> Tensor:
+    """Less the mean over the episodes."""
+    return tensor - tensor.mean(dim=1, keepdim=True)
+
+
+def size_by_step(tensor: Tensor) -> Tensor:
+    """The RMS over the episodes and the neighbouring steps, (seeds, 1, steps, size)."""
+    squares = tensor.square().mean(dim=1, keepdim=True)
+    padded = torch.cat([squares[:, :, :1], squares, squares[:, :, -1:]], dim=2)
+    return ((padded[:, :, :-2] + 2 * squares + padded[:, :, 2:]) / 4).sqrt()
 
 
 def set_units(network: TangentNetwork, batch: Batch, envs: ct_core.EnvBatch) -> None:
@@ -300,13 +315,15 @@ def set_units(network: TangentNetwork, batch: Batch, envs: ct_core.EnvBatch) -> 
 
 def advantages(batch: Batch, values: Tensor, dt: float, args: Args) -> Tensor:
     """A, from v at each of the batch's states. Both are (seeds, episodes, steps, 1)."""
-    steps, discount = values.shape[2], math.exp(-args.beta * dt)
+    assert args.trace_decay is not None
+    steps = values.shape[2]
+    discount = math.exp(-args.beta * dt)
     cost_of_noise = (batch.reward_slopes * batch.noise).sum(dim=-1, keepdim=True) * dt
     sums = batch.rewards + cost_of_noise - values
     sums[:, :, :-1] += discount * values[:, :, 1:]
+    decay = discount * math.exp(-args.trace_decay / steps)
     # Doubling: after each pass, entry k sums twice as many of the increments that follow it.
-    rate = TRACE_DECAY if args.trace_decay is None else args.trace_decay
-    decay, reach = discount * math.exp(-rate / steps), 1
+    reach = 1
     while reach < steps:
         sums[:, :, :-reach] += decay**reach * sums[:, :, reach:]
         reach *= 2
@@ -315,20 +332,20 @@ def advantages(batch: Batch, values: Tensor, dt: float, args: Args) -> Tensor:
 
 def value_ahead(critic: Critic, batch: Batch, envs: ct_core.EnvBatch, beta: float) -> Tensor:
     """The value of what follows T in a continuing problem, discounted to the last step."""
-    assert batch.cut_off is not None
-    x = critic.inputs(batch.cut_off, envs.times[0])
+    x = critic.inputs(batch.last_states[:, :, 0], envs.times[0])
     held = batch.rewards / (beta * envs.dt)  # the value if a step's reward went on for ever
     worst, best = held.flatten(1).aminmax(dim=1)
     value = critic.output(x).clamp(worst[:, None, None], best[:, None, None])
     # Beyond its data any value fits the critic, even one by which a runaway pays.
     seen = batch.states[:, :, : 3 * len(envs.times) // 4 + 1] / critic.units[:, None, :, :-2]
-    is_new = x[..., :-2].norm(dim=-1, keepdim=True) > seen.norm(dim=-1).amax((1, 2))[:, None, None]
+    farthest = seen.norm(dim=-1).amax((1, 2))[:, None, None]
+    is_new = x[..., :-2].norm(dim=-1, keepdim=True) > farthest
     value = torch.where(is_new, held[:, :, -1], value)
     return math.exp(-beta * envs.dt) * value * ~envs.terminated[..., None]
 
 
 def action_gradient(
-    batch: Batch, advantage: Tensor, envs: ct_core.EnvBatch, beta: float, dither: Tensor | float = 0
+    batch: Batch, advantage: Tensor, envs: ct_core.EnvBatch, beta: float, dither: Tensor
 ) -> Tensor:
     """Estimates dJ/da_k at each step, so that grad J = F' action_gradient."""
     # Less the mean of the other episodes, which know nothing of this one's noise; over N.
@@ -357,25 +374,29 @@ def take_back_harm(actor: Actor, batch: Batch, envs: ct_core.EnvBatch, beta: flo
     returns = (batch.rewards[..., 0] * torch.exp(-beta * envs.times)).sum(dim=2, keepdim=True)
     mean = returns.mean(dim=1, keepdim=True)
     error = returns.double().std(dim=1, keepdim=True).to(mean) / math.sqrt(returns.shape[1])
-    last, usual = actor.last_return, actor.usual_error
-    harmed = (last > UNKNOWN / 2) & ~(mean >= last - 6 * usual - 0.2 * last.abs())
+    last = actor.last_return
+    usual = actor.usual_error
+    lowest_harmless = last - 6 * usual - 0.2 * last.abs()
+    is_last_known = last > UNKNOWN / 2
+    harmed = is_last_known & ~(mean >= lowest_harmless)  # so a NaN is harm
     # Until a batch has beaten the first, the zero policy is the best that is known.
     astray = mean < actor.return_to_beat - 4 * usual.maximum(error)
     harmed |= astray
-    usual.copy_(torch.where(harmed, usual, torch.where(usual > 0, usual.lerp(error, 0.2), error)))
+    blended = torch.where(usual > 0, usual.lerp(error, 0.2), error)
+    usual.copy_(torch.where(harmed, usual, blended))
     last.copy_(torch.where(harmed, UNKNOWN, mean.clamp(min=UNKNOWN)))
     if envs.update == 0:
         actor.return_to_beat.copy_(last)
     actor.return_to_beat.masked_fill_(last - 8 * usual > actor.return_to_beat, UNKNOWN)
     if not harmed.any():
         return batch
-    actor.displacement.sub_(harmed * actor.recent_steps).masked_fill_(astray, 0)
+    actor.displacement.sub_(harmed * actor.recent_steps)
+    actor.displacement.masked_fill_(astray, 0)
     actor.log_pace.sub_(0.4 * harmed + 0.2 * astray)
     actor.setbacks.add_(harmed)
-    for memory in (actor.recent_steps, actor.gradient_sum):
-        memory.masked_fill_(harmed, 0)
-    cut_off = None if batch.cut_off is None else batch.cut_off.masked_fill(harmed, 0)
-    return Batch._make([*(part.masked_fill(harmed[..., None], 0) for part in batch[:-1]), cut_off])
+    actor.recent_steps.masked_fill_(harmed, 0)
+    actor.gradient_sum.masked_fill_(harmed, 0)
+    return Batch(*(part.masked_fill(harmed[..., None], 0) for part in batch))
 
 
 def adapt_pace(actor: Actor, x: Tensor, slopes: Tensor) -> Tensor:
@@ -386,19 +407,32 @@ def adapt_pace(actor: Actor, x: Tensor, slopes: Tensor) -> Tensor:
     z = ratio(gains.sum(dim=1, keepdim=True), gains.norm(dim=1, keepdim=True)).nan_to_num()
     # Near an optimum successive gradients disagree, and a learner that has gained must not stall.
     is_slow = actor.log_pace.amax(dim=-1, keepdim=True) < math.log(SLOWEST_AFTER_A_GAIN)
-    hurry = is_slow & (actor.return_to_beat < UNKNOWN / 2)
-    actor.log_pace.add_(0.05 * (z.clamp(-3, 3) - 0.05 + hurry)).clamp_(-7, math.log(FASTEST))
+    hurry = is_slow & actor.has_gained()
+    actor.log_pace.add_(0.05 * (z.clamp(-3, 3) - 0.05 + hurry))
+    actor.log_pace.clamp_(-7, math.log(FASTEST))
     return actor.log_pace.exp()
 
 
+def whitening(x: Tensor, weights: Weights, ridge: float) -> Tensor:
+    """The inverse of x'Wx, for (seeds, points, inputs). `ridge` is added to its correlations."""
+    roots = Weights(*(weight.mean(dim=-1, keepdim=True).sqrt() for weight in weights))
+    weighted = roots.times(x)
+    moments = weighted.double().mT @ weighted.double()
+    scale = ratio(1, moments.diagonal(dim1=1, dim2=2).sqrt())[..., None]
+    correlations = (scale * moments * scale.mT).nan_to_num()
+    identity = torch.eye(x.shape[-1], dtype=moments.dtype, device=x.device)
+    inverse: Tensor = torch.linalg.inv(correlations + ridge * identity)
+    return scale * inverse * scale.mT
+
+
 def fit_critic(
-    critic: Critic, x: Tensor, advantage: Tensor, args: Args, weights: Weights | None = None
+    critic: Critic, x: Tensor, advantage: Tensor, args: Args, weights: Weights | None
 ) -> None:
     """Move v part of the way to the weighted least-squares fit of v + A."""
+    assert args.critic_iterations is not None
     (target,) = critic.weight_gradient(x, weights.times(advantage) if weights else advantage)
-    iterations = CRITIC_ITERATIONS if args.critic_iterations is None else args.critic_iterations
-    inverse = None if weights is None else weights.whitening(x, max(ridge(args, 1), 0.01))
-    change = least_squares(critic, x, target, 0.0, iterations, weights, inverse)
+    inverse = whitening(x, weights, max(ridge(args, 1), 0.01)) if weights else None
+    change = least_squares(critic, x, target, 0.0, args.critic_iterations, weights, inverse)
     critic.displacement.add_(args.critic_step * change)
 
 
@@ -408,13 +442,14 @@ def step_actor(
     gradient: Tensor,
     change: Tensor,
     args: Args,
-    scales: Weights | None = None,
-    weights: Weights | None = None,
+    scales: Weights | None,
+    weights: Weights | None,
 ) -> None:
     """Move along (F'WF + mu)^-1 gradient, until the actions times `scales` move by `change`."""
-    gradient = actor.gradient_sum.mul_(args.momentum or 0).add_(gradient)
+    assert args.momentum is not None
+    gradient = actor.gradient_sum.mul_(args.momentum).add_(gradient)
     gradient = ratio(gradient, gradient.abs().amax(dim=(1, 2), keepdim=True))
-    inverse = None if weights is None else weights.whitening(x, ridge(args, actor.head.shape[1]))
+    inverse = whitening(x, weights, ridge(args, actor.head.shape[1])) if weights else None
     natural = least_squares(
         actor, x, gradient, args.damping, args.actor_iterations, weights, inverse
     )
@@ -432,7 +467,7 @@ def action_size(actions: Tensor) -> Tensor:
 
 def ridge(args: Args, outputs: int) -> float:
     """With more episodes and fewer outputs, a fit can trust weaker directions of the state."""
-    return max((max(4, outputs**2 / 4) / (args.batch_size or 4)) ** 3, 1e-4)
+    return max((max(4, outputs**2 / 4) / args.episodes_per_update) ** 3, 1e-4)
 
 
 @torch.no_grad()
@@ -448,12 +483,14 @@ def update(
     _, episodes, steps, state_dim = batch.states.shape
     args = args.with_critic_defaults(state_dim, envs.continuing)
     points = batch.states.flatten(1, 2), envs.times.repeat(episodes)
-    played = batch.played.expand_as(batch.rewards)  # both networks are 0 at x = 0
-    actor_x, critic_x = (net.inputs(*points) * played.flatten(1, 2) for net in (actor, critic))
-    if batch.cut_off is not None:  # the value of what follows T joins the last reward
+    played = batch.played.flatten(1, 2)  # both networks are 0 at x = 0
+    actor_x = actor.inputs(*points) * played
+    critic_x = critic.inputs(*points) * played
+    if envs.continuing:  # the value of what follows T joins the last reward
         batch.rewards[:, :, -1] += value_ahead(critic, batch, envs, args.beta)
 
-    advantage = advantages(batch, critic.output(critic_x).view_as(batch.rewards), envs.dt, args)
+    values = critic.output(critic_x).view_as(batch.rewards)
+    advantage = advantages(batch, values, envs.dt, args)
     slopes = action_gradient(batch, advantage, envs, args.beta, actor.dither[:, None])
     (gradient,) = actor.weight_gradient(actor_x, slopes.flatten(1, 2))
     pace = adapt_pace(actor, actor_x, slopes)
@@ -471,25 +508,32 @@ def update(
         return by_step[:, :count, envs.update % stride :: stride]
 
     # Steps with little noise get more say, or the first ones' large costs would drown them.
-    noise = size_by_step(ratio(centred(advantage), advantage.abs().amax(dim=(1, 2), keepdim=True)))
+    largest = advantage.abs().amax(dim=(1, 2), keepdim=True)
+    noise = size_by_step(ratio(centred(advantage), largest))
     noise = sampled(ratio(noise, rms(noise)[..., None]) + 0.03)
     # The gradient needs only how v differs between episodes, so its mean gets little weight.
-    x, targets = sampled(critic_x).flatten(1, 2), sampled(advantage).flatten(1, 2)
+    x = sampled(critic_x).flatten(1, 2)
+    targets = sampled(advantage).flatten(1, 2)
     is_small = episodes < FEWEST_FOR_WEIGHTS
     weights = None if is_small and not envs.continuing else Weights(0.03 / noise, 1 / noise)
     fit_critic(critic, x, targets, args, weights)
 
     # While the policy is zero, the noise's mean over an episode gives an action its size.
-    clipped, least = envs.clip(batch.actions), envs.exp_noise / math.sqrt(envs.horizon)
-    size, spread = (sampled(action_size(a * played)) for a in (clipped, centred(clipped)))
-    # Where the episodes hardly differ, a difference in their actions would be a huge feedback gain.
-    scales = Weights(1 / (size + least), 1 / (spread + 0.03 * size + least))
-    reluctance = noise**0.3 / (pace / fastest).clamp(min=0.1)[:, None]
-    weights = Weights(*(scale * reluctance[..., [part]] for part, scale in enumerate(scales)))
-    x, overall = sampled(actor_x).flatten(1, 2), change * (rms(clipped) + least)
+    least = envs.exp_noise / math.sqrt(envs.horizon)
+    clipped = envs.clip(batch.actions)
+    overall = change * (rms(clipped) + least)
+    x = sampled(actor_x).flatten(1, 2)
     if is_small:
-        step_actor(actor, x, gradient, overall, args)
+        step_actor(actor, x, gradient, overall, args, scales=None, weights=None)
     else:
+        size = sampled(action_size(clipped * batch.played))
+        spread = sampled(action_size(centred(clipped) * batch.played))
+        # Where the episodes hardly differ, a difference in their actions would be a huge gain.
+        scales = Weights(1 / (size + least), 1 / (spread + 0.03 * size + least))
+        reluctance = noise**0.3 / (pace / fastest).clamp(min=0.1)[:, None]
+        weights = Weights(
+            scales.of_mean * reluctance[..., :1], scales.of_difference * reluctance[..., 1:]
+        )
         step_actor(actor, x, gradient, change, args, scales, weights)
         adapt_dither(actor, batch, advantage, envs, remaining)
     return {
@@ -499,6 +543,13 @@ def update(
         "pace": fastest,
         "dither": actor.dither,
     }
+
+
+def dither_draws(run: ct_core.Run[Args]) -> Tensor:
+    """Standard normals in the shape of a batch's actions, or zeros while there is no dither."""
+    seeds, _, m = run.actor.dither.shape
+    shape = run.args.episodes_per_update, len(run.envs.times), m
+    return run.normal(*shape) if run.actor.dither.any() else run.envs.times.new_zeros(seeds, *shape)
 
 
 def advice(actor: Actor) -> str:
@@ -513,10 +564,9 @@ def train(args: Args) -> list[ct_core.Result]:
     with ct_core.Run(args, AGENT, networks=NETWORKS, check_env=check_env) as run:
         while run.training:
             with run.next_update():
-                shape = run.args.episodes_per_update, len(run.envs.times), run.actor.head.shape[1]
-                draws = run.normal(*shape) if run.actor.dither.any() else None
-                batch = rollout(run.envs, run.actor, draws)
-                run.log(**update(run.actor, run.critic, batch, run.envs, run.args))
+                batch = rollout(run.envs, run.actor, dither_draws(run))
+                metrics = update(run.actor, run.critic, batch, run.envs, run.args)
+                run.log(**metrics)
         return run.finish(if_worse_than_zero=advice(run.actor))
 
 

@@ -14,7 +14,7 @@ knows the reward functions, and never the dynamics. docs/ct_ac_model_based.md ha
 import copy
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -23,20 +23,28 @@ import gymnasium as gym
 import numpy as np
 import torch
 from numpy.random import Generator
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
+from scipy import linalg
+from torch import Tensor
 
 import ct_core
 from ct_core.envs import check_known_rewards
-from ct_core.nets import ArrayModule, KernelNetwork, embedded, regress, size_of
+from ct_core.nets import ArrayModule
+from custom_envs import Traits
 from custom_envs.checks import Array
 
-AGENT = Path(__file__).stem
+AGENT = Path(globals().get("__file__", "notebook")).stem  # so a copy has its own name
 
 EPISODES = 20
+LEAST_NOISE = 1e-9  # a target's unexplained share of its variance; float32 data tell little more
+LEAST_LOG_ODDS = 8  # for a target's optional features
+EVIDENCE_ITERATIONS = 10
+RIDGES = 1e-5, 1e-3, 0.1  # of a network's fit, for targets from exact to noisy
+SMALLEST_SMOOTHING_RIDGE = 0.05
 PLANS = 16  # action sequences that a search optimises side by side
-RIDGES = 1e-5, 1e-3, 0.1  # for targets from exact to noisy
 COST_OF_EXPLORING = 0.3  # as a share of the return
-MAX_REAL_STEPS, MAX_JACOBIAN_ENTRIES = 100_000, 2**27
+MAX_REAL_STEPS = 100_000
+MAX_JACOBIAN_ENTRIES = 2**27
 WHAT_TO_TRY = "Its model is wrong where the policy goes. Try more --episodes, or more --features."
 
 
@@ -69,7 +77,7 @@ class Args(ct_core.CommonArgs):
             raise ValueError("this agent takes neither --cuda nor --learning-rate")
 
     def with_defaults(self, sizes: ct_core.Sizes) -> Self:
-        return replace(self, episodes=self.episodes or EPISODES)
+        return self.filled_in(episodes=EPISODES)
 
     def weights_per_seed(self, sizes: ct_core.Sizes) -> tuple[str, int]:
         return f"--width {self.width}", 40 * self.width * (sizes.state_dim + 2) * sizes.action_dim
@@ -83,25 +91,147 @@ class Args(ct_core.CommonArgs):
 
 def check_env(args: Args, env: gym.Env[Any, Any]) -> None:
     """Raise a ValueError unless this model can describe the env, and fits in memory."""
-    if getattr(env.unwrapped, "has_controlled_diffusion", False):
+    traits = Traits.of(env)
+    if traits.has_controlled_diffusion:
         raise ValueError("it has a controlled_diffusion, and this model's noise ignores the action")
-    if getattr(env.unwrapped, "has_exits", False):
+    if traits.has_exits:
         raise ValueError("it has exits, and this agent's steps would not see them")
-    if not (env.has_wrapper_attr("exploration") and env.has_wrapper_attr("exp_noise")):
+    if traits.exploration is None or traits.exp_noise is None:
         raise ValueError("the env must have the attributes exploration and exp_noise")
-    if (scheme := env.get_wrapper_attr("exploration")) != "white":
-        raise ValueError(f"exploration must be 'white', as the model's is, and not {scheme!r}")
-    (d, m), dt, steps = check_known_rewards(env, info=["exploration_noise"])
-    if (real := steps * (args.episodes or EPISODES)) > MAX_REAL_STEPS:
+    if traits.exploration != "white":
+        raise ValueError(
+            f"exploration must be 'white', as the model's is, and not {traits.exploration!r}"
+        )
+    info = check_known_rewards(env)
+    if np.shape(info.get("exploration_noise", 0)) != env.action_space.shape:
+        raise ValueError(
+            "each step's info must hold 'exploration_noise', in the shape of the action"
+        )
+    real = traits.steps * (args.episodes or EPISODES)
+    if real > MAX_REAL_STEPS:
         raise ValueError(f"--episodes makes {real:,} steps, above the limit of {MAX_REAL_STEPS:,}")
-    paths, steps = args.simulation(steps, dt, d + m, getattr(env.unwrapped, "continuing", False))
-    if paths * steps * max(d * (d + m), args.width, args.features) > MAX_JACOBIAN_ENTRIES:
+    size = traits.state_dim + traits.action_dim
+    paths, steps = args.simulation(traits.steps, traits.dt, size, traits.continuing)
+    if (
+        paths * steps * max(traits.state_dim * size, args.width, args.features)
+        > MAX_JACOBIAN_ENTRIES
+    ):
         raise ValueError(f"--paths {paths} of {steps} steps are too many for this d and --width")
+
+
+def size_of(values: Array) -> Array:
+    """The RMS over all axes but the last, or 1 where that is 0."""
+    size = np.sqrt(np.square(values).reshape(-1, values.shape[-1]).mean(axis=0))
+    return np.where(size > 0, size, 1)
 
 
 def usual_size(values: Array) -> Array:
     """Of each column: its median size, which a runaway does not move, kept above 0."""
     return np.asarray(np.median(np.abs(values), axis=0) + 1e-3 * size_of(values))
+
+
+def embedded(states: Array, periods: Array) -> Array:
+    """(..., d) states, with each angle's sine in its place and its cosine at the end."""
+    (angles,) = (periods < np.inf).nonzero()
+    if not angles.size:
+        return states
+    phases = states[..., angles] * (2 * np.pi / periods[angles])
+    inputs = np.concatenate([states, np.cos(phases)], axis=-1)
+    inputs[..., angles] = np.sin(phases)
+    return inputs
+
+
+class Posterior(NamedTuple):
+    """Independent Gaussian weights for each of d targets, on the p features that any one uses."""
+
+    kept: NDArray[np.intp]  # (p,)
+    mean: Array  # (p, d)
+    roots: Array  # (d, p, p): times its transpose, each is a covariance
+    noise: Array  # (d, d): the symmetric root of the covariance of the residuals
+
+
+def regress(features: Array, targets: Array, required: int) -> Posterior:
+    """Bayesian regression of (N, d) targets. The evidence chooses the features, priors and noise.
+
+    Only the first `required` columns of `features` are sure to be kept.
+    """
+    scales = size_of(features)
+    sizes = size_of(targets)
+    x = features / scales
+    y = targets / sizes
+    optional = features.shape[1] - required
+    priors = np.ones((y.shape[1], x.shape[1]))
+    priors[:, required:] = wants_more(x, y, required)[:, None] / max(optional, 1)
+    gram = x.T @ x
+    fits = [fit_target(x, gram, *own, required) for own in zip(y.T, priors, strict=True)]
+
+    kept = np.unique(np.concatenate([used for used, *_ in fits]))
+    means = np.zeros((len(kept), len(fits)))
+    roots = np.zeros((len(fits), len(kept), len(kept)))
+    for j, (used, mean, root, _) in enumerate(fits):
+        rows = np.searchsorted(kept, used)
+        units = sizes[j] / scales[used]
+        means[rows, j] = mean * units
+        roots[j][np.ix_(rows, rows)] = root * units[:, None]
+    residuals = (targets - features[:, kept] @ means) / np.sqrt([spare for *_, spare in fits])
+    variances, axes = np.linalg.eigh(residuals.T @ residuals)
+    return Posterior(kept, means, roots, axes * np.sqrt(variances.clip(0)) @ axes.T)
+
+
+def wants_more(x: Array, targets: Array, required: int) -> NDArray[np.bool_]:
+    """For each target, whether one prior for all the optional features clearly beats none."""
+    basis = linalg.orth(x[:, :required])
+    optional = x[:, required:]
+    spare = len(x) - basis.shape[1]
+    if spare < 10 or not optional.size:
+        return np.zeros(targets.shape[1], bool)
+    rest = optional - basis @ (basis.T @ optional)
+    residuals = targets - basis @ (basis.T @ targets)
+    strengths, directions = np.linalg.eigh(rest.T @ rest)
+    along = np.square(directions.T @ (rest.T @ residuals))
+    total = np.square(residuals).sum(axis=0)
+    priors = np.logspace(-7, 3, 21)[:, None]
+    floor = LEAST_NOISE * len(targets)
+    gains = 1 + priors * strengths.clip(0)
+    unexplained = (total - priors / gains @ along).clip(0) + floor
+    evidence = spare * np.log((total + floor) / unexplained) - np.log(gains).sum(axis=1)[:, None]
+    return np.asarray(evidence.max(axis=0) / 2 > LEAST_LOG_ODDS)
+
+
+def fit_target(
+    x: Array, gram: Array, target: Array, prior: Array, required: int
+) -> tuple[NDArray[np.intp], Array, Array, float]:
+    """MacKay's updates of the noise and of each weight's prior variance, which prune the features.
+
+    Returns those used, their weights' mean and root, and the degrees of freedom that are left.
+    """
+    used = np.flatnonzero(prior)
+    prior = prior[used]
+    noise = 1e-4
+    moments = x.T @ target
+    for step in range(EVIDENCE_ITERATIONS + 1):
+        spread = np.sqrt(prior)
+        own = gram[np.ix_(used, used)]
+        identity = np.eye(len(used))
+        factor = linalg.cholesky(spread[:, None] * own * spread / noise + identity)
+        root = spread[:, None] * linalg.solve_triangular(factor, identity)
+        mean = root @ (root.T @ moments[used]) / noise
+        variances = np.square(root).sum(axis=1)
+        determined = (1 - variances / prior).clip(1e-12)
+        spare = max(len(target) - determined.sum(), 1)
+        if step == EVIDENCE_ITERATIONS:
+            break
+        squares = target @ target - mean @ (2 * moments[used] - own @ mean)
+        noise = max(squares / spare, LEAST_NOISE)
+        # A prior of its own would make much of a doubtful weight, so those share one.
+        own_priors = np.square(mean) / determined
+        is_doubtful = (used < required) & (own_priors < 12 * variances)
+        shared = np.square(mean) @ is_doubtful / max(determined @ is_doubtful, 1e-12)
+        prior = np.where(is_doubtful, shared, own_priors).clip(0.03 * noise / len(target), 1e3)
+        stays = (used < required) | (determined > 0.02) | (step < 3)
+        used = used[stays]
+        prior = prior[stays]
+    return used, mean, root, spare
 
 
 class Model(ArrayModule):
@@ -113,17 +243,24 @@ class Model(ArrayModule):
 
     def __init__(self, args: Args, sizes: ct_core.Sizes, seeds: Sequence[int]) -> None:
         super().__init__()
-        (d, m), self.seed, self.candidates = sizes, seeds[0], args.features
-        self.states, self.inputs, self.rates = np.zeros((0, d)), np.zeros((0, m)), np.zeros((0, d))
-        self.starts, self.periods = np.zeros((0, d)), np.full(d, np.inf)
+        d, m = sizes
+        self.seed = seeds[0]
+        self.candidates = args.features
+        self.states = np.zeros((0, d))
+        self.inputs = np.zeros((0, m))
+        self.rates = np.zeros((0, d))
+        self.starts = np.zeros((0, d))
+        self.periods = np.full(d, np.inf)
         self.terminates = np.array(True)  # and so pays the terminal reward
-        self.first_layer, self.factors = np.zeros((d + 1, 0)), np.zeros(0, int)
-        self.weights, self.roots = np.zeros((1 + m + d, d)), np.zeros((d, 1 + m + d, 1 + m + d))
+        self.first_layer = np.zeros((d + 1, 0))
+        self.factors = np.zeros(0, int)  # of each sigmoid: 0 for 1, and j for u_j
+        self.weights = np.zeros((1 + m + d, d))
+        self.roots = np.zeros((d, 1 + m + d, 1 + m + d))
         self.sigma = np.zeros((d, d))
 
     def features(self, states: Array, inputs: Array) -> Array:
-        x, one = embedded(states, self.periods), np.ones((*states.shape[:-1], 1))
-        linear = np.concatenate([one, inputs, x], axis=-1)
+        x = embedded(states, self.periods)
+        linear = np.concatenate([np.ones((*states.shape[:-1], 1)), inputs, x], axis=-1)
         units = x @ self.first_layer[1:] + self.first_layer[0]
         units /= np.sqrt(1 + units * units)
         units *= linear.take(self.factors, axis=-1)
@@ -136,61 +273,174 @@ class Model(ArrayModule):
 
     def control_matrix(self, states: ArrayLike) -> Array:
         """The learned h(s): (N, d) -> (N, d, m)."""
-        s, pushes = np.array(states, float, ndmin=2), np.eye(self.inputs.shape[1])
+        s = np.array(states, float, ndmin=2)
+        pushes = np.eye(self.inputs.shape[1])
         pushed = [self.features(s, np.tile(u, (len(s), 1))) @ self.weights for u in pushes]
         return np.asarray(np.stack(pushed, axis=-1) - self.drift(s)[..., None])
 
     def draw(self, count: int, rng: Generator) -> Array:
         """(count, features, d) weights from the posterior, in opposite pairs."""
-        errors = (self.roots @ rng.normal(size=(*self.roots.shape[:2], (count + 1) // 2))).T
+        normals = rng.normal(size=(*self.roots.shape[:2], (count + 1) // 2))
+        errors = (self.roots @ normals).T
         return np.asarray(self.weights + np.concatenate([errors, -errors])[:count])
 
     def learn(self, states: Array, inputs: Array, envs: ct_core.EnvBatch) -> dict[str, float]:
         """Add an episode, and fit all the data. Returns the old fit's error on the episode."""
         rates = envs.known_rewards.wrapped(np.diff(states, axis=0)) / envs.dt
-        error = np.linalg.norm(rates - self.features(states[:-1], inputs) @ self.weights)
-        self.periods, self.starts = envs.known_rewards.periods, np.vstack([self.starts, states[0]])
+        misses = rates - self.features(states[:-1], inputs) @ self.weights
+        error = np.linalg.norm(misses) / math.sqrt(len(rates))
+        self.periods = envs.known_rewards.periods
+        self.starts = np.vstack([self.starts, states[0]])
         self.states = np.vstack([self.states, states[:-1]])
-        self.inputs, self.rates = np.vstack([self.inputs, inputs]), np.vstack([self.rates, rates])
+        self.inputs = np.vstack([self.inputs, inputs])
+        self.rates = np.vstack([self.rates, rates])
 
-        rng, x = np.random.default_rng(self.seed), embedded(self.states, self.periods)
-        shape, mean = (x.shape[1], self.candidates), x.mean(axis=0)[:, None]
-        is_used = rng.random(shape).argsort(axis=0) < rng.choice([1, 1, 2, 3], shape[1])
+        self._draw_candidates()
+        features = self.features(self.states, self.inputs)
+        linear = features.shape[1] - self.candidates
+        # A runaway's states are huge, and so are their rounding errors.
+        excess = np.abs(self.states) / usual_size(self.states) / 30
+        trust = 1 / np.median(excess, axis=1, keepdims=True).clip(1)
+        posterior = regress(trust * features, trust * self.rates, linear)
+        sigmoids = posterior.kept[linear:] - linear
+        self.first_layer = self.first_layer[:, sigmoids]
+        self.factors = self.factors[sigmoids]
+        self.weights = posterior.mean
+        self.roots = posterior.roots
+        self.sigma = posterior.noise * math.sqrt(envs.dt)
+        return {"model_error": float(error), "model_noise": float(np.linalg.norm(posterior.noise))}
+
+    def _draw_candidates(self) -> None:
+        """Sigmoids of one to three coordinates each, spread over the states that were seen."""
+        rng = np.random.default_rng(self.seed)
+        x = embedded(self.states, self.periods)
+        shape = x.shape[1], self.candidates
+        mean = x.mean(axis=0)[:, None]
         spread = size_of(x - mean.T)[:, None]
+        is_used = rng.random(shape).argsort(axis=0) < rng.choice([1, 1, 2, 3], self.candidates)
         layer = is_used * rng.normal(size=shape) / spread
         centres = mean + 1.5 * spread * rng.normal(size=shape)
         self.first_layer = np.vstack([-(layer * centres).sum(axis=0), layer])
-        self.factors = rng.integers(1, inputs.shape[1] + 1, shape[1]) * (np.arange(shape[1]) % 2)
-        # A runaway's states are huge, and so are their rounding errors.
-        usual = usual_size(self.states)
-        trust = 1 / np.median(np.abs(self.states) / usual / 30, axis=1, keepdims=True).clip(1)
-        linear = 1 + inputs.shape[1] + x.shape[1]
-        kept, self.weights, self.roots, noise = regress(
-            trust * self.features(self.states, self.inputs), trust * self.rates, linear
-        )
-        self.first_layer = self.first_layer[:, kept[linear:] - linear]
-        self.factors, self.sigma = self.factors[kept[linear:] - linear], noise * math.sqrt(envs.dt)
-        error /= math.sqrt(len(rates))
-        return {"model_error": float(error), "model_noise": float(np.linalg.norm(noise))}
+        actions = rng.integers(1, self.inputs.shape[1] + 1, self.candidates)
+        self.factors = actions * (np.arange(self.candidates) % 2)
+
+
+class KernelNetwork(ArrayModule):
+    """f_j(x) = n^(-1/2) sum_k C_k (D_kj.x) tanh'(W_k.x), with x = (s, t, 1) in a batch's units.
+
+    Each output is a two-layer network, linearized in its first layer and less its value at D = 0.
+    Half of the W_k ignore s, so those units are linear in it. They have C_k = 1, and the others
+    have C_k = `curved`. With a small one, a fit is as linear as it can be, and extrapolates well.
+    """
+
+    def __init__(self, width: int, state_dim: int, outputs: int, curved: float) -> None:
+        super().__init__()
+        self.periods = np.full(state_dim, np.inf)
+        self.shift = np.zeros(state_dim)
+        self.units = np.ones(state_dim + 1)
+        self.first_layer = np.zeros((state_dim + 2, width), np.float32)
+        self.head = np.where(np.arange(width) % 2, curved, 1) / math.sqrt(width)
+        self.displacement = np.zeros((width, state_dim + 2, outputs))
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether it is the zero function that it was built as, and awaits `restart`."""
+        return not self.first_layer.any()
+
+    def restart(self, states: Array, periods: Array, horizon: float, rng: Generator) -> None:
+        """Become 0, with new hidden units for these states. An infinite horizon drops the time."""
+        n, _, outputs = self.displacement.shape
+        x = embedded(states, periods)
+        d = x.shape[-1]
+        x = x.reshape(-1, d)
+        self.periods = periods
+        self.shift = x.mean(axis=0)
+        self.units = np.append(size_of(x - self.shift), horizon)
+        of_state = rng.normal(size=(d, n)) * np.logspace(-0.5, 0.4, n) * (np.arange(n) % 2)
+        of_time = rng.permutation(np.logspace(-0.5, 1.7, n)) * (horizon < np.inf)
+        bias = rng.normal(size=n) / 2 - of_time * rng.uniform(0, 1, n)
+        self.first_layer = np.vstack([of_state / math.sqrt(d), of_time, bias]).astype(np.float32)
+        self.displacement = np.zeros((n, d + 2, outputs))
+
+    def output(self, states: Array, times: Array | float, variants: Array | None = None) -> Array:
+        """f at (..., d) states. With V `variants` in place of D, the states are (V, N, d)."""
+        x, slopes = self._layer(states, times)
+        weights = self.displacement if variants is None else variants
+        gains = slopes @ weights.reshape(*weights.shape[:-2], -1)
+        return np.asarray(x[..., None, :] @ gains.reshape(*x.shape, -1))[..., 0, :]
+
+    def predict(self, states: Tensor, times: Tensor) -> Tensor:
+        return torch.from_numpy(self.output(states.double().numpy(), times.double().numpy()))
+
+    def changes(
+        self, points: tuple[Array, Array, Array, Array], ridges: Sequence[float], centres: int
+    ) -> Array:
+        """For each ridge, the change of D that moves the outputs by their targets.
+
+        `points` are the states, times, targets and weights, in random order. The kernel is formed
+        at the first `centres` of them. A small ridge fits those alone. A large one is for noisy
+        targets, and first projects the targets of all the points onto them.
+        """
+        states, times, targets, weights = points
+        if not len(states):
+            return np.zeros((len(ridges), *self.displacement.shape))
+        x, slopes = self._layer(states, times)
+        roots = np.sqrt(weights / weights.mean())[:, None]
+        x = x * roots
+        targets = targets * roots
+        # Whitened, so that a small deviation from a large path still gets its feedback gain.
+        scaled = x / size_of(x)
+        moments = scaled.T @ scaled / len(x) + 1e-3 * np.eye(x.shape[1])
+        whitened = scaled @ np.linalg.inv(moments) / size_of(x)
+
+        def gradient(duals: Array) -> Array:
+            products = whitened[: len(duals), :, None] * duals[:, None]
+            return np.asarray(slopes[: len(duals)].T @ products.reshape(len(duals), -1))
+
+        few = slice(centres)
+        kernel = (slopes[few] @ slopes[few].T) * (whitened[few] @ x[few].T)
+        identity = np.eye(len(kernel)) * (kernel.diagonal().mean() or 1)
+        changes = []
+        for ridge in ridges:
+            factor = linalg.cho_factor(kernel + ridge * identity, check_finite=False)
+            wanted = targets[few]
+            if ridge >= SMALLEST_SMOOTHING_RIDGE:
+                gains = (slopes[few] @ gradient(targets)).reshape(*x[few].shape, -1)
+                overall = (x[few, None] @ gains)[:, 0] * len(kernel) / len(x)
+                wanted = linalg.cho_solve(factor, overall, check_finite=False)
+            changes.append(gradient(linalg.cho_solve(factor, wanted, check_finite=False)))
+        return np.reshape(changes, (len(ridges), *self.displacement.shape))
+
+    def _layer(self, states: Array, times: Array | float) -> tuple[Array, Array]:
+        """x, and each unit's slope times its C_k / sqrt(n)."""
+        x = np.ones((*states.shape[:-1], len(self.first_layer)))
+        x[..., :-2] = embedded(states, self.periods) - self.shift
+        x[..., -2] = times
+        x[..., :-1] /= self.units
+        units = x.reshape(-1, x.shape[-1]).astype(np.float32) @ self.first_layer  # a quicker tanh
+        np.tanh(units, out=units)
+        slopes = (1 - np.square(units, out=units)) * self.head
+        return x, slopes.reshape(*x.shape[:-1], len(self.head))
 
 
 NETWORKS: dict[str, Any] = {
     "actor": lambda args, sizes: KernelNetwork(args.width, sizes[0], sizes[1], curved=0.1),
-    "critic": lambda args, sizes: KernelNetwork(args.width, sizes.state_dim, 1),
+    "critic": lambda args, sizes: KernelNetwork(args.width, sizes.state_dim, 1, curved=1.0),
     "model": Model,
 }
 Controller = Callable[[Array, int], Array]  # from the states and the step's number to the actions
+Reward = Callable[[Array], Array]  # of z = (s, a)
 
 
-class Paths(NamedTuple):
-    """Simulated episodes. Their leading axes are (variants, paths), or (paths,) once chosen."""
+class Simulated(NamedTuple):
+    """Episodes in the model. Their leading axes are (variants, paths), or (paths,) once chosen."""
 
     states: Array  # (..., steps + 1, d)
     actions: Array  # (..., steps, m), before the clip
     returns: Array
 
-    def chosen(self, index: Any) -> "Paths":
-        return Paths(*(part[index] for part in self))
+    def chosen(self, index: Any) -> "Simulated":
+        return Simulated(*(part[index] for part in self))
 
 
 class Expansion(NamedTuple):
@@ -208,8 +458,13 @@ class World:
     """One seed's model and the known rewards, as a problem that can be simulated."""
 
     def __init__(self, model: Model, envs: ct_core.EnvBatch, args: Args, rng: Generator) -> None:
-        self.model, self.rewards, self.args, self.rng = model, envs.known_rewards, args, rng
-        self.dt, self.d, self.m = envs.dt, model.states.shape[1], model.inputs.shape[1]
+        self.model = model
+        self.rewards = envs.known_rewards
+        self.args = args
+        self.rng = rng
+        self.dt = envs.dt
+        self.d = model.states.shape[1]
+        self.m = model.inputs.shape[1]
         self.paths, self.steps = args.simulation(
             len(envs.times), envs.dt, self.d + self.m, envs.continuing
         )
@@ -225,24 +480,27 @@ class World:
 
     def play(
         self, controller: Controller, variants: int = 1, noisy: bool = True, shake: Any = 0
-    ) -> Paths:
+    ) -> Simulated:
         """Each of a controller's variants meets the same starts, models and noise.
 
         Without noise there are `PLANS` paths, all in the mean model and from the last real start.
         """
-        model, rewards, count = self.model, self.rewards, self.paths if noisy else PLANS
+        model = self.model
+        rewards = self.rewards
+        count = self.paths if noisy else PLANS
         self.weights = model.draw(count, self.rng) if noisy else model.weights[None]
         normal = self.rng.normal(size=(self.steps + 1, count, self.d + self.m)) * noisy
         kicks = math.sqrt(self.dt) * normal[..., : self.d] @ model.sigma
         pushes = (self.noise + shake) * normal[..., self.d :]
-        offsets, seen = rewards.wrapped(model.starts - model.starts[-1]), len(model.starts)
-        spread = offsets.std(axis=0) * math.sqrt((seen + 1) / max(seen - 1, 1))
+        offsets = rewards.wrapped(model.starts - model.starts[-1])
+        spread = offsets.std(axis=0) * math.sqrt((len(offsets) + 1) / max(len(offsets) - 1, 1))
         states = np.empty((variants, count, self.steps + 1, self.d))
         actions = np.empty((variants, count, self.steps, self.m))
         states[:, :, 0] = model.starts[-1] + noisy * offsets.mean(axis=0)
         states[:, :, 0] += spread * normal[-1, :, : self.d]
         for k in range(self.steps):
-            actions[:, :, k] = controller(state := states[:, :, k], k)
+            state = states[:, :, k]
+            actions[:, :, k] = controller(state, k)
             features = model.features(state, rewards.clip(actions[:, :, k]) + pushes[k])
             rates = (features.swapaxes(0, 1) @ self.weights).swapaxes(0, 1)
             states[:, :, k + 1] = state + rates * self.dt + kicks[k]
@@ -250,27 +508,62 @@ class World:
         returns = rewards.rate(z) @ self.discounts * self.dt
         returns += self.discounts[-1] * self.terminal(states[:, :, -1])
         is_sound = np.isfinite(returns) & (np.abs(states).max(axis=(2, 3)) < 1e30)
-        return Paths(states, actions, np.where(is_sound, returns, -np.inf))
+        return Simulated(states, actions, np.where(is_sound, returns, -np.inf))
 
-    def expand(self, paths: Paths) -> Expansion:
-        model, rewards, d = self.model, self.rewards, self.d
+    def expand(self, paths: Simulated) -> Expansion:
+        model = self.model
+        rewards = self.rewards
         z = np.concatenate([paths.states[:, :-1], rewards.clip(paths.actions)], axis=-1)
         sizes = usual_size(np.hstack([model.states, model.inputs]))
         sizes = np.minimum(sizes, np.append(model.periods, rewards.widths))
 
         def ahead(z: Array) -> Array:
-            rates = model.features(z[..., :d], z[..., d:]) @ self.weights
-            return np.asarray(z[..., :d] + rates * self.dt)
+            rates = model.features(z[..., : self.d], z[..., self.d :]) @ self.weights
+            return np.asarray(z[..., : self.d] + rates * self.dt)
 
-        expected, steps = ahead(z), 1e-5 * sizes
+        expected = ahead(z)
+        steps = 1e-5 * sizes
         jacobians = np.stack([ahead(z + step) - expected for step in np.diag(steps)], -1) / steps
         probes = z[self.rng.integers(len(z), size=8), self.rng.integers(self.steps, size=8)]
-        slopes = -rewards.gradient(rewards.rate, z, sizes) * self.dt
-        curvature = rewards.curvature(rewards.rate, probes, sizes) * self.dt
+        slopes = -self.gradient(rewards.rate, z, sizes) * self.dt
+        curvature = self.curvature(rewards.rate, probes, sizes) * self.dt
         return Expansion(z, expected, jacobians, slopes, curvature, sizes)
 
+    def gradient(self, reward: Reward, z: Array, sizes: Array) -> Array:
+        """By forward differences. `sizes` has a usual size of each coordinate of z."""
+        steps = self._inwards(z, 1e-7 * (sizes + np.abs(z)))
+        values = reward(z)
+        moved = z.copy()
+        slopes = []
+        for axis in range(z.shape[-1]):
+            moved[..., axis] += steps[..., axis]
+            slopes.append((reward(moved) - values) / steps[..., axis])
+            moved[..., axis] = z[..., axis]
+        return np.stack(slopes, axis=-1)
+
+    def curvature(self, reward: Reward, z: Array, sizes: Array) -> Array:
+        """The mean over the points (N, d + m) of the Hessian, with its eigenvalues made positive.
+
+        The differences span a twentieth of `sizes`, so that a kink counts as a sharp bend.
+        """
+        steps = self._inwards(z, np.broadcast_to(sizes / 20, z.shape))
+        areas = steps[:, None] * steps[..., None]
+        moves = np.eye(z.shape[1] + 1, z.shape[1]) * steps[:, None]  # the last one is 0
+        rows = [reward(z[:, None] + moves + move[:, None]) for move in moves.swapaxes(0, 1)]
+        pairs = np.stack(rows, 1)
+        hessians = pairs[:, :-1, :-1] - pairs[:, :-1, -1:] - pairs[:, -1:, :-1] + pairs[:, -1:, -1:]
+        hessians *= np.sign(areas)
+        values, vectors = np.linalg.eigh(np.nan_to_num(hessians, posinf=0, neginf=0))
+        positive = (vectors * np.abs(values)[:, None]) @ vectors.swapaxes(1, 2)
+        return np.asarray((positive / np.abs(areas)).mean(axis=0))
+
+    def _inwards(self, z: Array, lengths: Array) -> Array:
+        """Steps that point away from the upper bound, beyond which the reward need not exist."""
+        high = np.concatenate([np.full(self.d, np.inf), self.rewards.high])
+        return np.where(z + 2 * lengths > high, -lengths, lengths)
+
     def fit(
-        self, network: KernelNetwork, paths: Paths, targets: Array, weights: Any, ridges: Any
+        self, network: KernelNetwork, paths: Simulated, targets: Array, weights: Any, ridges: Any
     ) -> Array:
         """For each ridge, the change of a network's weights that adds `targets` along the paths."""
         weights = np.broadcast_to(weights * self.discounts, targets.shape[:2])
@@ -280,30 +573,40 @@ class World:
         return network.changes(points, ridges, self.args.fit_points)
 
 
-def newton_step(world: World, paths: Paths, near: Expansion) -> tuple[Array, Array, Array]:
+def newton_step(world: World, paths: Simulated, near: Expansion) -> tuple[Array, Array, Array]:
     """The backward pass of iterative LQR: each action's step, feedback gain and curvature."""
-    d, rewards, sizes, last = world.d, world.rewards, near.sizes, near.z[:, -1].copy()
-    last[:, :d] = paths.states[:, -1]
-    v_s = -rewards.gradient(world.terminal, last, sizes)[:, :d, None] / world.discount
-    v_ss = rewards.curvature(world.terminal, last[:4], sizes)[:d, :d] / world.discount
+    d = world.d
+    sizes = near.sizes
+    last = np.concatenate([paths.states[:, -1], near.z[:, -1, d:]], axis=-1)
+    v_s = -world.gradient(world.terminal, last, sizes)[:, :d, None] / world.discount
+    v_ss = world.curvature(world.terminal, last[:4], sizes)[:d, :d] / world.discount
     overall = near.curvature.diagonal() @ sizes**2 + v_ss.diagonal() @ sizes[:d] ** 2
     least = np.diag(1e-9 * (overall or 1) / sizes[d:] ** 2)  # for an action that costs nothing
-    surprises, guard = (paths.states[:, 1:] - near.expected)[..., None], 1 + 1e-9 * np.eye(world.m)
-    changes, gains = np.empty_like(paths.actions), np.empty((*paths.actions.shape, d))
+    guard = 1 + 1e-9 * np.eye(world.m)
+    surprises = (paths.states[:, 1:] - near.expected)[..., None]
+    changes = np.empty_like(paths.actions)
+    gains = np.empty((*paths.actions.shape, d))
     stiffness = np.empty(near.z.shape[:2])
     for k in reversed(range(world.steps)):
-        F, action = near.jacobians[:, k], near.z[:, k, d:]
+        F = near.jacobians[:, k]
         back = world.discount * F.swapaxes(1, 2)
         # The slope at the expected next state: the noise that followed is no guide to an action.
         q = near.slopes[:, k, :, None] + back @ (v_s - v_ss @ surprises[:, k])
         Q = near.curvature + back @ v_ss @ F
         Q_aa = Q[:, d:, d:] * guard + least
         solved = -np.linalg.solve(Q_aa, np.concatenate([q[:, d:], Q[:, d:, :d]], axis=2))
-        changes[:, k], stiffness[:, k] = solved[..., 0], Q_aa.diagonal(0, 1, 2) @ sizes[d:] ** 2
-        allowed = rewards.clip(wanted := action + solved[..., 0])
-        gains[:, k] = K = solved[..., 1:] * (allowed == wanted)[..., None]
-        q, Q = q + Q[..., d:] @ (allowed - action)[..., None], Q[..., :d] + Q[..., d:] @ K
-        v_s, v_ss = (part[:, :d] + K.swapaxes(1, 2) @ part[:, d:] for part in (q, Q))
+        action = near.z[:, k, d:]
+        wanted = action + solved[..., 0]
+        allowed = world.rewards.clip(wanted)
+        K = solved[..., 1:] * (allowed == wanted)[..., None]
+        changes[:, k] = solved[..., 0]
+        gains[:, k] = K
+        stiffness[:, k] = Q_aa.diagonal(0, 1, 2) @ sizes[d:] ** 2
+
+        q = q + Q[..., d:] @ (allowed - action)[..., None]
+        Q = Q[..., :d] + Q[..., d:] @ K
+        v_s = q[:, :d] + K.swapaxes(1, 2) @ q[:, d:]
+        v_ss = Q[:, :d] + K.swapaxes(1, 2) @ Q[:, d:]
         v_ss = (v_ss + v_ss.swapaxes(1, 2)) / 2
     return changes, gains, np.minimum(stiffness, 10 * np.median(stiffness, axis=0))
 
@@ -316,10 +619,12 @@ def value_ahead(world: World, critic: KernelNetwork, states: Array) -> Array:
     return values
 
 
-def fit_critic(world: World, critic: KernelNetwork, paths: Paths, near: Expansion) -> None:
+def fit_critic(world: World, critic: KernelNetwork, paths: Simulated, near: Expansion) -> None:
     """Move v towards TD(lambda) returns. Each step's noise is averaged with its opposite."""
-    after, now = paths.states[:, 1:], critic.output(paths.states[:, :-1], world.times)[..., 0]
-    ahead = sum(value_ahead(world, critic, s) for s in (after, 2 * near.expected - after)) / 2
+    now = critic.output(paths.states[:, :-1], world.times)[..., 0]
+    after = paths.states[:, 1:]
+    opposite = 2 * near.expected - after
+    ahead = (value_ahead(world, critic, after) + value_ahead(world, critic, opposite)) / 2
     errors = world.rewards.rate(near.z) * world.dt + ahead - now
     for k in reversed(range(world.steps - 1)):
         errors[:, k] += world.discount * math.exp(-2 / world.steps) * errors[:, k + 1]
@@ -328,7 +633,8 @@ def fit_critic(world: World, critic: KernelNetwork, paths: Paths, near: Expansio
 
 def critic_step(world: World, critic: KernelNetwork, near: Expansion) -> Array:
     """A change of the actions' own size, up the critic's slope, which averages over the noise."""
-    d, value = world.d, partial(value_ahead, world, critic)
+    d = world.d
+    value = partial(value_ahead, world, critic)
     pushes = np.moveaxis(near.jacobians[..., d:] * near.sizes[d:], -1, 0)
     rises = np.stack([value(near.expected + p) - value(near.expected - p) for p in pushes], -1)
     gradient = rises / 2 - near.slopes[..., d:] * near.sizes[d:]
@@ -337,10 +643,13 @@ def critic_step(world: World, critic: KernelNetwork, near: Expansion) -> Array:
 
 def improve(world: World, actor: KernelNetwork, critic: KernelNetwork) -> None:
     """Fit the actor to the proposed steps, and take the best, for as long as fresh paths gain."""
-    rewards, variants, failures = world.rewards, actor.displacement[None], 0
+    rewards = world.rewards
+    variants = actor.displacement[None]
+    failures = 0
 
     def fitted(changes: Array, weights: Any, ridges: Sequence[float]) -> Array:
-        wanted, margin = rewards.clip(paths.actions) + changes, rewards.widths / 8
+        wanted = rewards.clip(paths.actions) + changes
+        margin = rewards.widths / 8
         targets = wanted.clip(rewards.low - margin, rewards.high + margin) - paths.actions
         targets[rewards.clip(wanted) == rewards.clip(paths.actions)] = 0  # beyond the same bound
         return world.fit(actor, paths, targets, weights, ridges)
@@ -351,11 +660,15 @@ def improve(world: World, actor: KernelNetwork, critic: KernelNetwork) -> None:
     for iteration in range(world.args.iterations + 1):
         tried = world.play(each, len(variants))
         means = tried.returns.mean(axis=1)
-        actor.displacement, paths = variants[best := means.argmax()], tried.chosen(best)
-        failures += iteration > 0 and not means[best] - means[0] > 1e-3 * abs(means[best])
+        best = means.argmax()
+        actor.displacement = variants[best]
+        paths = tried.chosen(best)
+        has_gained = means[best] - means[0] > 1e-3 * abs(means[best])
+        failures += iteration > 0 and not has_gained
         if failures == 2 or iteration == world.args.iterations or means[best] == -np.inf:
             return
-        changes, _, stiffness = newton_step(world, paths, near := world.expand(paths))
+        near = world.expand(paths)
+        changes, _, stiffness = newton_step(world, paths, near)
         steps = fitted(changes, stiffness, RIDGES)
         steps = np.concatenate([0 * steps[:1], steps, 0.3 * steps[1:]])
         fit_critic(world, critic, paths, near)
@@ -367,11 +680,12 @@ def improve(world: World, actor: KernelNetwork, critic: KernelNetwork) -> None:
 
 def action_size(world: World, states: Array) -> Array:
     """For each action, what costs about as much as these states do, within its bounds."""
-    rewards, most = world.rewards, world.rewards.widths / 3
+    rewards = world.rewards
+    most = rewards.widths / 3
     least = np.minimum(world.noise or 1, most)
     z = np.column_stack([states, rewards.clip(np.zeros((len(states), world.m)))])
     cost = np.median(np.abs(rewards.rate(z)) + np.abs(world.terminal(z)) / world.horizon)
-    prices = rewards.curvature(rewards.rate, z[:1], np.append(size_of(states), least)).diagonal()
+    prices = world.curvature(rewards.rate, z[:1], np.append(size_of(states), least)).diagonal()
     size = np.minimum(np.sqrt(2 * cost / prices[world.d :] / world.m), most)
     return np.asarray(np.where(size < np.inf, size, 3 * least).clip(least, most))
 
@@ -386,47 +700,55 @@ def random_actions(world: World, size: Array, count: int) -> Array:
 def exploration(world: World, actor: KernelNetwork, start: Array) -> Array:
     """What to add to the actor in a real episode, (steps, m): as much as the model can afford."""
     size = action_size(world, np.vstack([start, world.model.states]))
-    extras, shares = random_actions(world, size, world.paths), np.append(0.4 ** np.arange(8), 0)
+    extras = random_actions(world, size, world.paths)
     if not len(world.model.starts):
         return np.asarray(extras[0])
-    tried = world.play(
-        lambda s, k: actor.output(s, world.times[k]) + shares[:, None, None] * extras[:, k],
-        len(shares),
-    )
-    returns = np.median(tried.returns, axis=1)
+    shares = np.append(0.4 ** np.arange(8), 0)
+
+    def exploring(states: Array, k: int) -> Array:
+        return np.asarray(
+            actor.output(states, world.times[k]) + shares[:, None, None] * extras[:, k]
+        )
+
+    returns = np.median(world.play(exploring, len(shares)).returns, axis=1)
     is_affordable = returns >= returns[-1] - COST_OF_EXPLORING * abs(returns[-1])
     return np.asarray(shares[is_affordable.argmax()] * extras[0])
 
 
+def following(world: World, plans: Simulated, shares: Any) -> Controller:
+    """Each plan with these shares of Newton's step, and with its feedback."""
+    rewards = world.rewards
+    changes, gains, _ = newton_step(world, plans, world.expand(plans))
+    base = rewards.clip(plans.actions)
+    moves = rewards.clip(base + changes) - base
+
+    def controller(states: Array, k: int) -> Array:
+        errors = rewards.wrapped(states - plans.states[:, k])[..., None]
+        return np.asarray(base[:, k] + shares * moves[:, k] + (gains[:, k] @ errors)[..., 0])
+
+    return controller
+
+
 def search(world: World, actor: KernelNetwork) -> Controller | None:
     """Optimise random actions in the mean model. Returns the best plan, if it beats the actor."""
-    rewards, shares = world.rewards, np.array([0, 1, 0.4, 0.1])[:, None, None]
-
-    def following(plans: Paths, shares: Any) -> Controller:
-        changes, gains, _ = newton_step(world, plans, world.expand(plans))
-        moves = rewards.clip((base := rewards.clip(plans.actions)) + changes) - base
-
-        def controller(states: Array, k: int) -> Array:
-            errors = rewards.wrapped(states - plans.states[:, k])[..., None]
-            return np.asarray(base[:, k] + shares * moves[:, k] + (gains[:, k] @ errors)[..., 0])
-
-        return controller
-
     own = world.play(lambda s, k: actor.output(s, world.times[k]), noisy=False).chosen((0, 0))
     guesses = random_actions(world, action_size(world, world.model.states), PLANS)
-    guesses[0], guesses[1], each = own.actions, 0, np.arange(PLANS)
+    guesses[0] = own.actions
+    guesses[1] = 0
     plans = world.play(lambda _, k: guesses[:, k], noisy=False).chosen(0)
     if plans.returns.max() == -np.inf:
         return None
+    shares = np.array([0, 1, 0.4, 0.1])[:, None, None]
+    each = np.arange(PLANS)
     for _ in range(4 * world.args.iterations):
         before = plans.chosen(np.where(plans.returns > -np.inf, each, plans.returns.argmax()))
-        tried = world.play(following(before, shares), len(shares), noisy=False)
+        tried = world.play(following(world, before, shares), len(shares), noisy=False)
         plans = tried.chosen((tried.returns.argmax(axis=0), each))
         if not np.median((plans.returns - before.returns) / np.abs(plans.returns)) > 1e-4:
             break
     best = plans.chosen([plans.returns.argmax()])
     is_better = best.returns[0] - own.returns > 0.02 * abs(best.returns[0])
-    return following(best, 0) if is_better else None
+    return following(world, best, 0) if is_better else None
 
 
 def update(world: World, actor: KernelNetwork, critic: KernelNetwork, may_search: bool) -> float:
@@ -443,10 +765,11 @@ def update(world: World, actor: KernelNetwork, critic: KernelNetwork, may_search
         paths = world.play(plan or (lambda *_: np.zeros(world.m)), shake=shake).chosen(0)
         paths = paths.chosen(paths.returns > np.quantile(paths.returns, 0.2, method="lower"))
         if len(paths.returns):
-            rivals.append(rival := copy.deepcopy(blank))
+            rival = copy.deepcopy(blank)
             for network in rival:
                 network.restart(paths.states, world.model.periods, world.horizon, world.rng)
             rival[0].displacement = world.fit(rival[0], paths, paths.actions, 1, RIDGES[:1])[0]
+            rivals.append(rival)
     for rival in rivals:
         improve(world, *rival)
     rivals.insert(0, blank)
@@ -456,22 +779,22 @@ def update(world: World, actor: KernelNetwork, critic: KernelNetwork, may_search
         return np.stack([rival[0].output(s, world.times[k]) for rival, s in pairs])
 
     returns = world.play(each, len(rivals)).returns
-    gains = returns[best := returns.mean(axis=1).argmax()] - returns[0]
+    best = int(returns.mean(axis=1).argmax())
+    gains = returns[best] - returns[0]
     # A gain must be clear, in the mean or, where a runaway's tail swamps that, on most paths.
-    if not (gains.mean() > 3 * gains.std() / math.sqrt(len(gains)) or (gains > 0).mean() > 0.8):
-        best = np.intp(0)
+    is_clear = gains.mean() > 3 * gains.std() / math.sqrt(len(gains)) or (gains > 0).mean() > 0.8
+    best = best if is_clear else 0
     for network, winner in zip((actor, critic), rivals[best], strict=True):
         network.load_state_dict(winner.state_dict())
     return float(returns[best].mean())
 
 
-def play_round(run: ct_core.Run[Args, Any, Any]) -> list[dict[str, float]]:
-    """One real episode for each seed, and what each learns from it. Returns their metrics."""
-    envs, rngs = run.envs, (np.random.default_rng(g.initial_seed()) for g in run.generators)
-    pairs = zip(run.networks["model"], rngs, strict=True)
-    worlds = [World(model, envs, run.args, rng) for model, rng in pairs]
-    states, actions = [envs.reset()[:, 0].double().numpy()], []
-    extras = np.array([exploration(*s) for s in zip(worlds, run.actor, states[0], strict=True)])
+def rollout(run: ct_core.Run[Args], worlds: list[World]) -> tuple[Array, Array]:
+    """A real episode of each seed: its states, (seeds, steps + 1, d), and its inputs a + b."""
+    envs = run.envs
+    states = [envs.reset()[:, 0].double().numpy()]
+    extras = np.array([exploration(*own) for own in zip(worlds, run.actor, states[0], strict=True)])
+    actions = []
     for k, time in enumerate(envs.times.tolist()):
         own = [actor.output(s, time) for actor, s in zip(run.actor, states[-1], strict=True)]
         actions.append(envs.clip(torch.tensor(own + extras[:, k], dtype=torch.float32)))
@@ -480,14 +803,25 @@ def play_round(run: ct_core.Run[Args, Any, Any]) -> list[dict[str, float]]:
         raise ct_core.BadInputError(
             "an episode ended before T, and this agent's model has no exits"
         )
-    inputs = (torch.stack(actions, 1).double() + envs.info("exploration_noise")[:, 0]).numpy()
+    inputs = torch.stack(actions, 1).double() + envs.info("exploration_noise")[:, 0]
+    return np.stack(states, 1), inputs.numpy()
+
+
+def play_round(run: ct_core.Run[Args]) -> list[dict[str, float]]:
+    """One real episode for each seed, and what each learns from it. Returns their metrics."""
+    envs = run.envs
+    rngs = [np.random.default_rng(generator.initial_seed()) for generator in run.generators]
+    pairs = zip(run.networks["model"], rngs, strict=True)
+    worlds = [World(model, envs, run.args, rng) for model, rng in pairs]
+    states, inputs = rollout(run, worlds)
     rows = []
-    for i, (world, path) in enumerate(zip(worlds, np.stack(states, 1), strict=True)):
+    for i, world in enumerate(worlds):
         world.model.terminates = envs.terminated[i, 0].numpy()
-        row = world.model.learn(path, inputs[i], envs)
+        row = world.model.learn(states[i], inputs[i], envs)
         # Search after a surprise, and in rounds 1, 2, 4, 8 and so on.
         is_due = row["model_error"] > 1.5 * row["model_noise"] or (envs.update + 1).bit_count() == 1
-        rows.append(row | {"predicted_return": update(world, run.actor[i], run.critic[i], is_due)})
+        row["predicted_return"] = update(world, run.actor[i], run.critic[i], is_due)
+        rows.append(row)
     return rows
 
 

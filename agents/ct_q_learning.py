@@ -15,7 +15,7 @@ docs/ct_q_learning.md has the details.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -26,14 +26,15 @@ from torch.nn.functional import pad, softplus
 import ct_core
 from ct_core.envs import finite_bounds
 
-AGENT = Path(__file__).stem
+AGENT = Path(globals().get("__file__", "notebook")).stem  # so a copy has its own name
 
 # The noise takes one of these values, a Gaussian's quantiles, so its clipped moments are exact.
 LEVELS = torch.special.ndtri((torch.arange(16) + 0.5) / 16)
 LAST_NOISE = 0.5  # the share of the first noise that is left at the end
 DRIFT = 0.3  # between bursts, the first share of the way from the peak to the held action
 OFF_POLICY_DECAY = 20.0  # how much faster a trace fades where the behaviour was not the policy
-STEPS_PER_DRAW, FEWEST_STRETCHES = 20, 8  # gradient steps on one draw from the buffer
+STEPS_PER_DRAW = 20  # gradient steps on one draw from the buffer
+FEWEST_STRETCHES = 8  # in a draw
 Q_RATE = 8.0  # the unit of q is that of v times this, over the usual length of an episode
 MAX_BUFFER_VALUES = 2**26
 WHAT_TO_TRY = "Try more --episodes or --gradient-steps, or bounds nearer to the useful actions."
@@ -89,14 +90,13 @@ class Args(ct_core.CommonArgs):
     def with_defaults(self, sizes: ct_core.Sizes) -> Self:
         episodes = self.episodes or 1000
         batch_size = self.batch_size or min(max(episodes // 80, 4), 512)
-        rule: dict[str, Any] = {
-            "episodes": episodes,
-            "batch_size": batch_size,
-            "gradient_steps": min(max(2000 * batch_size // episodes, 60), 200),
-            "minibatch": min(max(episodes // 40, 128), 1024),
-            "replay_episodes": max(episodes // 4, 100),
-        }
-        return replace(self, **{name: rule[name] for name in rule if getattr(self, name) is None})
+        return self.filled_in(
+            episodes=episodes,
+            batch_size=batch_size,
+            gradient_steps=min(max(2000 * batch_size // episodes, 60), 200),
+            minibatch=min(max(episodes // 40, 128), 1024),
+            replay_episodes=max(episodes // 4, 100),
+        )
 
     def weights_per_seed(self, sizes: ct_core.Sizes) -> tuple[str, int]:
         return f"--width {self.width}", 8 * self.width * (self.width + 2 * sum(sizes))
@@ -112,12 +112,18 @@ class Perceptron(nn.Module):
 
     def __init__(self, d: int, width: int, outputs: int) -> None:
         super().__init__()
-        hidden = nn.Linear(2 * d + 1, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
-        self.layers = nn.Sequential(*hidden, head := nn.Linear(width, outputs))
-        for weight in head.parameters():
+        self.layers = nn.Sequential(
+            nn.Linear(2 * d + 1, width),
+            nn.ReLU(),
+            nn.Linear(width, width),
+            nn.ReLU(),
+            nn.Linear(width, outputs),
+        )
+        for weight in self.layers[-1].parameters():
             nn.init.zeros_(weight)
-        for name, start in {"shift": 0.0, "unit": 1.0, "frequency": 0.0}.items():
-            self.register_buffer(name, torch.full((d,), start))
+        self.register_buffer("shift", torch.zeros(d))
+        self.register_buffer("unit", torch.ones(d))
+        self.register_buffer("frequency", torch.zeros(d))
         self.register_buffer("clock", torch.zeros(()))
 
     def set_units(self, states: Tensor, envs: ct_core.EnvBatch) -> None:
@@ -129,7 +135,8 @@ class Perceptron(nn.Module):
 
     def inputs(self, states: Tensor, times: Tensor) -> Tensor:
         """asinh keeps a runaway's inputs small, and an angle becomes its sine and its cosine."""
-        phases, is_angle = states * self.frequency, self.frequency > 0
+        phases = states * self.frequency
+        is_angle = self.frequency > 0
         x = torch.where(is_angle, phases.sin(), ((states - self.shift) / self.unit).asinh())
         clock = (3 * self.clock * times - 1.5).expand(*states.shape[:-1], 1)
         return torch.cat([x, phases.cos() * is_angle, clock], dim=-1)
@@ -180,7 +187,8 @@ class Critic(Perceptron):
 
     def rescale(self, values: Tensor, share: float) -> None:
         """Move the mean and the scale towards those of `values`, and leave v as it is."""
-        mean, spread = self.mean.lerp(values.mean(), share), values.double().std(correction=0)
+        mean = self.mean.lerp(values.mean(), share)
+        spread = values.double().std(correction=0)
         scale = self.scale.lerp(spread.float(), share) if spread > 0 else self.scale.clone()
         *_, weight, bias = self.parameters()
         if share < 1:
@@ -215,32 +223,42 @@ def plan_exploration(
     The noise shows q, but moves the state ever less as dt falls. Held actions take it elsewhere.
     """
     shape = len(envs.times), args.episodes_per_update, len(envs.bounds[0])
-    remaining, (*_, duration) = 1 - envs.update / args.updates, [envs.horizon, *durations]
+    remaining = 1 - envs.update / args.updates
+    duration = durations[-1] if durations else envs.horizon
     share = args.burst_share * remaining**2 if envs.update else 1
     if min(durations, default=duration) < envs.horizon - envs.dt / 2:
         share /= 10  # where all of a batch has ended early, a burst would end its episode too
-    draws = torch.rand(2, *shape[:2], 1, generator=generator)
-    begins = draws[0] < args.burst_rate * envs.dt / duration
-    began = (begins * torch.arange(shape[0])[:, None, None]).cummax(dim=0).values
-    held = 2 * torch.rand(shape, generator=generator).gather(0, began.expand(shape)) - 1
-    pulls = torch.where(draws[1].gather(0, began) < share, 1, DRIFT * remaining)
-    return held, pulls, LEVELS[torch.randint(len(LEVELS), shape, generator=generator)]
+    change_draws, burst_draws = torch.rand(2, *shape[:2], 1, generator=generator)
+    changes = change_draws < args.burst_rate * envs.dt / duration
+    steps = torch.arange(len(envs.times))[:, None, None]
+    began = (changes * steps).cummax(dim=0).values  # the step of the last change
+    uniform = torch.rand(shape, generator=generator)
+    held = 2 * uniform.gather(0, began.expand(shape)) - 1
+    is_burst = burst_draws.gather(0, began) < share
+    pulls = torch.where(is_burst, 1, DRIFT * remaining)
+    levels = LEVELS[torch.randint(len(LEVELS), shape, generator=generator)]
+    return held, pulls, levels
 
 
 @torch.no_grad()
-def rollout(run: ct_core.Run[Args, Any, Any], durations: list[list[float]]) -> list[Steps]:
+def rollout(run: ct_core.Run[Args], durations: list[list[float]]) -> list[Steps]:
     """Play a batch of episodes. Returns each seed's steps."""
-    envs, args, actors = run.envs, run.args, list(run.actor)
-    low, high = torch.from_numpy(finite_bounds(*envs.bounds, args.action_limit))
-    centre, half_range = (low + high) / 2, (high - low) / 2
+    envs = run.envs
+    actors = list(run.actor)
+    low, high = torch.from_numpy(finite_bounds(*envs.bounds, run.args.action_limit))
+    centre = (low + high) / 2
+    half_range = (high - low) / 2
     for actor in actors:
-        actor.centre[:], actor.half_range[:] = centre, half_range
+        actor.centre.copy_(centre)
+        actor.half_range.copy_(half_range)
     each = zip(durations, run.generators, strict=True)
-    plans = zip(*(plan_exploration(envs, args, *own) for own in each), strict=True)
-    held, pulls, levels = (torch.stack(parts, dim=1) for parts in plans)
-    spread = args.noise * (1 - (1 - LAST_NOISE) * envs.update / args.updates)
+    plans = [plan_exploration(envs, run.args, own, generator) for own, generator in each]
+    held, pulls, levels = (torch.stack(parts, dim=1) for parts in zip(*plans, strict=True))
+    spread = run.args.noise * (1 - (1 - LAST_NOISE) * envs.update / run.args.updates)
 
-    states, aims, actions = [envs.reset()], [], []
+    states = [envs.reset()]
+    aims = []  # the actions before their noise
+    actions = []
     for time, target, pull, noise in zip(envs.times, held, pulls, spread * levels, strict=True):
         peaks = [a.peak(a.inputs(s, time)) for a, s in zip(actors, states[-1], strict=True)]
         aims.append(torch.stack(peaks).lerp(target, pull))
@@ -249,19 +267,31 @@ def rollout(run: ct_core.Run[Args, Any, Any], durations: list[list[float]]) -> l
         if envs.ended:
             break
 
-    s, aim, u = (torch.stack(by_step, dim=2) for by_step in (states, aims, actions))
-    possible, played = (aim[..., None] + spread * LEVELS).clamp(-1, 1), envs.played().bool()
+    s = torch.stack(states, dim=2)
+    u = torch.stack(actions, dim=2)
+    possible = (torch.stack(aims, dim=2)[..., None] + spread * LEVELS).clamp(-1, 1)
+    played = envs.played().bool()
     is_last = played & ~pad(played[..., 1:], (0, 1))
     is_final = is_last & (envs.terminated[..., None] | (not envs.continuing))
-    scalars = envs.times[: u.shape[2]].expand_as(played), envs.rewards(), is_last, is_final
-    parts = s[:, :, :-1], s[:, :, 1:], u, u - possible.mean(-1), u**2 - (possible**2).mean(-1)
-    steps = Steps(*parts, *(scalar[..., None].float() for scalar in scalars))
+    steps = Steps(
+        states=s[:, :, :-1],
+        next_states=s[:, :, 1:],
+        actions=u,
+        surprises=u - possible.mean(-1),
+        square_surprises=u**2 - (possible**2).mean(-1),
+        times=envs.times[: u.shape[2]].expand_as(played)[..., None],
+        rewards=envs.rewards()[..., None],
+        is_last=is_last[..., None].float(),
+        is_final=is_final[..., None].float(),
+    )
     return [Steps(*(part[i][played[i]] for part in steps)) for i in range(len(actors))]
 
 
 def fading_sums(increments: Tensor, decays: Tensor) -> Tensor:
     """x_k + decay_k (x_{k+1} + decay_{k+1} (...)) along axis 1. Each pass doubles the reach."""
-    sums, decays, reach = increments.clone(), decays.clone(), 1
+    sums = increments.clone()
+    decays = decays.clone()
+    reach = 1
     while reach < sums.shape[1]:
         sums[:, :-reach] += decays[:, :-reach] * sums[:, reach:]
         decays[:, :-reach] = decays[:, :-reach] * decays[:, reach:]
@@ -286,10 +316,12 @@ class Learner:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(state["adam"])
-        self.buffer, self.durations = state["buffer"], state["durations"]
+        self.buffer = state["buffer"]
+        self.durations = state["durations"]
 
     @torch.no_grad()
     def store(self, new: Steps, envs: ct_core.EnvBatch, args: Args) -> None:
+        assert args.replay_episodes is not None
         if not self.buffer:
             self.actor.set_units(new.states, envs)
             self.critic.set_units(new.states, envs)
@@ -297,27 +329,34 @@ class Learner:
             self.critic.rescale(fading_sums(new.rewards[None], decays[None]), share=1)
             self.buffer = [part[:0] for part in new]
         room = MAX_BUFFER_VALUES // sum(part.shape[1] for part in new)
-        size = min((args.replay_episodes or 1) * len(envs.times), room)
+        size = min(args.replay_episodes * len(envs.times), room)
         self.buffer = [torch.cat(parts)[-size:] for parts in zip(self.buffer, new, strict=True)]
         self.durations.append(new.times.max().item() + envs.dt)
 
     def draw(self, envs: ct_core.EnvBatch, args: Args, generator: Generator) -> Steps:
         """Stretches of the buffer, each twice as long as it takes a trace to fade."""
+        assert args.minibatch is not None
         length = round(2 * self.durations[-1] / args.trace_decay / envs.dt)
-        length, size = min(max(length, 2), len(envs.times)), len(self.buffer[0])
-        count = max(STEPS_PER_DRAW * (args.minibatch or 1) // length, FEWEST_STRETCHES)
+        length = min(max(length, 2), len(envs.times))
+        size = len(self.buffer[0])
+        count = max(STEPS_PER_DRAW * args.minibatch // length, FEWEST_STRETCHES)
         rows = torch.randint(size, (count, 1), generator=generator) + torch.arange(length)
         return Steps(*(part[rows % size] for part in self.buffer))
 
     @torch.no_grad()
     def targets(self, steps: Steps, envs: ct_core.EnvBatch, args: Args) -> list[Tensor]:
         """For each step: x, both surprises, the target of q and its weight, and that of v."""
-        actor, critic, dt, u = self.actor, self.critic, envs.dt, steps.actions
-        discount, q_unit = math.exp(-args.beta * dt), critic.scale * Q_RATE / self.durations[-1]
-        values = critic(x := critic.inputs(steps.states, steps.times))
+        critic = self.critic
+        dt = envs.dt
+        u = steps.actions
+        discount = math.exp(-args.beta * dt)
+        q_unit = critic.scale * Q_RATE / self.durations[-1]
+        x = critic.inputs(steps.states, steps.times)
+        values = critic(x)
         ahead = critic(critic.inputs(steps.next_states, steps.times + dt)) * (1 - steps.is_final)
         gains = steps.rewards + discount * ahead - values
-        (slope, curvature, _), peak = actor(x), actor.peak(x)
+        slope, curvature, _ = self.actor(x)
+        peak = self.actor.peak(x)
         q = q_unit * (slope * (u - peak) - curvature / 2 * (u**2 - peak**2)).sum(-1, keepdim=True)
 
         astray = (u - steps.surprises - peak).square().mean(-1, keepdim=True).roll(-1, dims=1)
@@ -331,20 +370,23 @@ class Learner:
         critic.rescale(wanted, share=0.02)
         # A terminal reward is no rate: divided by dt, its error would swamp all the other steps.
         counts = (steps.times < envs.horizon - 1.5 * dt) | envs.continuing | (len(envs.times) < 5)
-        parts = x, steps.surprises, steps.square_surprises, gains / dt / q_unit, counts.float()
-        return [part.flatten(0, 1) for part in (*parts, (wanted - critic.mean) / critic.scale)]
+        q_targets = gains / dt / q_unit
+        value_targets = (wanted - critic.mean) / critic.scale
+        parts = x, steps.surprises, steps.square_surprises, q_targets, counts.float(), value_targets
+        return [part.flatten(0, 1) for part in parts]
 
     def update(self, envs: ct_core.EnvBatch, args: Args, generator: Generator) -> Tensor:
         """Adam's steps of one update. Returns the mean losses of q and of v."""
         assert args.learning_rate is not None
         assert args.gradient_steps is not None
+        assert args.minibatch is not None
         self.optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - envs.update / args.updates)
         self.actor.caution.fill_(max(1 - 1.6 * (envs.update + 1) / args.updates, 0))
         totals = torch.zeros(2)
         for step in range(args.gradient_steps):
             if step % STEPS_PER_DRAW == 0:
                 drawn = self.targets(self.draw(envs, args, generator), envs, args)
-            rows = torch.randint(len(drawn[0]), (args.minibatch or 1,), generator=generator)
+            rows = torch.randint(len(drawn[0]), (args.minibatch,), generator=generator)
             x, surprises, square_surprises, rates, counts, values = (part[rows] for part in drawn)
             slope, curvature, rest = self.actor(x)
             explained = (slope * surprises - curvature / 2 * square_surprises).sum(-1, keepdim=True)
@@ -365,9 +407,8 @@ def train(args: Args) -> list[ct_core.Result]:
             with run.next_update():
                 batches = rollout(run, [learner.durations for learner in learners])
                 losses = []
-                for learner, steps, generator in zip(
-                    learners, batches, run.generators, strict=True
-                ):
+                seeds = zip(learners, batches, run.generators, strict=True)
+                for learner, steps, generator in seeds:
                     learner.store(steps, run.envs, run.args)
                     losses.append(learner.update(run.envs, run.args, generator))
                 q_loss, value_loss = torch.stack(losses, dim=1)

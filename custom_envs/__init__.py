@@ -5,7 +5,6 @@ Importing this package registers the environments.
 
 import gymnasium as gym
 
-from custom_envs import old_paths
 from custom_envs.cart_pole_swing_up_env import CartPoleSwingUpEnv
 from custom_envs.constant_drift_env import ConstantDriftEnv
 from custom_envs.control_affine_sde_env import ControlAffineSDEEnv, register_system
@@ -18,6 +17,7 @@ from custom_envs.interfaces import (
     ControlAffineVectorEnv,
     Evaluation,
     Policy,
+    Traits,
     evaluate_on_observations,
     evaluate_policy,
 )
@@ -55,6 +55,7 @@ __all__ = [
     "ProblemWarning",
     "RadialHJBEnv",
     "StochasticPendulumEnv",
+    "Traits",
     "episode_steps",
     "evaluate_on_observations",
     "evaluate_policy",
@@ -84,6 +85,3 @@ for _id, _class in (BUILT_IN_SYSTEMS | {"ControlAffineSDE-v0": ControlAffineSDEE
         vector_entry_point=f"{_class.__module__}:make_vector_env",
         nondeterministic=_class is LQRdEnv,  # as the paper registers it; a seed does fix its path
     )
-
-old_paths.serve(__name__)
-old_paths.serve(f"{__name__}.oracles")

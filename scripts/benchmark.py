@@ -1,8 +1,8 @@
-"""The same as `ticks benchmark`."""
+"""Measure speed, memory and results, and print the tables that the docs quote."""
 
-import sys
-
-from ct_experiments.command import main
+import ct_core
+from benchmarks.command import Benchmark
 
 if __name__ == "__main__":
-    main(["benchmark", *sys.argv[1:]])
+    with ct_core.exit_status_for_errors():
+        ct_core.parse_flags(Benchmark).run()

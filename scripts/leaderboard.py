@@ -2,7 +2,7 @@
 
 import sys
 
-from ct_experiments.command import main
+from ct_studies.command import main
 
 if __name__ == "__main__":
     main(["leaderboard", *sys.argv[1:]])

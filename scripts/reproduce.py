@@ -2,7 +2,7 @@
 
 import sys
 
-from ct_experiments.command import main
+from ct_studies.command import main
 
 if __name__ == "__main__":
     main(["reproduce", *sys.argv[1:]])

@@ -70,7 +70,7 @@ def own_record_of_trust(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def runs_share_oracles(shared_oracle, monkeypatch):
-    monkeypatch.setattr("ct_core.record.oracle_store.optimal_control", shared_oracle)
+    monkeypatch.setattr("ct_core.scoring.oracle_store.optimal_control", shared_oracle)
 
 
 @pytest.fixture(scope="session")
@@ -225,7 +225,7 @@ def documented():
 @pytest.fixture
 def ticks(tmp_path, monkeypatch, capsys):
     """Runs the `ticks` command in this process, from `tmp_path`: (status, stdout, stderr)."""
-    from ct_experiments.command import main
+    from ct_studies.command import main
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))

@@ -14,15 +14,15 @@ import ct_ac_linearized
 import ct_ac_martingale
 import ct_ac_model_based
 import ct_q_learning
+from benchmarks.command import Benchmark
 from ct_core.storage import import_agent
-from ct_experiments.benchmark.command import Benchmark
-from ct_experiments.evaluate import Evaluate
-from ct_experiments.leaderboard.command import Leaderboard
-from ct_experiments.plots.command import Plot
-from ct_experiments.reproduce import Reproduce
-from ct_experiments.sweep.command import Sweep
-from ct_experiments.theory_checks.check import CheckTheory
 from ct_peers import ppo
+from ct_studies.evaluate import Evaluate
+from ct_studies.leaderboard.command import Leaderboard
+from ct_studies.plots.command import Plot
+from ct_studies.reproduce import Reproduce
+from ct_studies.sweep.command import Sweep
+from ct_studies.theory_checks.check import CheckTheory
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -17,10 +17,10 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 from torch import Tensor, nn
 
 import ct_core
-from ct_core.envs import finite_bounds, measure
+from ct_core.envs import finite_bounds
 from ct_core.sb3 import ModelState, NativeVecEnv, RecordRun
 from ct_core.support import update_seed
-from custom_envs import ContinuousTime, ControlAffineVectorEnv, DivergenceError
+from custom_envs import ContinuousTime, ControlAffineVectorEnv, DivergenceError, Traits
 from custom_envs.interfaces import is_plain, plain_system
 
 LARGEST_INPUT = 10.0  # VecNormalize's clip, in standard deviations
@@ -97,10 +97,13 @@ class _AsPeersSeeIt(VecEnvWrapper):
     """Appends the time, so that the end at T is Markov, and rescales the actions."""
 
     def __init__(self, recorder: ct_core.Recorder[PeerArgs]) -> None:
-        env, count = recorder.make_env(), recorder.args.num_envs
-        self.sizes, self.dt, _ = measure(env)
+        env = recorder.make_env()
+        count = recorder.args.num_envs
+        traits = Traits.of(env)
+        self.sizes = ct_core.Sizes(traits.state_dim, traits.action_dim)
+        self.dt = traits.dt
         # After a truncation the peers bootstrap, and so solve a problem in which time is nothing.
-        is_endless = isinstance(env, ContinuousTime) or getattr(env.unwrapped, "continuing", False)
+        is_endless = isinstance(env, ContinuousTime) or traits.continuing
         self.is_timed = not is_endless
         assert isinstance(env.action_space, gym.spaces.Box)
         bounds = env.action_space.low, env.action_space.high

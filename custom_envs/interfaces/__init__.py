@@ -3,13 +3,15 @@
 from custom_envs.interfaces.continuous_time import ContinuousTime
 from custom_envs.interfaces.evaluation import (
     Evaluation,
-    Policy,
     SameEpisodes,
     discount_rate_of,
     evaluate_on_observations,
     evaluate_policy,
+    evaluation_of,
 )
+from custom_envs.interfaces.replay import Copies, Policy, VectorReplay, replay_of, side_by_side
 from custom_envs.interfaces.single_env import ControlAffineEnv
+from custom_envs.interfaces.traits import Traits
 from custom_envs.interfaces.unwrapping import AnyEnv, NotPlainError, is_plain, plain_system
 from custom_envs.interfaces.vector_env import ControlAffineVectorEnv
 
@@ -18,13 +20,19 @@ __all__ = [
     "ContinuousTime",
     "ControlAffineEnv",
     "ControlAffineVectorEnv",
+    "Copies",
     "Evaluation",
     "NotPlainError",
     "Policy",
     "SameEpisodes",
+    "Traits",
+    "VectorReplay",
     "discount_rate_of",
     "evaluate_on_observations",
     "evaluate_policy",
+    "evaluation_of",
     "is_plain",
     "plain_system",
+    "replay_of",
+    "side_by_side",
 ]

@@ -1,12 +1,11 @@
 """Monte Carlo estimates of a policy's discounted return."""
 
 import contextlib
-import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -15,46 +14,58 @@ from numpy.typing import ArrayLike, NDArray
 from custom_envs import checks
 from custom_envs.checks import Array
 from custom_envs.interfaces.continuous_time import adapter_in
-from custom_envs.interfaces.single_env import ControlAffineEnv
-from custom_envs.interfaces.unwrapping import AnyEnv, is_plain, plain_system
-from custom_envs.interfaces.vector_env import ControlAffineVectorEnv
-from custom_envs.oracles.oracle import Oracle
-from custom_envs.sde import (
-    DivergenceError,
-    Lockstep,
-    as_action,
-    default_discount_rate,
-    time_constant,
+from custom_envs.interfaces.replay import (
+    Copies,
+    LockstepReplay,
+    Policy,
+    VectorReplay,
+    replay_of,
+    vector_replay_of,
 )
-
-Policy = Callable[[Array, float], ArrayLike]
-"""policy(s, t): states (N, d) at time t -> actions (N, m)."""
-
-Copies = list[gym.Env[Any, Any]]
+from custom_envs.interfaces.single_env import ControlAffineEnv
+from custom_envs.interfaces.traits import Traits
+from custom_envs.interfaces.unwrapping import AnyEnv, is_plain, plain_system
+from custom_envs.oracles.oracle import Oracle
+from custom_envs.sde import DivergenceError, default_discount_rate, time_constant
 
 MAX_EPISODES = 10_000_000
 # A continuing env is played in windows of 1 / beta, until one has a negligible share of the return.
-FEWEST_WINDOWS, MOST_WINDOWS, NEGLIGIBLE_WINDOW = 7, 40, 5e-5
-_BATCH, _BATCH_NORMALS = 1000, 2**25
-_KEPT_VALUES = 2**20
+FEWEST_WINDOWS = 7
+MOST_WINDOWS = 40
+NEGLIGIBLE_WINDOW = 5e-5
+# The most episodes of a batch, and the most normal draws of one of its steps.
+_BATCH = 1000
+_BATCH_NORMALS = 2**25
 
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """The discounted `returns` of independent episodes, and the plain `sums` of their rewards."""
+    """What a policy has earned in independent episodes.
+
+    Attributes:
+        returns: Each episode's discounted return.
+        sums: The plain sum of each one's rewards.
+        luck: What its noise is known to have added to each return. `mean` leaves it out.
+        luck_error: How far the expectation of `luck` may be from 0.
+    """
 
     returns: Array
     sums: Array | None = None
+    luck: Array | float = 0.0
+    luck_error: float = 0.0
 
     @property
     def mean(self) -> float:
-        return float(self.returns.mean())
+        """The estimate of J."""
+        return float((self.returns - self.luck).mean())
 
     @property
     def standard_error(self) -> float:
         """The standard error of `mean`; NaN for a single episode."""
-        count = len(self.returns)
-        return float(self.returns.std(ddof=1)) / math.sqrt(count) if count > 1 else math.nan
+        if (count := len(self.returns)) == 1:
+            return math.nan
+        spread = float((self.returns - self.luck).std(ddof=1))
+        return math.hypot(spread / math.sqrt(count), self.luck_error)
 
     def __repr__(self) -> str:
         return f"Evaluation(mean={self.mean:.6g}, standard_error={self.standard_error:.2g})"
@@ -91,11 +102,7 @@ def evaluate_policy(
                 f"beta={beta}: pass the beta that you mean",
                 stacklevel=2,
             )
-
-    def act(observation: NDArray[Any], time: float, has_time: bool) -> ArrayLike:
-        return policy((observation[:, :-1] if has_time else observation).astype(np.float64), time)
-
-    return _evaluate(env, act, beta, episodes, seed)
+    return SameEpisodes(env, beta, episodes, seed).evaluate(policy)
 
 
 def evaluate_on_observations(
@@ -110,7 +117,7 @@ def evaluate_on_observations(
     It gets the observations as `env` gives them, with the time if `observe_time` is set.
     """
     beta = discount_rate_of(env) if beta is None else beta
-    return _evaluate(env, lambda observation, *_: policy(observation), beta, episodes, seed)
+    return SameEpisodes(env, beta, episodes, seed).evaluate_on_observations(policy)
 
 
 def discount_rate_of(given: AnyEnv | Copies) -> float:
@@ -122,123 +129,106 @@ def discount_rate_of(given: AnyEnv | Copies) -> float:
         return env.unwrapped.problem_beta
     if (adapter := adapter_in(env)) is not None:
         return adapter.beta
-    if env.spec and env.spec.max_episode_steps:
-        return default_discount_rate(env.spec.max_episode_steps * env.get_wrapper_attr("dt"))
-    return default_discount_rate(getattr(env.unwrapped, "T", None) or 1.0)
+    traits = Traits.of(env)
+    length = traits.time_limit * traits.dt if traits.time_limit else traits.T
+    return default_discount_rate(length or 1.0)
 
 
 class SameEpisodes:
-    """`evaluate_policy` for several policies. If the noise is small enough, it is drawn once."""
+    """`evaluate_policy` for several policies. If one batch holds the episodes, it is made once."""
 
     def __init__(self, env: AnyEnv | Copies, beta: float, episodes: int, seed: int) -> None:
-        self._env, self._arguments = env, (beta, episodes, seed)
-        self._kept: tuple[ControlAffineEnv, Lockstep] | None = None
-        if not isinstance(env, list) and is_plain(env):
-            system = plain_system(env)
-            values = episodes * system.steps * (system.normals_per_step + system.state_dim)
-            if values <= _KEPT_VALUES and not system.continuing:
-                self._kept = system, Lockstep(system, episodes)
-                self._kept[1].reset(range(seed, seed + episodes))
+        self._beta = checks.number("beta", beta)
+        seed = checks.integer("seed", seed, 0)
+        episodes = checks.integer("episodes", episodes, 1, MAX_EPISODES)
+        first = env[0] if isinstance(env, list) else env
+        self._env: ControlAffineEnv | Copies
+        if isinstance(first, gym.vector.VectorEnv) or is_plain(first):
+            self._env = system = plain_system(first)
+            self._batch_size = min(_BATCH, _BATCH_NORMALS // system.normals_per_step)
+        else:
+            self._env = env if isinstance(env, list) else [first]
+            self._batch_size = len(self._env)
+            system = first.unwrapped  # type: ignore[assignment]
+        self._window = None  # the steps in 1 / beta, if the env is continuing
+        if isinstance(system, ControlAffineEnv) and system.continuing:
+            self._window = time_constant(system, self._beta)
+        self._seeds = range(seed, seed + episodes)
+        self._replay: LockstepReplay | VectorReplay | None = None
 
     def evaluate(self, policy: Policy) -> Evaluation:
-        if self._kept is None:
-            return evaluate_policy(self._env, policy, *self._arguments)
-        (system, envs), beta = self._kept, self._arguments[0]
-        state = envs.rewind()
-        for step in range(system.steps):
-            action = policy(state.astype(np.float32).astype(np.float64), step * system.dt)
-            state = envs.advance(as_action(action, (len(state), system.action_dim)))
-            if envs.may_end_early and envs.terminated.all():
-                break
-        rewards = envs.outcomes(0)[0]
-        discounts = [[math.exp(-beta * step * system.dt)] for step in range(len(rewards))]
-        return Evaluation((discounts * rewards).sum(axis=0), rewards.sum(axis=0))
+        parts = []
+        with self._not_cut_off() as env:
+            for seeds in self._batches():
+                if self._replay is None or seeds != self._seeds:
+                    self._replay = replay_of(env, seeds)
+                parts.append(evaluation_of(self._replay, policy, self._beta, self._window))
+        return _joined(parts)
+
+    def evaluate_on_observations(self, policy: Callable[[NDArray[Any]], ArrayLike]) -> Evaluation:
+        def evaluate(replay: VectorReplay) -> Evaluation:
+            return evaluation_of(
+                replay, lambda *_: policy(replay.observations), self._beta, self._window
+            )
+
+        with self._not_cut_off() as env:
+            return _joined([evaluate(vector_replay_of(env, seeds)) for seeds in self._batches()])
+
+    def _batches(self) -> Iterator[range]:
+        for start in range(0, len(self._seeds), self._batch_size):
+            yield self._seeds[start : start + self._batch_size]
+
+    @contextlib.contextmanager
+    def _not_cut_off(self) -> Iterator[ControlAffineEnv | Copies]:
+        """The env, with episodes that go on beyond T if it is continuing."""
+        if self._window is None:
+            yield self._env
+        elif isinstance(self._env, list):
+            with contextlib.ExitStack() as stack:
+                for settings in (vars(copy.unwrapped) for copy in self._env):
+                    stack.callback(settings.update, steps=settings["steps"])
+                    settings.update(steps=MOST_WINDOWS * self._window)
+                yield self._env
+        else:
+            yield self._env.lengthened(MOST_WINDOWS * self._window)
 
 
-def _evaluate(
-    given: AnyEnv | Copies,
-    act: Callable[[Any, float, bool], ArrayLike],
-    beta: float,
-    episodes: int,
-    seed: int,
+def evaluation_of(
+    replay: LockstepReplay | VectorReplay, policy: Policy, beta: float, window: int | None = None
 ) -> Evaluation:
-    beta, seed = checks.number("beta", beta), checks.integer("seed", seed, 0)
-    episodes = checks.integer("episodes", episodes, 1, MAX_EPISODES)
-    with _batch_of(given, beta, episodes) as batch:
-        return _play(batch, act, beta, episodes, seed)
+    """Play one batch. With a `window` of steps, it goes on until the rewards no longer count."""
+    if isinstance(replay, LockstepReplay):
+        discounts = [[math.exp(-beta * move.step * replay.dt)] for move in replay.play(policy)]
+        rewards = replay.all_rewards()
+        # In the order of the steps, so that both kinds of replay round alike.
+        return Evaluation((discounts * rewards).cumsum(axis=0)[-1], rewards.cumsum(axis=0)[-1])
 
-
-class _Batch(NamedTuple):
-    envs: gym.vector.VectorEnv[Any, Any, Any]
-    dt: float
-    has_time: bool  # as the last entry of an observation
-    window: int | None  # the steps in 1 / beta, if the env is continuing
-
-
-@contextlib.contextmanager
-def _batch_of(given: AnyEnv | Copies, beta: float, episodes: int) -> Iterator[_Batch]:
-    """Copies of the env that step together. If it is continuing, they are not cut off at T."""
-    env = given[0] if isinstance(given, list) else given
-    if isinstance(env, gym.vector.VectorEnv) or is_plain(env):
-        system = plain_system(env)
-        window = time_constant(system, beta) if system.continuing else None
-        system = system.lengthened(MOST_WINDOWS * window) if window else system
-        batches = math.ceil(episodes / min(_BATCH, _BATCH_NORMALS // system.normals_per_step))
-        native = ControlAffineVectorEnv(system, math.ceil(episodes / batches))
-        yield _Batch(native, system.dt, system.observe_time, window)
-        return
-
-    copies = given[:episodes] if isinstance(given, list) else [env]
-    with contextlib.ExitStack() as stack:
-        window = None
-        for inner in (copy.unwrapped for copy in copies):
-            if isinstance(inner, ControlAffineEnv) and inner.continuing:
-                window = time_constant(inner, beta)
-                stack.callback(vars(inner).update, steps=inner.steps)
-                vars(inner).update(steps=MOST_WINDOWS * window)
-        envs = gym.vector.SyncVectorEnv([lambda copy=copy: copy for copy in copies])
-        has_time = getattr(env.unwrapped, "observe_time", False)
-        yield _Batch(envs, env.get_wrapper_attr("dt"), has_time, window)
-
-
-def _play(
-    batch: _Batch,
-    act: Callable[[Any, float, bool], ArrayLike],
-    beta: float,
-    episodes: int,
-    seed: int,
-) -> Evaluation:
-    envs, dt, has_time, window = batch
-    returns, sums = [], []
-    for first_seed in range(seed, seed + episodes, envs.num_envs):
-        observation, _ = envs.reset(seed=first_seed)
-        total, running = np.zeros(envs.num_envs), np.ones(envs.num_envs, bool)
-        sums.append(np.zeros(envs.num_envs))
-        sizes = [0.0]  # of each window's discounted rewards
-        for step in itertools.count():
-            action = np.asarray(act(observation, step * dt, has_time))
-            if action.shape != envs.action_space.shape:
-                raise ValueError(
-                    f"policy must return shape {envs.action_space.shape}, got {action.shape}"
-                )
-            observation, reward, terminated, truncated, _ = envs.step(action)
-            total += (earned := math.exp(-beta * step * dt) * reward * running)
-            sums[-1] += reward * running
-            if window and (running & truncated).any() and step + 1 < MOST_WINDOWS * window:
-                raise ValueError(
-                    f"a wrapper cuts this continuing env off after {step + 1} steps, and its "
-                    "return goes on for ever: leave out max_episode_steps and any TimeLimit"
-                )
-            running &= ~(terminated | truncated)  # a vector env starts such a copy again
-            if window:
-                sizes[-1] += np.abs(earned).sum()
-                if (step + 1) % window == 0:
-                    running &= not _has_converged(sizes)
-                    sizes.append(0.0)
-            if not running.any():
+    returns: Any = 0.0
+    sums: Any = 0.0
+    sizes = [0.0]  # of each window's discounted rewards
+    for step, _, _, is_played in replay.play(policy):
+        rewards = replay.rewards * is_played
+        earned = math.exp(-beta * step * replay.dt) * rewards
+        returns = returns + earned
+        sums = sums + rewards
+        if window is None:
+            continue
+        if (is_played & replay.truncated).any() and step + 1 < MOST_WINDOWS * window:
+            raise ValueError(
+                f"a wrapper cuts this continuing env off after {step + 1} steps, and its "
+                "return goes on for ever: leave out max_episode_steps and any TimeLimit"
+            )
+        sizes[-1] += np.abs(earned).sum()
+        if (step + 1) % window == 0:
+            if _has_converged(sizes):
                 break
-        returns.append(total)
-    return Evaluation(np.concat(returns)[:episodes], np.concat(sums)[:episodes])
+            sizes.append(0.0)
+    return Evaluation(returns, sums)
+
+
+def _joined(parts: Sequence[Evaluation]) -> Evaluation:
+    sums: Any = [part.sums for part in parts]
+    return Evaluation(np.concat([part.returns for part in parts]), np.concat(sums))
 
 
 def _has_converged(sizes: list[float]) -> bool:

@@ -1,16 +1,13 @@
 """The Gymnasium `Env` interface to a control-affine system."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
 from numpy.typing import ArrayLike, NDArray
 
 from custom_envs import checks
-from custom_envs.interfaces.gymnasium_fit import SpecWithLength, is_one_of_identical_copies
 from custom_envs.rendering import Viewer, render
 from custom_envs.sde import (
     ALL,
@@ -73,18 +70,6 @@ class ControlAffineEnv(ControlAffineSystem, gym.Env[Observation, ArrayLike]):
         self.initial_seed = None if seed is None else checks.integer("seed", seed, 0)
         if self.initial_seed is not None:
             gym.Env.reset(self, seed=self.initial_seed)
-            if is_one_of_identical_copies():
-                warnings.warn(
-                    f"every copy in this vector env is made with seed={seed}, so they all take the "
-                    f"same path: leave the keyword out and call reset(seed={seed}), which gives "
-                    "each copy a seed of its own",
-                    stacklevel=2,
-                )
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "spec" and isinstance(value, EnvSpec) and self._is_made:
-            value = SpecWithLength(value, self.steps)
-        super().__setattr__(name, value)
 
     def _derive(self) -> None:
         super()._derive()

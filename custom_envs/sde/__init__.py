@@ -15,7 +15,6 @@ from custom_envs.sde.integrators import (
 from custom_envs.sde.lockstep import AffineSteps, Lockstep
 from custom_envs.sde.paths import ALL, Paths, as_action
 from custom_envs.sde.step_choice import choose_step
-from custom_envs.sde.streams import hashed_seeds
 from custom_envs.sde.system import (
     DYNAMICS,
     FIXED_SETTINGS,
@@ -62,7 +61,6 @@ __all__ = [
     "evaluate",
     "exploration_noise",
     "guarded",
-    "hashed_seeds",
     "matvec",
     "mean_step",
     "merged_diffusion",

@@ -15,7 +15,6 @@ from custom_envs.checks import Array
 from custom_envs.sde.coefficients import check_shapes
 from custom_envs.sde.episode import LARGEST_OBSERVATION, settle
 from custom_envs.sde.integrators import clipped, exploration_noise, next_states, reward_and_info
-from custom_envs.sde.streams import generators
 from custom_envs.sde.system import ControlAffineSystem, DivergenceError
 
 
@@ -51,7 +50,7 @@ class Lockstep:
         d, m = system.state_dim, system.action_dim
         rows = np.empty((len(seeds), d + system.steps * system.normals_per_step))
         starts, draws = rows[:, :d], rows[:, d:].reshape(len(seeds), system.steps, -1)
-        for copy, generator in enumerate(generators(seeds)):
+        for copy, generator in enumerate(map(np.random.default_rng, seeds)):
             if system.noise_dt is None:
                 generator.standard_normal(out=rows[copy])
             else:

@@ -14,8 +14,8 @@ import ct_theory
 from ct_core import Sizes
 from ct_core.nets.fused.layer import layer_for
 from ct_core.storage import import_agent
-from ct_experiments.theory_checks.curves import coupled_curves, gaps
-from ct_experiments.theory_checks.findings import Rate
+from ct_studies.theory_checks.curves import coupled_curves, gaps
+from ct_studies.theory_checks.findings import Rate
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def test_an_update_adds_the_kernel_sum_to_each_output(backend, d, m, tolerance):
     actor, critic = (kind(args, Sizes(d, m), [1]) for kind in (agent.Actor, agent.Critic))
     torch.manual_seed(0)
     times = torch.arange(9) / 10
-    episode = agent.Episode(torch.randn(1, 9, d), torch.randn(1, 9), times, 0.1)
+    episode = agent.Episode(torch.randn(1, 9, d), torch.randn(1, 9), torch.ones(1, 9), times, 0.1)
     probes, before = torch.randn(1, 9, d), {}
     for network in (actor, critic):
         network.fused = layer_for(network) if backend == "fused" else None

@@ -6,7 +6,7 @@ import torch
 
 import ct_core
 from ct_ac_linearized import Actor, Args, Critic, Episode, update
-from ct_core.nets.fused import FusedLayer
+from ct_core.nets.fused.layer import FusedLayer
 
 BACKENDS = ["torch", "fused"]
 
@@ -65,7 +65,13 @@ def test_one_update_of_each_network_is_equation_5(backend, time_derivative, d, m
     args.alpha_actor, args.alpha_critic = alphas.values()
     actor, critic = networks(args, d, m, backend=backend)
     # Rewards of the critic's own size, so that no term of delta hides behind another.
-    episode = Episode(torch.randn(2, steps, d), torch.randn(2, steps), torch.arange(steps) * dt, dt)
+    episode = Episode(
+        torch.randn(2, steps, d),
+        torch.randn(2, steps),
+        torch.ones(2, steps),
+        torch.arange(steps) * dt,
+        dt,
+    )
     before = {"actor": actor.displacement.detach(), "critic": critic.displacement.detach()}
     before = {role: displacement.clone() for role, displacement in before.items()}
 

@@ -13,7 +13,7 @@ import custom_envs
 from ct_ac_martingale import Actor, Args, Critic
 from ct_core import EnvBatch, Sizes
 from ct_core.envs import make_problem
-from ct_core.nets.fused import FusedLayer
+from ct_core.nets.fused.layer import FusedLayer
 from ct_core.support import thread_limit
 
 # ds = (A s + B (clip(a) + b)) dt + Sigma dw, with costs Q s^2 + R clip(a)^2 and Qf s^2.
@@ -42,6 +42,10 @@ def fused(network):
     return network
 
 
+def no_draws(envs):
+    return torch.zeros(1, 1, len(envs.times), 1)
+
+
 def stabilising_actor(envs):
     """A network near a = -1.5 s. Its four units keep the gradient's dimension low."""
     actor = Actor(Args(width=4), Sizes(1, 1), [0])
@@ -52,10 +56,10 @@ def stabilising_actor(envs):
     return fused(actor)
 
 
-def gradient_estimates(actor, envs, args, count, critic=None, draws=lambda: None):
+def gradient_estimates(actor, envs, args, count, critic=None, draws=None):
     estimates = []
     for envs.update in range(count):
-        batch = agent.rollout(envs, actor, draws())
+        batch = agent.rollout(envs, actor, draws() if draws else no_draws(envs))
         x = actor.inputs(batch.states.flatten(1, 2), envs.times.repeat(batch.states.shape[1]))
         values = (critic.output(x) if critic else 0 * x[..., :1]).view_as(batch.rewards)
         advantage = agent.advantages(batch, values, envs.dt, args)
@@ -111,8 +115,8 @@ def test_the_other_episodes_mean_adds_no_bias_in_a_batch_of_two():
     envs = envs_for(Args(horizon=0.02), [0], 2)
     noise = envs.exp_noise / math.sqrt(envs.dt) * torch.tensor([[1, 1], [1, -1], [-1, 1], [-1, -1]])
     noise = noise[..., None, None]  # every pair of signs, each as a seed
-    batch = agent.Batch(*[torch.zeros_like(noise)] * 3, noise, torch.zeros_like(noise))
-    slopes = agent.action_gradient(batch, 7 + 3 * noise, envs, beta=0.0)
+    batch = agent.Batch(*[torch.zeros_like(noise)] * 8)._replace(noise=noise)
+    slopes = agent.action_gradient(batch, 7 + 3 * noise, envs, beta=0.0, dither=0)
     assert slopes.sum(dim=1).mean() == pytest.approx(3)
 
 
@@ -134,7 +138,9 @@ def test_the_advantages_are_the_sum_in_the_docstring(steps):
     r = rewards.flatten() + (noise * slopes).sum(dim=-1).flatten() * dt
     e = [r[k] + math.exp(-args.beta * dt) * v[k + 1] - v[k] for k in range(steps)]
     sums = [sum(math.exp(-rate * j * dt) * x for j, x in enumerate(e[k:])) for k in range(steps)]
-    actual = agent.advantages(agent.Batch(None, None, rewards, noise, slopes), values, dt, args)
+    actual = agent.advantages(
+        agent.Batch(None, None, rewards, noise, slopes, None, None, None), values, dt, args
+    )
     torch.testing.assert_close(actual.flatten(), torch.stack(sums))
 
 
@@ -148,10 +154,11 @@ class LinearActor(Actor):
 def test_under_a_fixed_linear_policy_the_critic_finds_the_closed_form_value():
     flags = {"env_kwargs": PLANT | {"x0_std": 0.5}, "dt": 0.05, "beta": BETA, "width": 128}
     args = Args(**flags, episodes=40 * 256, batch_size=256, learning_rate=0, fit_points=5120)
+    args = args.with_defaults(Sizes(1, 1))
     envs, sizes = envs_for(args, [0], args.batch_size), Sizes(1, 1)
     actor, critic = fused(LinearActor(args, sizes, [0])), fused(Critic(args, sizes, [0]))
     for envs.update in range(args.updates):
-        agent.update(actor, critic, agent.rollout(envs, actor), envs, args)
+        agent.update(actor, critic, agent.rollout(envs, actor, no_draws(envs)), envs, args)
 
     # v(s, t_k) = -(P_k s^2 + c_k). The terminal reward comes with the last step, undiscounted.
     plant, dt, discount = types.SimpleNamespace(**PLANT), args.dt, math.exp(-BETA * args.dt)
@@ -165,7 +172,7 @@ def test_under_a_fixed_linear_policy_the_critic_finds_the_closed_form_value():
     P, c = torch.tensor(terms).T
 
     envs.update += 1
-    states = agent.rollout(envs, actor).states
+    states = agent.rollout(envs, actor, no_draws(envs)).states
     exact = -(P * states[..., 0] ** 2 + c).flatten()
     x = critic.inputs(states.flatten(1, 2), envs.times.repeat(args.batch_size))
     assert (critic.output(x).flatten() - exact).norm() < 0.05 * exact.norm()

@@ -10,9 +10,8 @@ import torch
 
 import ct_ac_model_based as agent
 import ct_core
-from ct_core.envs import KnownRewards
-from ct_core.nets import regress
-from ct_experiments.plots.command import Plot
+from ct_core.envs import make_problem
+from ct_studies.plots.command import Plot
 
 SMALL = {"width": 64, "features": 60, "paths": 16, "fit_points": 200, "iterations": 3}
 
@@ -128,7 +127,7 @@ def test_a_seed_resumes_to_the_same_bits_and_is_the_same_in_a_batch(train, tmp_p
     ("flags", "cause"),
     [
         ({"env_id": "Merton-v0"}, "controlled_diffusion"),
-        ({"env_id": "ct_experiments.benchmark.research_suite:benchmark/Exit-v0"}, "exits"),
+        ({"env_id": "ct_studies.problems:benchmark/Exit-v0"}, "exits"),
         ({"env_kwargs": {"exploration": "wiener"}}, "'white'"),
         ({"env_id": "Pendulum-v1"}, "reward_rate"),
         ({"env_id": "Sealed-v0", "env_kwargs": {"pay": 2}}, "must change reward_rate"),
@@ -169,7 +168,7 @@ def test_the_regression_finds_a_curve_only_where_there_is_one():
     x = rng.uniform(-2, 2, (400, 1))
     features = np.hstack([x**0, x, np.tanh(x * rng.normal(size=40) + rng.normal(size=40))])
     truth = np.hstack([1 + 2 * x, np.sin(2 * x)])
-    kept, mean, roots, noise = regress(features, truth + 0.1 * rng.normal(size=(400, 2)), 2)
+    kept, mean, roots, noise = agent.regress(features, truth + 0.1 * rng.normal(size=(400, 2)), 2)
     assert not mean[2:, 0].any()
     np.testing.assert_allclose(features[:, kept] @ mean, truth, atol=0.1)
     np.testing.assert_allclose(noise, 0.1 * np.eye(2), atol=0.01)
@@ -179,11 +178,16 @@ def test_the_regression_finds_a_curve_only_where_there_is_one():
 
 def test_the_rewards_derivatives_are_those_of_the_quadratic_even_at_a_bound():
     Q, R = np.array([[2, 0.5], [0.5, 1]]), 0.3
-    rewards = KnownRewards(gym.make("LQRd-v1", A=np.eye(2), B=[0, 1], Q=Q, R=R, u_max=1), 2)
+    args = agent.Args(env_kwargs={"A": np.eye(2), "B": [0, 1], "Q": Q, "R": R}, u_max=1, beta=0)
+    problem = make_problem(args)
+    envs = ct_core.EnvBatch(problem, [1], 1, torch.device("cpu"))
+    world = agent.World(agent.Model(args, problem.sizes, [1]), envs, args, None)
     hessian = 2 * torch.block_diag(torch.tensor(Q), torch.tensor([[R]])).numpy()
     z, sizes = np.array([[1, -2, 1.0], [0, 3, -0.2]]), np.ones(3)
-    np.testing.assert_allclose(rewards.gradient(rewards.rate, z, sizes), -z @ hessian, atol=1e-5)
-    np.testing.assert_allclose(rewards.curvature(rewards.rate, z, sizes), hessian, atol=1e-6)
+    np.testing.assert_allclose(
+        world.gradient(world.rewards.rate, z, sizes), -z @ hessian, atol=1e-5
+    )
+    np.testing.assert_allclose(world.curvature(world.rewards.rate, z, sizes), hessian, atol=1e-6)
 
 
 def test_tensorboard_gets_each_update_of_a_short_run(tmp_path, read_events):

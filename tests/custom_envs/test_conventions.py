@@ -3,7 +3,6 @@
 import copy
 import pickle
 import sys
-import warnings
 
 import gymnasium as gym
 import numpy as np
@@ -71,18 +70,6 @@ def test_a_replaced_reward_brings_its_own_slope():
         assert env.step([1.0])[-1]["reward_action_gradient"] == pytest.approx([3])
 
 
-@pytest.mark.parametrize("mode", ["sync", "async"])
-def test_copies_that_share_a_constructor_seed_warn(mode):
-    with pytest.warns(UserWarning, match=r"same path.*reset\(seed=5\)"):
-        gym.make_vec("LQRd-v1", 2, vectorization_mode=mode, seed=5).close()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", message=".*same path")
-        gym.vector.SyncVectorEnv([lambda seed=seed: LQRdEnv(seed=seed) for seed in (1, 2)])
-        gym.make_vec("LQRd-v1", 1, vectorization_mode="sync", seed=5)
-        gym.make_vec("LQRd-v1", 4, seed=5)
-        gym.vector.SyncVectorEnv(lambda seed=seed: LQRdEnv(seed=seed) for seed in (1, 2))
-
-
 def test_the_vector_envs_generators_are_those_in_use():
     native, sync = (
         gym.make_vec("LQRd-v1", 3, vectorization_mode=mode, x0_std=1)
@@ -100,13 +87,15 @@ def test_the_vector_envs_generators_are_those_in_use():
     assert (unseeded.reset()[0] == native.reset(seed=list(unseeded.np_random_seed))[0]).all()
 
 
-def test_gymnasiums_time_wrapper_works_and_the_spec_sets_no_limit():
-    env = gym.make("LQRd-v1", T=0.5)
-    timed = gym.wrappers.TimeAwareObservation(env, normalize_time=True)
+def test_gymnasiums_time_wrapper_works_under_a_limit_and_the_spec_sets_none():
+    limited = gym.make("LQRd-v1", T=0.5, max_episode_steps=25)
+    timed = gym.wrappers.TimeAwareObservation(limited, normalize_time=True)
     timed.reset(seed=0)
     ends = [timed.step(np.zeros(1)) for _ in range(25)]
-    assert (ends[-1][0][-1], ends[-1][2], ends[-1][3]) == (1, True, False)
+    assert (ends[-1][0][-1], ends[-1][2]) == (1, True)
 
+    env = gym.make("LQRd-v1", T=0.5)
+    assert (type(env.spec), env.spec.max_episode_steps) == (EnvSpec, None)
     longer = gym.make(env.spec, T=2)
     longer.reset()
     assert not any(longer.step(np.zeros(1))[3] for _ in range(100))

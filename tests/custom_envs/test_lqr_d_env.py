@@ -12,7 +12,7 @@ def test_the_package_needs_no_import_and_loads_no_torch():
     code = "import gymnasium, sys; gymnasium.make('custom_envs:LQRd-v1'); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "custom_envs.lqr_d_env" in modules
-    assert not {"torch", "numba", "matplotlib", "pygame"} & set(modules)
+    assert not {"torch", "llvmlite", "matplotlib", "pygame"} & set(modules)
 
 
 @pytest.mark.parametrize(("d", "m"), [(1, 1), (8, 8), (3, 2)])

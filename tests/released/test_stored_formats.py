@@ -9,7 +9,7 @@ import torch
 
 from ct_core import load_critic, load_policy, load_run
 from ct_core.storage import import_agent
-from ct_experiments.sweep.command import Sweep
+from ct_studies.sweep.command import Sweep
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 # The flags with which each folder was trained, and its episodes.

@@ -1,0 +1,39 @@
+"""The env that the flags name, and a batch of its episodes."""
+
+from ct_core.envs.env_batch import EnvBatch
+from ct_core.envs.env_id import env_source
+from ct_core.envs.fingerprints import are_alike, fingerprint, short_name
+from ct_core.envs.known_rewards import KnownRewards, check_known_rewards
+from ct_core.envs.memory import check_limits, check_room, is_out_of_memory, too_large
+from ct_core.envs.problem import Problem, finite_bounds, make_problem, with_env_file_read
+from ct_core.envs.reopening import (
+    ChangedProblemError,
+    as_named,
+    stored_problem,
+    with_a_fresh_step,
+)
+from ct_core.envs.trusted_code import note_as_named, trust
+
+__all__ = [
+    "ChangedProblemError",
+    "EnvBatch",
+    "KnownRewards",
+    "Problem",
+    "are_alike",
+    "as_named",
+    "check_known_rewards",
+    "check_limits",
+    "check_room",
+    "env_source",
+    "fingerprint",
+    "finite_bounds",
+    "is_out_of_memory",
+    "make_problem",
+    "note_as_named",
+    "short_name",
+    "stored_problem",
+    "too_large",
+    "trust",
+    "with_a_fresh_step",
+    "with_env_file_read",
+]

@@ -1,0 +1,77 @@
+"""An env's reward functions, for an agent that is allowed to know them."""
+
+import math
+from typing import Any, cast
+
+import gymnasium as gym
+import numpy as np
+
+from custom_envs import Traits
+from custom_envs.checks import Array
+
+
+class KnownRewards:
+    """The rewards as functions of z = (s, a), with any leading axes. It holds no dynamics.
+
+    Attributes:
+        low: The lowest action, (m,).
+        high: The highest.
+        widths: Their difference.
+        periods: Of each coordinate of the observation, (d,), with inf where it does not wrap.
+    """
+
+    def __init__(self, env: gym.Env[Any, Any]) -> None:
+        traits = Traits.of(env)
+        if traits.reward_rate is None:
+            raise ValueError("the env must have a method reward_rate(states, actions)")
+        space = cast(gym.spaces.Box, env.action_space)
+        self.low = space.low.astype(float)
+        self.high = space.high.astype(float)
+        self.widths: Array = self.high - self.low
+        self.periods = traits.periods
+        self._state_dim = traits.state_dim
+        self._rate = traits.reward_rate
+        self._terminal = traits.terminal_reward or (lambda states: np.zeros(len(states)))
+        is_angle = np.isfinite(self.periods)
+        self._turns = np.where(is_angle, self.periods, 0) if is_angle.any() else None
+
+    def rate(self, z: Array) -> Array:
+        """r(s, a), for actions within the bounds."""
+        states, actions = np.split(z.reshape(-1, z.shape[-1]), [self._state_dim], axis=1)
+        return np.reshape(self._rate(self.wrapped(states), actions), z.shape[:-1])
+
+    def terminal(self, z: Array) -> Array:
+        """The reward for ending in s. `z` may be the states alone."""
+        states = z[..., : self._state_dim].reshape(-1, self._state_dim)
+        return np.reshape(self._terminal(self.wrapped(states)), z.shape[:-1])
+
+    def clip(self, actions: Array) -> Array:
+        """(..., m) actions, brought within the bounds."""
+        return np.asarray(np.minimum(np.maximum(actions, self.low), self.high))
+
+    def wrapped(self, states: Array) -> Array:
+        """States, or their differences, with each angle within half a period of 0."""
+        if self._turns is None:
+            return states
+        return np.asarray(states - self._turns * np.ceil(states / self.periods - 0.5))
+
+
+def check_known_rewards(env: gym.Env[Any, Any]) -> dict[str, Any]:
+    """Raise a ValueError unless a step pays r(s, a) dt. Returns that step's info.
+
+    The step also exposes a wrapper that changes the observation or the action.
+    """
+    traits = Traits.of(env)
+    rewards = KnownRewards(env)
+    d = traits.state_dim
+    before, _ = env.reset(seed=0)
+    action = rewards.clip(np.full(traits.action_dim, 0.25))
+    after, reward, terminated, _, info = env.step(action.astype(env.action_space.dtype))
+    expected = rewards.rate(np.append(before[:d], action)) * traits.dt
+    expected += rewards.terminal(np.array(after[:d], float)) if terminated else 0
+    if not math.isclose(reward, expected, rel_tol=1e-3, abs_tol=1e-12):
+        raise ValueError(
+            f"a step paid {float(reward):.6g} where reward_rate gives {expected:.6g}: a wrapper "
+            "that changes rewards, observations or actions must change reward_rate to match"
+        )
+    return info

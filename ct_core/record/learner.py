@@ -1,0 +1,75 @@
+"""What a `Supervisor` needs from whatever trains."""
+
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from ct_core.record.progress import Policies
+from ct_core.record.seed_log import SeedLog
+from ct_core.storage import Checkpoint
+from ct_core.support import warn
+from custom_envs import Policy
+
+
+class Learner(Protocol):
+    """What trains a command's seeds: a `Run`'s networks, or the loop around a `Recorder`.
+
+    Attributes:
+        updates: The number of updates that completes a seed, or None if the loop decides.
+        members: The seeds that are training now.
+    """
+
+    updates: int | None
+    members: list[SeedLog]
+
+    def names(self) -> set[str]:
+        """Of the networks, and of all that is kept."""
+
+    def check(self, stored: Checkpoint, folder: Path) -> None:
+        """Raise `BadInputError` unless the networks can go on from `stored`."""
+
+    def new_networks(self, seed: int) -> dict[str, Any]: ...
+
+    def begin(self, logs: Sequence[SeedLog]) -> None:
+        """Get ready for the first update. Every seed has a checkpoint by now."""
+
+    def networks_of(self, member: SeedLog) -> dict[str, Any]:
+        """On their own, as they are now."""
+
+    def present_policies(self) -> Policies | None:
+        """The members' policies as they are now. Calling them changes nothing."""
+
+    def final_policy(self, log: SeedLog) -> Policy | None: ...
+
+    def close(self) -> None: ...
+
+
+class OptimizerWatch:
+    """Finds an optimizer that has a state, and whose state no checkpoint has asked for."""
+
+    def __init__(self) -> None:
+        self._seen = weakref.WeakSet[Optimizer]()
+        self._unsaved = weakref.WeakSet[Optimizer]()
+        self.close = register_optimizer_step_post_hook(self._stepped).remove
+
+    def after_checkpoint(self) -> None:
+        for name in sorted({type(optimizer).__name__ for optimizer in self._unsaved}):
+            warn(
+                f"the state of an {name} optimizer is in no checkpoint, so --resume would start it "
+                "afresh: pass it to keep()"
+            )
+        self._unsaved.clear()
+
+    def forget(self) -> None:
+        """A seed has left the batch without a checkpoint, and its optimizers with it."""
+        self._unsaved.clear()
+
+    def _stepped(self, optimizer: Optimizer, *_: object) -> None:
+        if optimizer not in self._seen and optimizer.state:
+            self._seen.add(optimizer)
+            self._unsaved.add(optimizer)
+            optimizer.register_state_dict_pre_hook(self._unsaved.discard)

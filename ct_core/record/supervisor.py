@@ -1,0 +1,337 @@
+"""The run folders of one command, from their opening to the closing report."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
+
+import gymnasium as gym
+import numpy as np
+
+from ct_core.envs import Problem, is_out_of_memory, too_large
+from ct_core.flags import ArgsT
+from ct_core.record import startup
+from ct_core.record.learner import Learner, OptimizerWatch
+from ct_core.record.progress import Progress
+from ct_core.record.report import print_results
+from ct_core.record.seed_log import SeedLog, charts_of
+from ct_core.record.video import Camera
+from ct_core.result import Result
+from ct_core.scoring import Scorer
+from ct_core.storage import FIRST_COLUMNS, Status, Summary, has_finite_weights, snapshot
+from ct_core.support import (
+    BadInputError,
+    Heartbeat,
+    StorageError,
+    as_bad_input,
+    cpu_time,
+    evaluation_seed,
+    printable,
+    progress_bar,
+    say,
+    stop_requests,
+    thread_limit,
+    waiting,
+    wall_time,
+)
+from custom_envs import DivergenceError, Policy
+
+FLUSH_SECONDS = 1.0
+REDRAW_SECONDS = 0.2
+
+LearnerT = TypeVar("LearnerT", bound=Learner)
+
+
+class Supervisor(Generic[ArgsT, LearnerT]):
+    """All that `Recorder` and `Run` share: flags, folders, signals, checkpoints and the score.
+
+    Attributes:
+        args: The flags, with their defaults filled in, or as a resumed run has stored them.
+        logs: One for each seed.
+        stop: Set once a signal has asked the run to stop.
+    """
+
+    def __init__(
+        self,
+        args: ArgsT,
+        agent: str,
+        make_learner: Callable[[ArgsT, Problem], LearnerT],
+        check_env: Callable[[gym.Env[Any, Any]], None] | None = None,
+    ) -> None:
+        """Everything that can refuse the input comes before the first file is written."""
+        self.args = args
+        self._agent = agent
+        self.logs: list[SeedLog] = []
+        self._seconds = 0.0
+        self._steps_taken = 0
+        self._latest: dict[int, float] = {}  # each seed's last return
+        self._new_folders = startup.NewFolders()
+        self._has_begun = False
+        with contextlib.ExitStack() as self._cleanup:
+            self._cleanup.push(self._explain_failure)
+            self._open(make_learner, check_env)
+            self._progress = self._cleanup.enter_context(progress_bar())
+            updates = self.learner.updates
+            total = updates * self.args.episodes_per_update if updates else self.args.episodes
+            self._bar = self._progress.add_task("episodes", total=total, note="")
+            self._heartbeat = self._cleanup.enter_context(Heartbeat("Training", first=30))
+            self._flushed_at = self._saved_at = self._drawn_at = self._clock = wall_time()
+            self._cleanup = self._cleanup.pop_all()
+            self._has_begun = True
+        self.start_cpu_clock()
+
+    def start_cpu_clock(self) -> None:
+        """What the process has done since the last update was not training."""
+        self._cpu_clock = cpu_time()
+
+    def refuse_to_drop_state(self) -> None:
+        """The next checkpoint would lose what a stored one holds and the agent no longer keeps."""
+        for log in self.logs:
+            if unclaimed := log.stored_names - self.learner.names():
+                raise BadInputError(
+                    f"{log.folder.path}: the checkpoint holds {', '.join(sorted(unclaimed))}, "
+                    "which this agent does not keep: call keep() before the first update, as the "
+                    "agent that trained it did"
+                )
+
+    def close(self, *failure: Any) -> None:
+        try:
+            for log in self.logs:
+                with contextlib.suppress(StorageError):  # rows are left only if an error is pending
+                    log.flush()
+        finally:
+            self._cleanup.__exit__(*failure)
+
+    def record(self, log: SeedLog, episodes: int, numbers: dict[str, float], in_full: bool) -> None:
+        """Note one seed's update. The dashboards get all its `numbers` only if `in_full`."""
+        if not all(map(math.isfinite, numbers.values())):
+            faulty = [name for name, value in numbers.items() if not math.isfinite(value)]
+            return self.diverge(log, f"its {' and '.join(faulty)} is not finite")
+        if not numbers.keys().isdisjoint(FIRST_COLUMNS[:3]):
+            raise BadInputError(f"cannot log {', '.join(FIRST_COLUMNS[:3])}: the run counts these")
+        if self.args.learning_rate is not None:
+            numbers["gradient_time"] = (log.update + 1) * self.args.learning_rate
+        self._steps_taken += round(episodes * numbers.get("episodic_length", self.problem.steps))
+        scalars = charts_of(numbers, in_full)
+        if (discounted := numbers.get("discounted_return")) is not None:
+            self._latest[log.seed] = discounted
+        log.record(episodes, numbers, self._charts(discounted) | scalars if in_full else scalars)
+
+    def between_updates(self) -> None:
+        members = self.learner.members
+        cpu_now = cpu_time()
+        for member in members:
+            member.cpu_seconds += (cpu_now - self._cpu_clock) / len(members)
+        self._cpu_clock = cpu_now
+        if any(map(self._scores.is_due, members)) and not self.stop.is_set():
+            self._score_members()
+        now = wall_time()
+        if now >= self._saved_at + self.args.checkpoint_seconds:
+            self._save_members()
+            self._saved_at = wall_time()
+        if now >= self._flushed_at + FLUSH_SECONDS:
+            for member in self.learner.members:
+                member.flush()
+            self._flushed_at = wall_time()
+        if now >= self._drawn_at + REDRAW_SECONDS:
+            self._draw_progress()
+            self._drawn_at = now
+        self._seconds = wall_time() - self._clock
+
+    def film(self, log: SeedLog, policy: Policy) -> None:
+        """Every video of a seed has the same noise. The time is not counted as training."""
+        if self._camera is None or self.stop.is_set():
+            return
+        with self._untimed():
+            try:
+                mp4 = self._camera.film(policy, evaluation_seed(log.seed))
+            except OSError as error:  # ffmpeg failed, or it got the Ctrl-C too: training goes on
+                say(f"No video of seed {log.seed}: {' '.join(str(error).split())}")
+            else:
+                log.record_video(mp4)
+
+    def diverge(self, log: SeedLog, reason: str) -> None:
+        log.conclude(self._unscored(log, "diverged"))
+        self._optimizers.forget()
+        advice = "A smaller --learning-rate may help." if log.update else ""
+        text = f"Seed {log.seed} diverged after {log.update} updates: {reason}. {advice}"
+        self._progress.console.out(printable(text.strip()), highlight=False)
+
+    def finish(self, if_worse_than_zero: str = "") -> list[Result]:
+        """Checkpoint, score and report each seed. Raises KeyboardInterrupt if one is unfinished."""
+        for member in self.learner.members:
+            member.flush()
+        self._seconds = wall_time() - self._clock
+        self._save_members()
+        self._draw_progress()
+        self._progress.stop()
+        self._heartbeat.stop()
+        for log in self.logs:
+            is_trained = self.learner.updates in (None, log.update) or self._is_cut_short(log)
+            if log.summary is None and is_trained and not self.stop.is_set():
+                self._score(log)
+            if log.summary is None:
+                log.conclude(self._unscored(log, "interrupted"))
+        for log in self.logs:
+            if log.summary and (revised := self._scorer.revised(log.summary)) != log.summary:
+                log.conclude(revised)
+        results = [Result(log.folder.path, log.summary) for log in self.logs if log.summary]
+        print_results(results, str(self.problem), if_worse_than_zero)
+        if any(result.status == "interrupted" for result in results):
+            raise KeyboardInterrupt
+        return results
+
+    def _open(
+        self,
+        make_learner: Callable[[ArgsT, Problem], LearnerT],
+        check_env: Callable[[gym.Env[Any, Any]], None] | None,
+    ) -> None:
+        cleanup = self._cleanup
+        agent = self._agent
+        args, problem, folders = startup.settle(self.args, agent)
+        requested = self.args.requested() if folders else set()
+        self.problem = problem
+        cleanup.callback(problem.env.close)
+        if check_env is not None:
+            with (
+                problem.make_training_env() as env,
+                as_bad_input(f"{agent} cannot learn {args.env_id}"),
+            ):
+                check_env(env)
+        if problem.is_foreign and self.args.resume is None:
+            args = args.for_foreign_env(self.args.requested())
+        self.args = args = args.with_defaults(problem.sizes)
+        self._camera = Camera(problem) if args.capture_video else None
+        if self._camera is not None:
+            cleanup.callback(self._camera.close)
+        cleanup.enter_context(thread_limit(args.threads))
+        with waiting("Preparing the networks and the oracle"):
+            self.learner = make_learner(args, problem)
+            cleanup.callback(self.learner.close)
+            self._scorer = Scorer(problem, args.eval_episodes)
+        self._scores = Progress(problem, args, self._scorer)
+        cleanup.callback(self._scores.close)
+        for note in self._scorer.warnings:
+            say(note)
+
+        self.stop = cleanup.enter_context(stop_requests())
+        self._optimizers = OptimizerWatch()
+        cleanup.callback(self._optimizers.close)
+        with waiting("Opening the run folders"):
+            self.logs = startup.open_logs(
+                args, agent, problem, self.learner, folders, cleanup, self._new_folders, requested
+            )
+        for log in self.logs:
+            if log.summary is None and log.folder.summary.exists():
+                # Should this run be killed, an earlier score must not pass for its own.
+                log.folder.write_json(log.folder.summary, self._unscored(log, "interrupted"))
+        self.learner.begin(self.logs)
+
+    def _explain_failure(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        """Runs last. It removes new folders in which nothing was learned, and says what is left."""
+        out_of_memory = is_out_of_memory(error) and hasattr(self, "problem")
+        refused = out_of_memory or isinstance(error, BadInputError)
+        untrained = not self._has_begun or (refused and not any(log.update for log in self.logs))
+        if error is not None and untrained:
+            self._new_folders.remove()
+        if out_of_memory:
+            raise too_large(self.args, self.problem) from error
+        if isinstance(error, StorageError):
+            advice = (
+                "What was written before is intact, and --resume continues from the last checkpoint"
+            )
+            if untrained and self._new_folders.seeds:
+                advice = "Nothing was trained or kept: make room, and give the same command again"
+            raise StorageError(f"{error}. {advice}") from error
+
+    def _save_members(self) -> None:
+        members = [member for member in self.learner.members if member.summary is None]
+        if members:
+            self.refuse_to_drop_state()
+        for member in members:
+            networks = self.learner.networks_of(member)
+            if not all(map(has_finite_weights, (networks | member.kept).values())):
+                self.diverge(member, "its weights are not finite")
+            else:
+                sizes = self.problem.sizes
+                checkpoint = snapshot(self._agent, sizes, member.update, networks, member.kept)
+                member.record_point()
+                member.flush(sync=True)  # first, so that metrics.csv is never behind the checkpoint
+                member.folder.write_checkpoint(checkpoint)
+        self._optimizers.after_checkpoint()
+
+    @contextlib.contextmanager
+    def _untimed(self) -> Iterator[None]:
+        began = wall_time()
+        cpu_began = cpu_time()
+        yield
+        self._clock += wall_time() - began
+        self._cpu_clock += cpu_time() - cpu_began
+
+    def _score_members(self) -> None:
+        members = self.learner.members
+        with self._untimed():
+            if (policies := self.learner.present_policies()) is not None:
+                points = self._scores.measure([member.seed for member in members], policies)
+                for member, point in zip(members, points, strict=True):
+                    if member.summary is None:
+                        member.record_point(*point)
+                        member.chart_point(*point)
+
+    def _is_cut_short(self, log: SeedLog) -> bool:
+        return log.has_used(self.args.cpu_limit) and log.episodes < (self.args.episodes or math.inf)
+
+    def _score(self, log: SeedLog) -> None:
+        """Conclude a seed that has made all its updates, unless a request to stop comes first."""
+        if (policy := self.learner.final_policy(log)) is None:
+            summary = self._unscored(log, "finished")
+            summary["notes"].append("There is no return and no score, as there is no policy.")
+            return log.conclude(summary)
+        self.film(log, policy)
+        try:
+            with waiting(f"Scoring seed {log.seed}") as show:
+
+                def watch(share: float) -> None:
+                    show(f"{share:.0%}")
+                    if self.stop.is_set():
+                        raise InterruptedError
+
+                summary = self._scorer.scored(log.seed, *self._effort(log), policy, watch)
+        except DivergenceError as error:
+            self.diverge(log, f"in the evaluation, {error}")
+        except InterruptedError:
+            pass
+        else:
+            if self._is_cut_short(log):
+                summary["notes"].append(f"Training ended at --cpu-limit {self.args.cpu_limit:g}.")
+            log.conclude(summary)
+
+    def _charts(self, discounted: float | None) -> dict[str, float]:
+        # A continuing problem's yardstick is for a longer return than a training episode's.
+        oracle = None if self.problem.traits.continuing else self._scorer.oracle
+        charts = {
+            "episodic_length": None if discounted is None else self.problem.steps,
+            "SPS": self._steps_taken / (wall_time() - self._clock),
+            "optimal_return": oracle.expected_return if oracle else None,
+            "score": None
+            if discounted is None or not oracle
+            else self._scorer.running_score(discounted),
+        }
+        return {f"charts/{name}": value for name, value in charts.items() if value is not None}
+
+    def _draw_progress(self) -> None:
+        members = self.learner.members
+        latest = [self._latest[log.seed] for log in members if log.seed in self._latest]
+        note = f"return {np.median(latest):.5g}" if latest else ""
+        episodes = max(log.episodes for log in members)
+        self._heartbeat.detail = f"{episodes:,} episodes, {note}"
+        if self.learner.updates:  # an update may play more than its share of --episodes
+            episodes = max(log.update for log in members) * self.args.episodes_per_update
+        self._progress.update(self._bar, completed=episodes, note=note, refresh=True)
+
+    def _unscored(self, log: SeedLog, status: Status) -> Summary:
+        return self._scorer.unscored(log.seed, status, *self._effort(log))
+
+    def _effort(self, log: SeedLog) -> tuple[int, float]:
+        """The episodes that a seed has played, and the seconds that its batches took."""
+        return log.episodes, log.earlier_seconds + self._seconds

@@ -1,0 +1,310 @@
+"""How good a policy is beside the optimum and the zero policy. For reports, never for learning."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import ndtr, stdtrit
+
+from ct_core.envs import Problem
+from ct_core.scoring.oracle_store import oracle_for
+from ct_core.storage import Status, Summary, blank_summary
+from ct_core.support import evaluation_seed
+from custom_envs import DivergenceError, Evaluation, NoOracleError, Oracle, Policy
+from custom_envs.checks import Array
+from custom_envs.interfaces import SameEpisodes
+from custom_envs.oracles.referee import RARE_ESCAPES, STANDARD_ERRORS
+from custom_envs.oracles.trial import rests_on_rare_episodes
+
+FIRST_LOOK = 32, 1000  # the least and the most episodes that are played before training
+SECOND_LOOK = 1000  # the least episodes that confirm a suspicion of the oracle
+MOST_COPIES = 50  # of an env that is stepped copy by copy
+LEAST_HEADROOM = 0.01  # of the oracle's `reward_swing`; below it, a score magnifies trifles
+
+CONTINUING = (
+    "The problem is continuing, so these returns run on for ever. The learning curve's stop at T, "
+    "and cannot be compared with them."
+)
+
+Watcher = Callable[[float], None]
+"""Gets the share of an evaluation that is done, before each step. It may raise to stop it."""
+
+
+class _Sample(NamedTuple):
+    """Episodes of up to three policies, on the same noise."""
+
+    learned: Evaluation | None
+    optimal: Evaluation | None  # None without an exact oracle
+    zero: Evaluation | None  # None if its episodes overflow
+
+
+class Scorer:
+    """Scores the policies of one batch of seeds. The oracle is computed once.
+
+    Attributes:
+        oracle: None if there is none, or from the moment that it is shown to be unfit.
+    """
+
+    def __init__(self, problem: Problem, episodes: int) -> None:
+        self._problem = problem
+        self._episodes = episodes
+        is_long = problem.traits.continuing and problem.beta
+        self._steps = math.ceil(10 / (problem.beta * problem.dt)) if is_long else problem.steps
+        self._costs = problem.traits.rewards_are_costs
+        self.oracle: Oracle | None = None
+        self._why_no_score: str | None = None
+        self._zero_return: float | None = None
+        self._oracle_is_unfit = False
+        if problem.is_foreign:
+            self._why_no_score = "There is no score, as the optimum of this env is not known."
+            return
+        try:
+            self.oracle = oracle_for(problem)
+        except NoOracleError as error:
+            self._why_no_score = f"Returns come without a score, for want of an oracle: {error}."
+            return
+        if self.oracle.doubt is not None:
+            self._reject_oracle(self.oracle.doubt)
+        else:
+            self._judge_headroom(self.oracle, int(np.clip(episodes, *FIRST_LOOK)))
+
+    @property
+    def warnings(self) -> list[str]:
+        """The notes for which a user may want to stop a run before it trains."""
+        caveats = [f"{caveat}." for caveat in self._problem.caveats]
+        return caveats if self._why_no_score is None else [*caveats, self._why_no_score]
+
+    @property
+    def notes(self) -> list[str]:
+        """What holds for every seed."""
+        notes = self.warnings
+        if self._problem.traits.continuing:
+            notes.append(CONTINUING)
+        if (oracle := self.oracle) is None:
+            return notes
+        if oracle.kind == "upper_bound":
+            notes.append(
+                f"The yardstick is an upper bound. The optimum lies between "
+                f"{oracle.bounds[0]:.5g} and {oracle.bounds[1]:.5g}, so the true score may be "
+                "higher and the true cost ratio lower."
+            )
+        if oracle.kind == "best_known":
+            notes.append(
+                "The yardstick is the best known policy, which need not be optimal: a score "
+                "above 1 beats it."
+            )
+        if oracle.grid_error > 2e-4 * oracle.reward_swing:
+            notes.append(f"The yardstick is numerical, and may be off by {oracle.grid_error:.2g}.")
+        return notes
+
+    def running_score(self, discounted_return: float) -> float | None:
+        """The score of one training episode, for the learning curve."""
+        return self._score(discounted_return, self._zero_return)
+
+    def unscored(self, seed: int, status: Status, episodes: int, seconds: float) -> Summary:
+        summary = blank_summary(seed, status, episodes, seconds)
+        summary["optimal_return"] = self.oracle.expected_return if self.oracle else None
+        summary["oracle_kind"] = self.oracle.kind if self.oracle else None
+        summary["oracle_exact"] = self._oracle_exact
+        summary["notes"] = self.notes
+        return summary
+
+    def evaluate(self, policy: Policy, seed: int) -> Evaluation:
+        """The policy's return on the noise of `seed`, estimated as for a summary."""
+        played, optimal, _ = self._sample(policy, self._episodes, seed)
+        assert played is not None
+        return self._sharpened(played, optimal)[0]
+
+    def scored(
+        self, seed: int, episodes: int, seconds: float, policy: Policy, watch: Watcher | None = None
+    ) -> Summary:
+        """Evaluate `policy` on this seed's fresh episodes. Raises `DivergenceError` if it does."""
+        played, optimal, zero = self._sample(policy, self._episodes, evaluation_seed(seed), watch)
+        assert played is not None
+        learned, remark = self._sharpened(played, optimal)
+
+        summary = self.unscored(seed, "finished", episodes, seconds)
+        summary["return"] = learned.mean
+        summary["return_standard_error"] = learned.standard_error
+        if remark is not None:
+            summary["notes"].append(f"Seed {seed}: {remark}.")
+        if zero is not None:
+            summary["zero_policy_return"] = self._sharpened(zero, optimal)[0].mean
+        if self._problem.is_foreign:
+            summary["undiscounted_return"] = _undiscounted(played)
+            summary["zero_policy_undiscounted"] = None if zero is None else _undiscounted(zero)
+        summary["score"] = self._score(learned.mean, summary["zero_policy_return"])
+        if self.oracle is not None and self._costs:
+            optimum = self.oracle.expected_return
+            if max(learned.mean, optimum + self.oracle.resolution) < 0:
+                summary["cost_ratio"] = learned.mean / optimum
+        return summary
+
+    def revised(self, summary: Summary) -> Summary:
+        """`summary` without what rests on the oracle, if a later policy showed that to be unfit."""
+        if not self._oracle_is_unfit:
+            return summary
+        result = summary.copy()
+        result["optimal_return"] = result["score"] = result["cost_ratio"] = None
+        result["oracle_exact"] = False
+        result["oracle_kind"] = None
+        result["notes"] = self.notes
+        return result
+
+    @property
+    def _oracle_exact(self) -> bool | None:
+        if self.oracle is None:
+            return False if self._oracle_is_unfit else None
+        return self.oracle.exact
+
+    def _reject_oracle(self, reason: str) -> None:
+        self.oracle = None
+        self._oracle_is_unfit = True
+        self._why_no_score = f"There is no score, as {reason}."
+
+    def _sample(
+        self, policy: Policy | None, episodes: int, seed: int, watch: Watcher | None = None
+    ) -> _Sample:
+        """Play the policies, and reject the oracle if these episodes and further ones refute it."""
+
+        def play(episodes: int, seed: int) -> _Sample:
+            m = self._problem.sizes.action_dim
+            oracle = self.oracle
+            with self._problem.envs_to_score(min(episodes, MOST_COPIES)) as envs:
+                same = SameEpisodes(envs, self._problem.beta, episodes, seed)
+                player = _Player(same, 3 * episodes * self._steps, watch)
+                return _Sample(
+                    None if policy is None else player.play(policy),
+                    player.try_to_play(oracle.policy) if oracle and oracle.exact else None,
+                    player.try_to_play(lambda s, t: np.zeros((len(s), m))),
+                )
+
+        sample = play(episodes, seed)
+        if self.oracle is not None and _objection(self.oracle, sample):
+            # Among hundreds of seeds, one sample will object by chance.
+            further = play(max(episodes, SECOND_LOOK), seed + episodes)
+            if objection := _objection(self.oracle, further):
+                self._reject_oracle(objection)
+        return sample
+
+    def _judge_headroom(self, oracle: Oracle, episodes: int) -> None:
+        """Decide once, for all the seeds, whether control gains enough to measure a policy by."""
+        _, optimal, zero = self._sample(None, episodes, seed=0)
+        if self.oracle is None:
+            return
+        if zero is None:
+            self._why_no_score = "There is no score, as the zero policy's return is not finite."
+            return
+        best = oracle.expected_return if optimal is None else optimal.returns
+        gain = Evaluation(best - zero.returns)
+        least = max(LEAST_HEADROOM * oracle.reward_swing, oracle.resolution)
+        if gain.mean > max(least, 2 * gain.standard_error):
+            self._zero_return = self._sharpened(zero, optimal)[0].mean
+        elif gain.mean > least and rests_on_rare_episodes(zero.returns, least):
+            self._why_no_score = (
+                "There is no score, as rare escapes dominate the zero policy's return."
+            )
+        else:
+            self._why_no_score = (
+                "There is no score, as control barely helps: the yardstick is only "
+                f"{gain.mean:.2g} +- {gain.standard_error:.2g} above the zero policy's return, and "
+                "a score would divide by that."
+            ) + " Go by the cost ratio." * self._costs
+
+    def _sharpened(
+        self, plain: Evaluation, optimal: Evaluation | None
+    ) -> tuple[Evaluation, str | None]:
+        """`less_luck` where that is more precise, and the reason if it had to be refused."""
+        if self.oracle is None or optimal is None:
+            return plain, None
+        corrected = less_luck(plain, optimal, self.oracle)
+        if not corrected.standard_error < plain.standard_error:
+            return plain, None
+        if abs(corrected.mean - plain.mean) > _noise(plain) or (self._costs and corrected.mean > 0):
+            return plain, (
+                "the return is the plain mean of its episodes, as the estimate that draws on the "
+                f"oracle, {corrected.mean:.5g}, disagrees with it"
+            )
+        return corrected, None
+
+    def _score(self, discounted_return: float, zero_return: float | None) -> float | None:
+        """(J - J_zero) / (J_optimal - J_zero)."""
+        if self.oracle is None or zero_return is None or self._why_no_score is not None:
+            return None
+        headroom = self.oracle.expected_return - zero_return
+        return (discounted_return - zero_return) / headroom if headroom > 0 else None
+
+
+def less_luck(played: Evaluation, optimal: Evaluation, oracle: Oracle) -> Evaluation:
+    """`played` with the control variate, from the oracle's `optimal` episodes on the same noise.
+
+    What an episode's noise adds to the oracle's known return has mean zero, and a good policy
+    shares nearly all of it.
+    """
+    luck = optimal.returns - oracle.expected_return
+    return replace(played, luck=luck, luck_error=oracle.grid_error)
+
+
+class _Player:
+    """Plays policies on the same episodes, and tells a watcher what share of `steps` is done."""
+
+    def __init__(self, episodes: SameEpisodes, steps: int, watch: Watcher | None) -> None:
+        self._episodes = episodes
+        self._watch = watch
+        self._done = 0
+        self._total = steps
+
+    def play(self, policy: Policy) -> Evaluation:
+        def watched(state: Array, time: float) -> ArrayLike:
+            if self._watch is not None:
+                self._watch(min(self._done / self._total, 1))
+            self._done += len(state)
+            return policy(state, time)
+
+        result = self._episodes.evaluate(watched)
+        with np.errstate(over="ignore", invalid="ignore"):
+            if not math.isfinite(result.returns.var()):
+                raise DivergenceError("the return is not finite")
+        return result
+
+    def try_to_play(self, policy: Policy) -> Evaluation | None:
+        try:
+            return self.play(policy)
+        except DivergenceError:
+            return None
+
+
+def _objection(oracle: Oracle, sample: _Sample) -> str | None:
+    """How `sample` contradicts `oracle`: a rival beats it, or its own episodes miss its optimum."""
+    if oracle.kind == "best_known":
+        return None
+    optimum = oracle.expected_return
+    slack = oracle.resolution
+    optimal = sample.optimal
+    wrong = f"the oracle was wrong: its optimum is {optimum:.5g}, and"
+    for name, rival in (("the learned policy", sample.learned), ("the zero policy", sample.zero)):
+        if rival is not None:
+            # On the same noise a small lead shows, which the rival's own spread would hide.
+            lead = Evaluation(rival.returns - (optimum if optimal is None else optimal.returns))
+            if max(lead.mean - _noise(lead), rival.mean - optimum - _noise(rival)) > slack:
+                return f"{wrong} {name} earns {rival.mean:.5g} +- {rival.standard_error:.2g}"
+    if optimal is None:
+        return None
+    if len(optimal.returns) >= FIRST_LOOK[0] and rests_on_rare_episodes(optimal.returns, slack):
+        return f"{RARE_ESCAPES}: two of its own episodes outweigh all the others"
+    if abs(optimal.mean - optimum) > _noise(optimal) + slack:
+        return f"{wrong} its own policy earns {optimal.mean:.5g} +- {optimal.standard_error:.2g}"
+    return None
+
+
+def _undiscounted(episodes: Evaluation) -> float:
+    assert episodes.sums is not None
+    return float(episodes.sums.mean())
+
+
+def _noise(sample: Evaluation) -> float:
+    """How far a mean may stray by chance: four standard errors, and more for a small sample."""
+    return float(stdtrit(len(sample.returns) - 1, ndtr(STANDARD_ERRORS))) * sample.standard_error

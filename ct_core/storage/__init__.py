@@ -1,0 +1,74 @@
+"""Run folders: their files, their formats, and the networks that they hold."""
+
+from ct_core.storage.checkpoint import ROLES, Checkpoint, Networks, restore, snapshot, states_in
+from ct_core.storage.config import (
+    ADJUSTABLE,
+    Config,
+    env_keywords,
+    new_configs,
+    resumed_args,
+    stored_args,
+)
+from ct_core.storage.loading import (
+    AgentSource,
+    Blueprint,
+    import_agent,
+    load_critic,
+    load_function,
+    load_network,
+    load_policy,
+)
+from ct_core.storage.migrations import former_identity
+from ct_core.storage.run_folder import (
+    FIRST_COLUMNS,
+    RUN_FILES,
+    RunFolder,
+    append,
+    plain,
+    replace_file,
+)
+from ct_core.storage.scores import SCORE_COLUMNS, Point, read_scores, write_scores
+from ct_core.storage.states import as_it_was, has_finite_weights, state_of
+from ct_core.storage.summary import TITLES, YARDSTICKS, Status, Summary, blank_summary, read_summary
+
+__all__ = [
+    "ADJUSTABLE",
+    "FIRST_COLUMNS",
+    "ROLES",
+    "RUN_FILES",
+    "SCORE_COLUMNS",
+    "TITLES",
+    "YARDSTICKS",
+    "AgentSource",
+    "Blueprint",
+    "Checkpoint",
+    "Config",
+    "Networks",
+    "Point",
+    "RunFolder",
+    "Status",
+    "Summary",
+    "append",
+    "as_it_was",
+    "blank_summary",
+    "env_keywords",
+    "former_identity",
+    "has_finite_weights",
+    "import_agent",
+    "load_critic",
+    "load_function",
+    "load_network",
+    "load_policy",
+    "new_configs",
+    "plain",
+    "read_scores",
+    "read_summary",
+    "replace_file",
+    "restore",
+    "resumed_args",
+    "snapshot",
+    "state_of",
+    "states_in",
+    "stored_args",
+    "write_scores",
+]

@@ -1,0 +1,53 @@
+"""What every other part uses: errors, the terminal, the process, and random streams."""
+
+from ct_core.support.clocks import cpu_time, off_the_clock, wall_time
+from ct_core.support.errors import BadInputError, StorageError, as_bad_input
+from ct_core.support.process import (
+    allow_open_files,
+    available_cores,
+    kernel_threads,
+    stop_requests,
+    thread_limit,
+)
+from ct_core.support.seeding import (
+    episode_seed,
+    episode_seeds,
+    evaluation_seed,
+    initial_weights,
+    stream_seed,
+    torch_seeded,
+    update_seed,
+)
+from ct_core.support.terminal import Heartbeat, print_table, progress_bar, say, waiting, warn
+from ct_core.support.text import check_path, check_paths, flag, printable
+
+__all__ = [
+    "BadInputError",
+    "Heartbeat",
+    "StorageError",
+    "allow_open_files",
+    "as_bad_input",
+    "available_cores",
+    "check_path",
+    "check_paths",
+    "cpu_time",
+    "episode_seed",
+    "episode_seeds",
+    "evaluation_seed",
+    "flag",
+    "initial_weights",
+    "kernel_threads",
+    "off_the_clock",
+    "print_table",
+    "printable",
+    "progress_bar",
+    "say",
+    "stop_requests",
+    "stream_seed",
+    "thread_limit",
+    "torch_seeded",
+    "update_seed",
+    "waiting",
+    "wall_time",
+    "warn",
+]

@@ -1,0 +1,1 @@
+"""The `ticks` command: sweeps, figures, evaluation, the leaderboard and checks of the theory."""

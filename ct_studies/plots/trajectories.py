@@ -1,0 +1,140 @@
+"""States and actions against time, under the learned policies and under the yardstick's."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import gymnasium as gym
+import numpy as np
+from matplotlib.figure import Figure
+
+import custom_envs
+from ct_core import BadInputError, Result, load_policy
+from ct_core.envs import Problem, stored_problem
+from ct_core.support import say
+from ct_studies.plots import style
+from ct_studies.plots.groups import Group
+from custom_envs import Oracle, Policy
+from custom_envs.checks import Array
+from custom_envs.interfaces import replay_of
+from custom_envs.rendering.pictures import broken_at_wraps
+
+MOST_STATES, MOST_ACTIONS, MOST_SEEDS = 6, 3, 10
+
+
+class Yardsticks:
+    """Each problem's oracle, solved once."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, Oracle | None] = {}
+
+    def of(self, run: Result, problem: Problem) -> Oracle | None:
+        if (key := problem_key(run)) not in self._known:
+            try:
+                self._known[key] = oracle = custom_envs.optimal_control(problem.env, run.args.beta)
+                if oracle.doubt is not None:
+                    raise custom_envs.NoOracleError(oracle.doubt)
+            except custom_envs.NoOracleError as error:
+                self._known[key] = None
+                say(f"No yardstick for {run.folder}: {error}.")
+        return self._known[key]
+
+
+def problem_key(run: Result) -> str:
+    names = "env_id", "env_source", "env_keywords", "beta", "env_fingerprint"
+    return str([run.config.get(name) for name in names])
+
+
+def label_of(oracle: Oracle) -> str:
+    names = {"exact": "exact optimum", "upper_bound": "policy of the upper bound"}
+    return names.get(oracle.kind, "best known policy")
+
+
+def states_and_actions(problem: Problem, policy: Policy, episodes: int) -> tuple[Array, Array]:
+    """Both are (episodes, steps, size), and NaN after an end. Episode i has the noise of seed i."""
+    space = cast(gym.spaces.Box, problem.env.action_space)
+    states, actions = (np.full((episodes, problem.steps, size), np.nan) for size in problem.sizes)
+    with problem.envs_to_score(episodes) as envs, contextlib.suppress(custom_envs.DivergenceError):
+        for move in replay_of(envs, range(episodes)).play(policy):
+            rows = move.is_played
+            states[rows, move.step] = move.states[rows]
+            actions[rows, move.step] = move.actions[rows].clip(space.low, space.high)
+    return states, actions
+
+
+def draw(
+    arranged: Mapping[str, Sequence[Group]], agent_file: Path | None = None
+) -> tuple[Figure, list[Sequence[object]]]:
+    """A column for each panel and a row for each coordinate. Each seed has a line of its own."""
+    rows: list[Sequence[object]] = [("panel", "group", "seed", "coordinate", "time", "value")]
+    colours = style.colours([group.label for groups in arranged.values() for group in groups])
+    lines = {title: list(_lines(groups, agent_file)) for title, groups in arranged.items()}
+    names = sorted(
+        {name for panel in lines.values() for line in panel for name in line.curves},
+        key=lambda name: (name[0] == "a", name),
+    )
+    if not names:
+        raise BadInputError("every seed has diverged, so there is no trajectory to draw")
+    figure, panels = style.panels(len(names) * len(lines), columns=len(lines))
+    figure.set_size_inches(max(7, 4.6 * len(lines)), 1.5 * len(names) + 1.2)
+    for index, axes in enumerate(panels):
+        name, (title, panel) = names[index // len(lines)], list(lines.items())[index % len(lines)]
+        legend = set()
+        for label, caption, seed, times, curves in (line for line in panel if name in line.curves):
+            look: dict[str, Any] = {"color": "k", "linestyle": "--"}
+            if seed is not None:
+                look = {"color": colours[label], "alpha": 0.7}
+            axes.plot(
+                times,
+                curves[name],
+                linewidth=1.1,
+                label=None if caption in legend else caption,
+                **look,
+            )
+            legend.add(caption)
+            points = zip(times.tolist(), curves[name].tolist(), strict=True)
+            rows += [
+                (title, label, seed, name, *point) for point in points if not math.isnan(point[1])
+            ]
+        is_top = index < len(lines)
+        axes.set(xlabel="time" if name == names[-1] else "", ylabel=name)
+        style.finish(axes, title if is_top else "", legend=is_top)
+    figure.suptitle("One episode of each policy, all on the same noise", fontsize=9, color="0.3")
+    return figure, rows
+
+
+class _Line(NamedTuple):
+    label: str
+    caption: str
+    seed: int | None  # None for a yardstick
+    times: Array
+    curves: dict[str, Array]  # by coordinate
+
+
+def _lines(groups: Sequence[Group], agent_file: Path | None) -> Iterator[_Line]:
+    yardsticks, drawn = Yardsticks(), set()
+    for group in groups:
+        if not (runs := [run for run in group.runs if run.status != "diverged"][:MOST_SEEDS]):
+            continue
+        policies: list[tuple[str, str, int | None, Policy]] = [
+            (group.label, group.caption(), run.args.seed, load_policy(run.folder, agent_file))
+            for run in runs
+        ]
+        problem = stored_problem(runs[0].args, runs[0].folder)
+        if problem_key(runs[0]) not in drawn and (oracle := yardsticks.of(runs[0], problem)):
+            policies.append((label_of(oracle), label_of(oracle), None, oracle.policy))
+        drawn.add(problem_key(runs[0]))
+        for label, caption, seed, policy in policies:
+            (states,), (actions,) = states_and_actions(problem, policy, 1)
+            states = broken_at_wraps(states, problem.traits.periods)
+            curves = {f"state {i}": x for i, x in enumerate(states.T[:MOST_STATES])}
+            curves |= {f"action {i}": x for i, x in enumerate(actions.T[:MOST_ACTIONS])}
+            yield _Line(
+                label,
+                caption,
+                seed,
+                np.arange(problem.steps, dtype=np.float64) * problem.dt,
+                curves,
+            )

@@ -1,0 +1,90 @@
+"""What an env offers beyond Gymnasium's interface, read once."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import gymnasium as gym
+import numpy as np
+
+from custom_envs.checks import Array
+from custom_envs.sde import episode_steps
+
+
+@dataclass(frozen=True, eq=False)
+class Traits:
+    """An env's settings, with what holds for an env that lacks one. It holds no dynamics.
+
+    Attributes:
+        state_dim: d, which does not count an observed time.
+        T: The env's attribute of that name, if it has one.
+        time_limit: The `max_episode_steps` of its spec.
+        periods: Of each coordinate of the state, (d,). It is inf unless that is an angle.
+        exploration: The scheme of its exploration noise, whose strength is `exp_noise`.
+        noise_precedes_clip: Whether the env gets clip(a + b), and charges for it.
+        reward_rate: Only a model-based agent may call this, or `terminal_reward`.
+    """
+
+    state_dim: int
+    action_dim: int
+    dt: float
+    T: float | None
+    time_limit: int | None
+    continuing: bool
+    observe_time: bool
+    periods: Array
+    exploration: str | None
+    exp_noise: float | None
+    noise_precedes_clip: bool
+    has_exits: bool
+    has_controlled_diffusion: bool
+    substeps: int
+    normals_per_step: int
+    rewards_are_costs: bool
+    reward_rate: Callable[[Array, Array], Array] | None
+    terminal_reward: Callable[[Array], Array] | None
+
+    @classmethod
+    def of(cls, env: gym.Env[Any, Any]) -> Self:
+        """Each comes from the outermost wrapper that has it. Raises a ValueError without a `dt`."""
+
+        def read(name: str, otherwise: Any = None) -> Any:
+            return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else otherwise
+
+        if read("dt") is None:
+            raise ValueError("the env has no attribute dt, the time that a step takes")
+        observe_time = bool(read("observe_time"))
+        d = math.prod(env.observation_space.shape or ()) - observe_time
+        m = math.prod(env.action_space.shape or ())
+        periods = read("periods")
+        return cls(
+            state_dim=d,
+            action_dim=m,
+            dt=float(read("dt")),
+            T=read("T"),
+            time_limit=env.spec.max_episode_steps if env.spec else None,
+            continuing=bool(read("continuing")),
+            observe_time=observe_time,
+            periods=np.asarray(periods, float) if np.shape(periods) == (d,) else np.full(d, np.inf),
+            exploration=read("exploration"),
+            exp_noise=read("exp_noise"),
+            noise_precedes_clip=bool(read("noise_precedes_clip")),
+            has_exits=bool(read("has_exits")),
+            has_controlled_diffusion=bool(read("has_controlled_diffusion")),
+            substeps=read("substeps", 1),
+            normals_per_step=read("normals_per_step", d + m),
+            rewards_are_costs=bool(read("rewards_are_costs")),
+            reward_rate=read("reward_rate"),
+            terminal_reward=read("terminal_reward"),
+        )
+
+    @property
+    def steps(self) -> int:
+        """The most steps in an episode. Raises a ValueError if nothing bounds them."""
+        if self.T is not None:
+            whole = episode_steps(self.T, self.dt)
+            return min(whole, self.time_limit or whole)
+        if self.time_limit:
+            return self.time_limit
+        raise ValueError("the env needs an attribute T, or in its place a max_episode_steps")

@@ -1,0 +1,1 @@
+"""The measurements that the docs quote. scripts/benchmark.py runs them."""

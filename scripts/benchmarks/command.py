@@ -1,0 +1,177 @@
+"""The flags of scripts/benchmark.py, and the suite that each name stands for."""
+
+import platform
+import sys
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal
+
+import ct_ac_martingale
+import ct_ac_model_based
+from benchmarks import (
+    env_suites,
+    linearized_suites,
+    martingale_suites,
+    research_suite,
+    whole_commands,
+)
+from benchmarks.martingale_suites import RACES
+from benchmarks.targets import TARGETS
+from ct_ac_linearized import Args
+from ct_core.support import as_bad_input, print_table, say, waiting
+from ct_studies.output import Rows, require_extra
+from custom_envs import checks
+
+Suite = Literal[
+    "commands",
+    "speed",
+    "twin",
+    "scaling",
+    "infinite",
+    "envs",
+    "oracles",
+    "figure5",
+    "limits",
+    "solve",
+    "research",
+    "model",
+    "memory",
+    "peers",
+]
+
+
+@dataclass
+class Benchmark:
+    """Measure the agents and the envs, and print Markdown tables."""
+
+    suites: tuple[Suite, ...] = ("speed", "scaling", "infinite", "envs", "oracles")
+    """commands: whole commands, from the start of the process to its exit;
+    speed: both backends, the baseline, JAX and the floor;
+    twin: the martingale agent and its twin in JAX;
+    scaling: ten times the width, seeds and steps;
+    infinite: the infinite-width agent and a network of 16 times the width;
+    envs: the native vector env and SyncVectorEnv; oracles: each built-in env's;
+    figure5: scores for d = 1, 2, 8, 32; limits: where the printed rule fails, and its readings;
+    solve: the martingale agent on each problem; memory: its peak against the number of updates;
+    research: the same agent on published plants and on wider systems;
+    peers: four rows of `ticks leaderboard`, for that agent, PPO and SAC;
+    model: the model-based agent, in a few episodes of each problem"""
+    width: int | None = None
+    """the usual width; None means 4096 for Algorithm 1, 1024 for twin, and else 256"""
+    num_seeds: int | None = None
+    """the usual seed count; None means 20 for Algorithm 1 and twin, 3 for peers, and else 5"""
+    problems: tuple[str, ...] = ()
+    """the rows of commands, solve, research, model and peers to measure, by name; none means all"""
+    cpu_cap: float = 120.0
+    """the CPU seconds after which a seed in peers gives up"""
+    episodes: int = 200
+    """episodes per seed in a timed run; twin makes an eighth as many updates"""
+    num_envs: int = 1024
+    """copies in a timed vector env"""
+    repeats: int = 3
+    """timed runs of each case, taken in turns; the fastest counts"""
+    plants: Path | None = None
+    """for research and model: a folder of .mat files with A, B2 or B, C1 and D12"""
+    against: Path | None = None
+    """for commands: another checkout of this project, which runs each command too"""
+
+    def run(self) -> None:
+        with as_bad_input():
+            self._validate()
+        say(f"{platform.platform()}, Python {platform.python_version()}")
+        for name in self.suites:
+            suite: Callable[[], Rows] = getattr(self, name)
+            with waiting(f"Measuring {name}"):
+                rows = list(suite())
+            print_table(name, rows)
+
+    def commands(self) -> Rows:
+        return whole_commands.commands(self.problems, self.repeats, self.against)
+
+    def twin(self) -> Rows:
+        updates = max(1, self.episodes // 8)
+        return martingale_suites.twin(self._martingale_args(1024, 20), updates, self.repeats)
+
+    def speed(self) -> Rows:
+        if not (with_jax := find_spec("jax") is not None):
+            say("JAX is left out: it needs the jax extra.")
+        return linearized_suites.speed(self._timed_args(), self.repeats, with_jax)
+
+    def scaling(self) -> Rows:
+        return linearized_suites.scaling(self._timed_args(), self.repeats)
+
+    def infinite(self) -> Rows:
+        return linearized_suites.infinite(self._timed_args(), self.repeats)
+
+    def envs(self) -> Rows:
+        return env_suites.envs(self.num_envs, self.repeats)
+
+    def oracles(self) -> Rows:
+        return env_suites.oracles(self.repeats)
+
+    def figure5(self) -> Rows:
+        return linearized_suites.figure5(Args(**self._sizes(4096, 20)))
+
+    def limits(self) -> Rows:
+        return linearized_suites.limits(Args(**self._sizes(4096, 20)))
+
+    def solve(self) -> Rows:
+        return martingale_suites.solve(self._martingale_args(256, 5), self.problems)
+
+    def research(self) -> Rows:
+        known = research_suite.cases(self.plants)
+        chosen = {name: known[name] for name in self.problems or known}
+        return research_suite.research(
+            self._martingale_args(256, 5), chosen, research_suite.EPISODES
+        )
+
+    def model(self) -> Rows:
+        known = research_suite.cases(self.plants, research_suite.FEW_EPISODES)
+        chosen = {name: known[name] for name in self.problems or known}
+        return research_suite.research(ct_ac_model_based.Args(**self._sizes(256, 5)), chosen, 10)
+
+    def memory(self) -> Rows:
+        return martingale_suites.memory(self._martingale_args(256, 5), self.episodes)
+
+    def peers(self) -> Rows:
+        return martingale_suites.peers(self._martingale_args(128, 3), self.problems, self.cpu_cap)
+
+    def _sizes(self, width: int, num_seeds: int) -> dict[str, Any]:
+        """A suite's usual sizes, unless the flags give others."""
+        given = {"width": self.width, "num_seeds": self.num_seeds}
+        return {"width": width, "num_seeds": num_seeds} | {
+            k: x for k, x in given.items() if x is not None
+        }
+
+    def _martingale_args(self, width: int, num_seeds: int) -> ct_ac_martingale.Args:
+        return ct_ac_martingale.Args(**self._sizes(width, num_seeds))
+
+    def _timed_args(self) -> Args:
+        sizes = self._sizes(4096, 20)
+        return Args(**sizes, episodes=self.episodes, threads=1, backend="fused", eval_episodes=2)
+
+    def _validate(self) -> None:
+        self._timed_args().validate()
+        checks.integer("--repeats", self.repeats, 1)
+        checks.integer("--num-envs", self.num_envs, 1, 2**16)
+        checks.number("--cpu-cap", self.cpu_cap, positive=True)
+        rows: dict[str, Collection[str]] = {
+            "commands": whole_commands.COMMANDS,
+            "solve": TARGETS,
+            "peers": RACES,
+            "research": research_suite.cases(self.plants),
+            "model": research_suite.cases(self.plants, research_suite.FEW_EPISODES),
+        }
+        for known in [rows[suite] for suite in self.suites if suite in rows] or [TARGETS]:
+            if unknown := [name for name in self.problems if name not in known]:
+                raise ValueError(f"--problems: {unknown[0]!r} is not one of {' '.join(known)}")
+        if self.against and not (self.against / "agents/ct_ac_linearized.py").is_file():
+            raise ValueError(f"--against {self.against}: it has no agents/ct_ac_linearized.py")
+        if "commands" in self.suites and sys.platform == "win32":
+            raise ValueError("--suites commands cannot measure a process on Windows")
+        if "twin" in self.suites:
+            require_extra("--suites twin", "jax", extra="jax")
+        if "peers" in self.suites:
+            require_extra("--suites peers", "stable_baselines3", extra="peers")

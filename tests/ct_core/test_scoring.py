@@ -1,0 +1,185 @@
+"""A reported return is the policy's own, and a score is given only where it means something."""
+
+import json
+import signal
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ct_ac_martingale
+import ct_core
+from ct_core.envs import make_problem
+from ct_core.scoring import Scorer, oracle_store
+from ct_core.scoring import scorer as scoring
+from ct_core.support import terminal
+from custom_envs import DivergenceError, LQRdEnv, evaluate_policy, optimal_control, register_system
+
+DOUBLE_INTEGRATOR = {"A": [[0, 1], [0, 0]], "B": [0, 1], "u_max": np.inf}
+# Two lightly damped floors, and an actuator too weak to matter.
+BUILDING = {"A": [[0, 0, 1, 0], [0, 0, 0, 1], [-4000, 2000, -2, 1], [2000, -2000, 1, -1]]}
+BUILDING |= {"B": [0, 0, 0.01, 0], "Q": 1, "R": 1, "u_max": np.inf}
+
+
+def score(policy, episodes=1000, **flags):
+    problem = make_problem(ct_core.CommonArgs(**{"beta": 0.1} | flags))
+    summary = Scorer(problem, episodes).scored(1, 0, 0.0, policy)
+    return summary, " ".join(summary["notes"])
+
+
+@pytest.mark.slow
+def test_where_rare_escapes_dominate_returns_are_plain_and_there_is_no_score():
+    plant = {"A": 5, "u_max": 5, "x0_mean": 0, "Sigma": 0.4, "T": 5, "R": 1, "dt": 0.05}
+    scorer = Scorer(make_problem(ct_core.CommonArgs(env_kwargs=plant, integrator="euler")), 1000)
+    for gain, expected in ((20, -30.4), (10, -42.8)):
+        summary = scorer.scored(1, 0, 0.0, lambda s, t, gain=gain: -gain * s)
+        assert summary["return"] == pytest.approx(expected, rel=0.05)
+        assert summary["score"] is summary["cost_ratio"] is summary["optimal_return"] is None
+        assert "rare escapes dominate" in summary["notes"][0]
+
+
+def test_beside_an_optimum_that_cannot_be_played_returns_are_as_they_are():
+    def policy(s, t):
+        return -s @ [[30], [10]]
+
+    plant = DOUBLE_INTEGRATOR | {"Q": [[100, -10], [-10, 1]], "R": 0, "T": 2}
+    (summary, notes), plain = (
+        score(policy, env_kwargs=plant),
+        evaluate_policy(LQRdEnv(**plant), policy),
+    )
+    assert summary["return"] == pytest.approx(plain.mean, abs=6 * plain.standard_error)
+    assert (summary["oracle_exact"], summary["score"]) == (False, None)
+    assert "float32" in notes
+
+
+def test_an_indefinite_cost_has_a_score_and_no_cost_ratio():
+    plant = DOUBLE_INTEGRATOR | {"Q": [[1, 1.1], [1.1, 1]], "R": 1}
+    summary, notes = score(lambda s, t: -s[:, 1:], env_kwargs=plant)
+    assert (summary["score"] is None, summary["cost_ratio"]) == (False, None)
+    assert "Q is indefinite" in notes
+
+
+@pytest.mark.parametrize("agent", ["linearized", "martingale"])
+def test_where_control_barely_helps_a_run_gives_the_cost_ratio_alone(agent, command):
+    flags = "--env-kwargs", json.dumps(BUILDING), "--width", 32, "--episodes", 8
+    which = {"agent": ct_ac_martingale} if agent == "martingale" else {}
+    status, out, _ = command(*flags, "--integrator", "exact", "--learning-rate", 1e-6, **which)
+    row = next(line.split() for line in out.splitlines() if "finished" in line)
+    assert (status, row[-2], float(row[-1])) == (0, "-", pytest.approx(1, abs=0.01))
+    assert "control barely helps" in out
+    assert "Euler" not in out
+
+
+def test_a_run_on_an_oscillating_plant_says_which_problem_it_solved(command):
+    status, out, _ = command("--env-kwargs", json.dumps(BUILDING), "--width", 32, "--episodes", 5)
+    (line,) = [line for line in out.splitlines() if line.startswith("The problem")]
+    assert status == 0
+    for part in ("dt = 0.02", "T = 1", "beta = 0.1", "actions from", "integrator = exact"):
+        assert part in line
+
+
+@pytest.mark.slow
+def test_a_constant_in_the_reward_and_its_unit_change_no_score():
+    def ones(s):
+        return np.ones((len(s), 1, 1))
+
+    scores = []
+    for index, (constant, unit) in enumerate([(0, 1), (1e6, 1), (-5e-9, 1e-9)]):
+        register_system(
+            env_id := f"Shifted{index}-v0",
+            **{"drift": np.zeros_like, "control_matrix": ones, "diffusion": ones, "dt": 0.2},
+            reward_rate=lambda s, a, c=constant, u=unit: c - u * (s**2 + a**2)[:, 0],
+        )
+        scores.append(score(lambda s, t: -s / 2, 200, env_id=env_id)[0]["score"])
+    assert scores == pytest.approx([scores[0]] * 3, rel=1e-4)
+
+
+@pytest.mark.parametrize("fault", ["a weak policy", "too high a claim"])
+def test_a_wrong_oracle_is_called_wrong_and_no_seed_keeps_a_score(
+    fault, train, monkeypatch, capsys
+):
+    def wrong(env, beta):
+        if fault == "a weak policy":  # its claim is what that policy earns
+            oracle = optimal_control(LQRdEnv(u_max=1), beta)
+        else:
+            oracle = optimal_control(env, beta)
+            oracle.expected_return += 5
+        return oracle
+
+    monkeypatch.setattr(oracle_store, "optimal_control", wrong)
+    results = train(width=256, episodes=30, num_seeds=2)
+    assert "the oracle was wrong" in capsys.readouterr().out
+    for folder, summary in results:
+        assert summary["score"] is summary["cost_ratio"] is summary["optimal_return"] is None
+        plain = evaluate_policy(LQRdEnv(), ct_core.load_policy(folder))
+        assert summary["return"] == pytest.approx(plain.mean, rel=0.1)
+
+
+def test_a_score_is_withdrawn_when_a_later_policy_beats_the_oracle(monkeypatch):
+    monkeypatch.setattr(
+        oracle_store, "optimal_control", lambda *_: optimal_control(LQRdEnv(u_max=1))
+    )
+    scorer = Scorer(make_problem(ct_core.CommonArgs()), 50)
+    first = scorer.scored(1, 0, 0.0, lambda s, t: -s / 2)
+    assert 0 < scorer.revised(first)["score"] < 1
+    scorer.scored(2, 0, 0.0, lambda s, t: -20 * s)
+    assert scorer.revised(first)["score"] is None
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::custom_envs.ProblemWarning")
+@given(data=st.data())
+def test_a_reported_return_agrees_with_plain_monte_carlo(linear_problems, data):
+    problem = make_problem(ct_core.CommonArgs(env_kwargs=data.draw(linear_problems)))
+    scorer, strength = Scorer(problem, 300), data.draw(st.sampled_from([0, 0.5, 1]))
+
+    def policy(s, t):
+        idle = np.zeros((len(s), problem.sizes.action_dim))
+        return strength * scorer_policy(s, t) if scorer_policy else idle
+
+    scorer_policy = scorer.oracle and scorer.oracle.policy
+    try:
+        summary = scorer.scored(1, 0, 0.0, policy)
+        plain = evaluate_policy(problem.env, policy, 0.1, 1000, seed=7)
+    except DivergenceError:
+        return
+    error = np.hypot(plain.standard_error, summary["return_standard_error"])
+    assert abs(summary["return"] - plain.mean) <= 5 * error
+    assert summary["return"] <= 0
+
+
+def test_the_look_before_training_is_small_and_ctrl_c_stops_the_scoring(
+    small_args, monkeypatch, tmp_path, train
+):
+    sizes, steps = [], []
+
+    class Interrupted(scoring.SameEpisodes):
+        def __init__(self, env, beta, episodes, seed):
+            super().__init__(env, beta, episodes, seed)
+            self.episodes = episodes
+
+        def evaluate(self, policy):
+            def interrupting(s, t):
+                steps.append(t)
+                if len(steps) == 3:
+                    signal.raise_signal(signal.SIGINT)
+                return policy(s, t)
+
+            sizes.append(self.episodes)
+            return super().evaluate(interrupting if self.episodes > 1000 else policy)
+
+    monkeypatch.setattr(scoring, "SameEpisodes", Interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        train(eval_episodes=10**6)
+    assert (sizes, len(steps)) == ([1000, 1000, 10**6], 3)
+    (folder,) = (tmp_path / "runs").iterdir()
+    summary = train(resume=[folder], eval_episodes=8)[0].summary
+    assert (summary["status"], summary["episodes"]) == ("finished", 3)
+
+
+def test_long_work_shows_its_progress_in_a_log_too(train, monkeypatch, capsys):
+    monkeypatch.setattr(terminal, "FIRST_SIGN", 0.001)
+    monkeypatch.setattr(terminal, "BETWEEN_SIGNS", 0.01)
+    train(eval_episodes=3000)
+    assert "Scoring seed 1: " in capsys.readouterr().err
