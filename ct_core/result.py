@@ -3,10 +3,11 @@
 import contextlib
 import math
 import os
+from dataclasses import dataclass, field
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
@@ -45,12 +46,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-class _FolderAndSummary(NamedTuple):
-    folder: Path
-    summary: Summary
-
-
-class Result(_FolderAndSummary):
+@dataclass
+class Result:
     """One seed's run, as `train` and `load_run` give it. Each part is read when it is first used.
 
     Attributes:
@@ -58,11 +55,14 @@ class Result(_FolderAndSummary):
         summary: Its summary.json: the status, the final return, the optimum and the score.
     """
 
-    agent: AgentSource = None
+    folder: Path
+    summary: Summary
+    agent: AgentSource = field(default=None, compare=False, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
         """What was read is read again, and an agent's classes may not exist in another process."""
-        return {} if isinstance(self.agent, Blueprint) else {"agent": self.agent}
+        agent = None if isinstance(self.agent, Blueprint) else self.agent
+        return {"folder": self.folder, "summary": self.summary, "agent": agent}
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -257,8 +257,7 @@ def load_run(folder: str | PathLike[str], agent_file: str | PathLike[str] | None
         summary["notes"].append("It has no summary.json: it is still training, or was killed.")
         with contextlib.suppress(BadInputError):  # `curves` reports that
             summary["episodes"] = int(Result(files.path, summary).curves["episode"][-1:].sum())
-    result = Result(files.path, summary)
-    result.agent = agent_file
+    result = Result(files.path, summary, agent_file)
     result.args = args
     return result
 

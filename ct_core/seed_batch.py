@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -22,7 +23,7 @@ from ct_core.nets import (
     share_seed,
 )
 from ct_core.nets.fused import choose_backend
-from ct_core.record import Policies, SeedLog
+from ct_core.record import Learner, Policies, SeedLog
 from ct_core.storage import Checkpoint, Networks, restore, states_in
 from ct_core.support import BadInputError, as_bad_input, stream_seed, torch_seeded
 from custom_envs import Policy
@@ -31,7 +32,7 @@ from custom_envs.checks import Array
 Initialiser = Callable[[Any, int, Networks], None]  # args, a seed, and its new networks
 
 
-class SeedBatch:
+class SeedBatch(Learner):
     """The `Learner` of a `Run`. The `members` are in `networks` and `envs`, and any other seed is
     in its checkpoint.
 
@@ -52,13 +53,13 @@ class SeedBatch:
             raise BadInputError("--episodes is required, as this agent has no default for it")
         check_limits(args, problem)
         check_room(args, problem)
+        super().__init__()
         self._args = args
         self._problem = problem
         self._builders = builders
         self._initialise = initialise
         self.device = torch.device("cuda" if args.cuda else "cpu")
-        self.updates: int | None = args.updates
-        self.members: list[SeedLog] = []
+        self.updates = args.updates
         for name, builder in builders.items():
             self._refuse_sharing(name, isinstance(builder, nn.Module), "(args, sizes)")
 
@@ -132,7 +133,7 @@ class SeedBatch:
         policy = batch_policy(self.networks["actor"], self._problem.sizes)
 
         def policies(states: Array, t: float) -> Array:
-            s = torch.tensor(states, dtype=torch.float32, device=self.device)
+            s = torch.from_numpy(states.astype(np.float32)).to(self.device)
             return policy(s, s.new_tensor(t)).numpy(force=True)
 
         return policies

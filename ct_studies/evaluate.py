@@ -9,7 +9,7 @@ from typing import Any
 from ct_core import CommonArgs, Result, load_policy, load_runs
 from ct_core.envs import Problem
 from ct_core.flags import ENV_FLAGS, JsonObject
-from ct_core.scoring import Scorer, problem_identity
+from ct_core.scoring import Scorer
 from ct_core.storage import TITLES, RunFolder
 from ct_core.support import as_bad_input, print_table, say, waiting
 from ct_studies import output
@@ -73,7 +73,7 @@ class Evaluate:
             policy = load_policy(run.folder, self.agent_file)
             seed = run.args.seed if self.seed is None else self.seed
             with as_bad_input(str(run.folder)), waiting(f"Scoring {run.folder}") as show:
-                if (key := problem_identity(problem)) not in scorers:
+                if (key := problem.identity) not in scorers:
                     scorers[key] = Scorer(problem, self.episodes)
                 scorer = scorers[key]
                 try:

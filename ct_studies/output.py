@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Annotated
 import tyro
 from gymnasium.error import DependencyNotInstalled
 
-from ct_core import BadInputError, StorageError
+from ct_core import BadInputError
 from ct_core.storage import replace_file
-from ct_core.support import printable
+from ct_core.support import printable, writing
 from custom_envs.rendering import require
 
 if TYPE_CHECKING:
@@ -77,14 +77,6 @@ def require_extra(purpose: str, *modules: str, extra: str) -> None:
         require(purpose, *modules, extra=extra)
     except DependencyNotInstalled as error:
         raise BadInputError(str(error)) from error
-
-
-@contextlib.contextmanager
-def writing(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise StorageError(f"cannot write {file}: {error.strerror}") from error
 
 
 @contextlib.contextmanager

@@ -70,7 +70,8 @@ def own_record_of_trust(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def runs_share_oracles(shared_oracle, monkeypatch):
-    monkeypatch.setattr("ct_core.scoring.oracle_store.optimal_control", shared_oracle)
+    for module in ("ct_core.scoring", "ct_studies.sweep.oracle_store"):
+        monkeypatch.setattr(f"{module}.optimal_control", shared_oracle)
 
 
 @pytest.fixture(scope="session")

@@ -18,8 +18,9 @@ from torch import Tensor, nn
 
 import ct_core
 from ct_core.envs import finite_bounds
-from ct_core.sb3 import ModelState, NativeVecEnv, RecordRun
+from ct_core.sb3 import NativeVecEnv, RecordRun
 from ct_core.support import update_seed
+from ct_peers.model_state import ModelState
 from custom_envs import ContinuousTime, ControlAffineVectorEnv, DivergenceError, Traits
 from custom_envs.interfaces import is_plain, plain_system
 

@@ -72,6 +72,7 @@ class EnvBatch:
         self.dt = problem.dt
         self.horizon = problem.steps * problem.dt
         self.times = self._tensor(self._times)
+        self._times_of_points = self.times.repeat(copies)
         self.bounds = self._tensor(space.low), self._tensor(space.high)
         self.periods = self._tensor(traits.periods)
         self.continuing = traits.continuing
@@ -167,7 +168,7 @@ class EnvBatch:
     def played(self) -> Tensor:
         """1 for each step that an episode took, and 0 after its end: (seeds, copies, steps)."""
         if not self._envs.may_end_early:
-            return self._tensor(np.ones((len(self._seeds), self._copies, self._step), np.float32))
+            return self.times.new_ones(len(self._seeds), self._copies, self._step)
         return self._by_episode(np.arange(self._step)[:, None] < self._envs.lengths)[..., 0]
 
     @property
@@ -262,14 +263,14 @@ class EnvBatch:
         envs = self._envs
         if not (actor.fused and isinstance(envs, Lockstep) and envs.is_linear):
             return None
-        first = actor.inputs(start, self.times[0])
-        kernels = actor.kernels_for(first)
         seeds, copies, d = start.shape
-        if kernels is None or not actor.keeps("output") or first.shape[-1] < d:
+        inputs = actor.get_buffer("first_layer").shape[1]
+        kernels = actor.kernels_for(torch.Size([seeds, copies, inputs]))
+        if kernels is None or inputs < d or not actor.keeps("output"):
             return None
         steps = len(self.times)
         scaled = None
-        if dither is not None or first.shape[-1] > d or "units" in actor._buffers:
+        if dither is not None or inputs > d or "units" in actor._buffers:
             scaled = Scaled(
                 units=actor._buffers.get("units", start.new_ones(())),  # type: ignore[arg-type]
                 at_zero=actor.inputs(start.new_zeros(seeds, steps, d), self.times),
@@ -279,7 +280,7 @@ class EnvBatch:
         states = self._tensor(path[:, :-1].reshape(seeds, copies, steps, d))
 
         assumed = states if scaled is None else scaled.inputs(states)
-        actual = actor.inputs(states.flatten(1, 2), self.times.repeat(copies))
+        actual = actor.inputs(states.flatten(1, 2), self._times_of_points)
         if not torch.equal(actual, assumed.flatten(1, 2)):
             if not self._has_said_why and states.isfinite().all():
                 self._has_said_why = True

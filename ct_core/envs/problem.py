@@ -18,7 +18,7 @@ import custom_envs
 from ct_core.envs.env_id import env_source, find_spec
 from ct_core.envs.foreign import Contained, drawing_from
 from ct_core.flags import ENV_FLAGS, ArgsT, CommonArgs, Sizes
-from ct_core.support import BadInputError, as_bad_input, flag
+from ct_core.support import BadInputError, as_bad_input, flag, plain
 from custom_envs.env_file import UnknownKeyError
 from custom_envs.interfaces import Copies, Traits, discount_rate_of, is_plain
 from custom_envs.sde import Step, resolving_to, time_constant
@@ -58,6 +58,12 @@ class Problem:
     @property
     def values_per_episode(self) -> int:
         return self.steps * self.traits.normals_per_step
+
+    @property
+    def identity(self) -> str:
+        """Equal for two problems that have one oracle."""
+        parts = self.spec.id, self.origin, self.given_keywords, self.env_step, self.beta
+        return json.dumps(parts, default=plain, sort_keys=True)
 
     def make_env(self, **keywords: Any) -> gym.Env[Any, Any]:
         """The env on which a policy is scored. Another library's env has no noise added."""

@@ -59,7 +59,7 @@ def least_squares(
     residual = unwhitened = ratio(target, size)  # the second is P^-1 direction
     is_plain = weights is None or type(weights) is Weights
     if is_plain and network.keeps("weight_derivative", "weight_gradient"):
-        fused = network.kernels_for(x)
+        fused = network.kernels_for(x.shape)
         settings = damping, iterations, weights, preconditioner
         if fused and (solution := fused.least_squares(x, residual, *settings)) is not None:
             return solution * size

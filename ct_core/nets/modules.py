@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from inspect import Parameter
 from typing import Any
 
@@ -51,7 +51,7 @@ def as_function(
 
     def function(s: ArrayLike, t: ArrayLike) -> Array:
         states, times = (
-            torch.tensor(array, dtype=torch.float32, device=device)
+            torch.from_numpy(array.astype(np.float32)).to(device)
             for array in checks.states_and_times(s, t, state_dim)
         )
         return read(states, times).numpy(force=True).astype(np.float64)
@@ -60,17 +60,27 @@ def as_function(
 
 
 def batch_policy(actor: Network | PerSeed, sizes: Sizes) -> Callable[[Tensor, Tensor], Tensor]:
-    """All the seeds' actors as one function, from (seeds, N, d) states and a time to actions."""
-    if isinstance(actor, Network):
-        return lambda states, time: actor.output(actor.inputs(states, time))
-    readers = [reader(own, *sizes) for own in actor]
+    """All the seeds' actors as one function, from (seeds, N, d) states and a time to actions.
+
+    It serves one episode, in which the actors do not change. So their kernels are checked once.
+    """
+    if isinstance(actor, PerSeed):
+        return partial(_each_actors_own, [reader(own, *sizes) for own in actor])
+    kernels_for = cache(actor.kernels_for)
+    has_own_output = not actor.keeps("output")
 
     def policy(states: Tensor, time: Tensor) -> Tensor:
-        times = time.expand(states.shape[1])
-        actions = [read(own, times) for read, own in zip(readers, states, strict=True)]
-        return torch.stack(actions).to(states.device)
+        x = actor.inputs(states, time)
+        kernels = None if has_own_output else kernels_for(x.shape)
+        return (kernels or actor).output(x)
 
     return policy
+
+
+def _each_actors_own(readers: Sequence[_Reading], states: Tensor, time: Tensor) -> Tensor:
+    times = time.expand(states.shape[1])
+    actions = [read(own, times) for read, own in zip(readers, states, strict=True)]
+    return torch.stack(actions).to(states.device)
 
 
 def reader(

@@ -42,7 +42,7 @@ class Scaled(NamedTuple):
 class Backend(Protocol):
     """A quicker way to a `Network`'s operations, for a network with one trained tensor."""
 
-    def difference(self, x: Tensor) -> str | None: ...
+    def difference(self, shape: torch.Size) -> str | None: ...
     def output(self, x: Tensor) -> Tensor: ...
     def output_and_derivative(self, x: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]: ...
     def weight_derivative(self, x: Tensor, direction: Tensor) -> Tensor: ...
@@ -82,9 +82,9 @@ class Network(nn.Module):
         self.width = width
         self.fused: Backend | None = None
 
-    def kernels_for(self, x: Tensor) -> Backend | None:
-        """The kernels, for as long as they compute what `forward(x)` does."""
-        if self.fused is not None and (difference := self.fused.difference(x)) is not None:
+    def kernels_for(self, shape: torch.Size) -> Backend | None:
+        """The kernels, for as long as they compute what `forward` does at an x of this shape."""
+        if self.fused is not None and (difference := self.fused.difference(shape)) is not None:
             say(f"Going on with the torch backend: {difference}.")
             self.fused = None
         return self.fused
@@ -103,14 +103,14 @@ class Network(nn.Module):
 
     def output(self, x: Tensor) -> Tensor:
         """f(x), without a graph."""
-        if (fused := self.kernels_for(x)) is not None:
+        if (fused := self.kernels_for(x.shape)) is not None:
             return fused.output(x)
         with torch.no_grad():
             return torch.cat([self(chunk) for (chunk,) in self._chunks(x)], dim=1)
 
     def output_and_derivative(self, x: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
         """f(x), and its derivative as x moves along `direction`, of shape (inputs,)."""
-        if (fused := self.kernels_for(x)) is not None:
+        if (fused := self.kernels_for(x.shape)) is not None:
             return fused.output_and_derivative(x, direction)
         outputs, rates = [], []
         for (chunk,) in self._chunks(x.detach()):
@@ -127,7 +127,7 @@ class Network(nn.Module):
 
     def weight_derivative(self, x: Tensor, directions: Sequence[Tensor]) -> Tensor:
         """The derivative of f(x) as each of `parameters()` moves along its direction."""
-        if (fused := self.kernels_for(x)) is not None:
+        if (fused := self.kernels_for(x.shape)) is not None:
             return fused.weight_derivative(x, *directions)
         weights = {name: weight.detach() for name, weight in self.named_parameters()}
         along = dict(zip(weights, directions, strict=True))
@@ -142,7 +142,7 @@ class Network(nn.Module):
 
         `coefficients` is (seeds, points, outputs), or (seeds, points, 1) for all outputs alike.
         """
-        if (fused := self.kernels_for(x)) is not None:
+        if (fused := self.kernels_for(x.shape)) is not None:
             return [fused.weight_gradient(x, coefficients)]
         totals = {weight: torch.zeros_like(weight) for weight in self.parameters()}
         trained = [weight for weight in totals if weight.requires_grad]
@@ -156,7 +156,7 @@ class Network(nn.Module):
 
     def ascend(self, x: Tensor, coefficients: Tensor) -> None:
         """Add `weight_gradient` to the parameters."""
-        if self.keeps("weight_gradient") and (fused := self.kernels_for(x)) is not None:
+        if self.keeps("weight_gradient") and (fused := self.kernels_for(x.shape)) is not None:
             return fused.ascend(x, coefficients)
         steps = self.weight_gradient(x, coefficients)
         for weight, step in zip(self.parameters(), steps, strict=True):

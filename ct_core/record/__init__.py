@@ -1,6 +1,7 @@
 """What a run leaves behind: metrics, dashboards, videos, scores and the closing report."""
 
 from ct_core.record.dashboards import EventFile
+from ct_core.record.learner import Learner
 from ct_core.record.progress import Policies
 from ct_core.record.recorder import Recorder
 from ct_core.record.seed_log import SeedLog, as_numbers, is_charted_in_full
@@ -9,6 +10,7 @@ from ct_core.record.video import is_filmed
 
 __all__ = [
     "EventFile",
+    "Learner",
     "Policies",
     "Recorder",
     "SeedLog",

@@ -3,8 +3,9 @@
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
+import numpy as np
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -15,37 +16,49 @@ from ct_core.support import warn
 from custom_envs import Policy
 
 
-class Learner(Protocol):
-    """What trains a command's seeds: a `Run`'s networks, or the loop around a `Recorder`.
+class Learner:
+    """What trains a command's seeds. This one is a `Recorder`'s loop: one seed, and no networks.
 
     Attributes:
         updates: The number of updates that completes a seed, or None if the loop decides.
         members: The seeds that are training now.
+        policy: The loop's policy, once it has named one.
     """
 
-    updates: int | None
-    members: list[SeedLog]
+    def __init__(self) -> None:
+        self.updates: int | None = None
+        self.members: list[SeedLog] = []
+        self.policy: Policy | None = None
 
     def names(self) -> set[str]:
         """Of the networks, and of all that is kept."""
+        return set(self.members[0].kept)
 
     def check(self, stored: Checkpoint, folder: Path) -> None:
         """Raise `BadInputError` unless the networks can go on from `stored`."""
 
-    def new_networks(self, seed: int) -> dict[str, Any]: ...
+    def new_networks(self, seed: int) -> dict[str, Any]:
+        return {}
 
     def begin(self, logs: Sequence[SeedLog]) -> None:
         """Get ready for the first update. Every seed has a checkpoint by now."""
+        self.members = list(logs)
 
     def networks_of(self, member: SeedLog) -> dict[str, Any]:
         """On their own, as they are now."""
+        return {}
 
     def present_policies(self) -> Policies | None:
         """The members' policies as they are now. Calling them changes nothing."""
+        if (policy := self.policy) is None:
+            return None
+        return lambda states, t: np.asarray(policy(states[0], t))
 
-    def final_policy(self, log: SeedLog) -> Policy | None: ...
+    def final_policy(self, log: SeedLog) -> Policy | None:
+        return self.policy
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        pass
 
 
 class OptimizerWatch:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
 
@@ -11,11 +11,11 @@ import numpy as np
 
 from ct_core.envs import Problem
 from ct_core.flags import ArgsT, CommonArgs
-from ct_core.record.progress import Policies
-from ct_core.record.seed_log import SeedLog, as_numbers
+from ct_core.record.learner import Learner
+from ct_core.record.seed_log import as_numbers
 from ct_core.record.supervisor import Supervisor
 from ct_core.result import Result
-from ct_core.storage import FIRST_COLUMNS, Checkpoint
+from ct_core.storage import FIRST_COLUMNS
 from ct_core.support import BadInputError, update_seed
 from custom_envs import Policy, checks
 
@@ -48,7 +48,7 @@ class Recorder(Generic[ArgsT]):
         self._rng: np.random.Generator | None = None
 
     def __enter__(self) -> Self:
-        self._supervisor = Supervisor(self.args, self._name, _OutsideLoop)
+        self._supervisor = Supervisor(self.args, self._name, _one_loop)
         self.args = self._supervisor.args
         self._loop = self._supervisor.learner
         (self._log,) = self._supervisor.logs
@@ -184,42 +184,10 @@ class Recorder(Generic[ArgsT]):
         return len(episodes), dict(zip(names, means, strict=True))
 
 
-class _OutsideLoop:
-    """The `Learner` of a `Recorder`. It has no networks, only what its seed keeps."""
-
-    updates: int | None = None
-
-    def __init__(self, args: CommonArgs, problem: Problem) -> None:
-        if args.num_seeds > 1:
-            raise BadInputError(
-                f"a Recorder holds one seed, not {args.num_seeds}: make one for each of "
-                "args.each_seed()"
-            )
-        self.members: list[SeedLog] = []
-        self.policy: Policy | None = None
-
-    def names(self) -> set[str]:
-        return set(self.members[0].kept)
-
-    def check(self, stored: Checkpoint, folder: Path) -> None:
-        pass
-
-    def new_networks(self, seed: int) -> dict[str, Any]:
-        return {}
-
-    def begin(self, logs: Sequence[SeedLog]) -> None:
-        self.members = list(logs)
-
-    def networks_of(self, member: SeedLog) -> dict[str, Any]:
-        return {}
-
-    def present_policies(self) -> Policies | None:
-        if (policy := self.policy) is None:
-            return None
-        return lambda states, t: np.asarray(policy(states[0], t))
-
-    def final_policy(self, log: SeedLog) -> Policy | None:
-        return self.policy
-
-    def close(self) -> None:
-        pass
+def _one_loop(args: CommonArgs, problem: Problem) -> Learner:
+    if args.num_seeds > 1:
+        raise BadInputError(
+            f"a Recorder holds one seed, not {args.num_seeds}: make one for each of "
+            "args.each_seed()"
+        )
+    return Learner()

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ct_core.storage import Config, plain
-from ct_core.support import BadInputError, printable, warn
+from ct_core.storage import Config
+from ct_core.support import BadInputError, plain, printable, warn
 
 Point = tuple[int, Mapping[str, float]]  # the env's steps so far, and the scalars there
 

@@ -19,14 +19,7 @@ from ct_core.storage.loading import (
     load_policy,
 )
 from ct_core.storage.migrations import former_identity
-from ct_core.storage.run_folder import (
-    FIRST_COLUMNS,
-    RUN_FILES,
-    RunFolder,
-    append,
-    plain,
-    replace_file,
-)
+from ct_core.storage.run_folder import FIRST_COLUMNS, RUN_FILES, RunFolder, append, replace_file
 from ct_core.storage.scores import SCORE_COLUMNS, Point, read_scores, write_scores
 from ct_core.storage.states import as_it_was, has_finite_weights, state_of
 from ct_core.storage.summary import TITLES, YARDSTICKS, Status, Summary, blank_summary, read_summary
@@ -60,7 +53,6 @@ __all__ = [
     "load_network",
     "load_policy",
     "new_configs",
-    "plain",
     "read_scores",
     "read_summary",
     "replace_file",

@@ -19,7 +19,7 @@ from ct_core.storage import migrations
 from ct_core.storage.checkpoint import Checkpoint, checked
 from ct_core.storage.migrations import FORMAT_VERSION
 from ct_core.storage.tables import read_table
-from ct_core.support import BadInputError, StorageError, as_bad_input
+from ct_core.support import BadInputError, as_bad_input, plain, writing
 
 RUN_FILES = ("config.json", "metrics.csv", "checkpoint.pt", "summary.json")
 FIRST_COLUMNS = ("update", "episode", "gradient_time", "discounted_return", "episodic_return")
@@ -105,18 +105,13 @@ class RunFolder:
 
     def write_video(self, episodes: int, mp4: bytes) -> Path:
         file = self.path / "videos" / f"episode-{episodes}.mp4"
-        with _writing(file):
+        with writing(file):
             file.parent.mkdir(exist_ok=True)
         replace_file(file, mp4)
         return file
 
     def replace_metrics(self, lines: Sequence[str]) -> None:
         replace_file(self.metrics, "".join(line + "\n" for line in lines).encode())
-
-
-def plain(value: Any) -> Any:
-    """The JSON form of a path or a NumPy value; anything else is only described."""
-    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _one_key_a_line(value: Any, margin: str = "\n") -> str:
@@ -130,7 +125,7 @@ def _one_key_a_line(value: Any, margin: str = "\n") -> str:
 
 def append(file: Path, data: bytes, *, sync: bool = False) -> None:
     """Add all of `data` to `file`, or none of it."""
-    with _writing(file), file.open("ab", buffering=0) as stream:
+    with writing(file), file.open("ab", buffering=0) as stream:
         size, remaining = stream.tell(), memoryview(data)
         try:
             while remaining:
@@ -144,7 +139,7 @@ def append(file: Path, data: bytes, *, sync: bool = False) -> None:
 
 def replace_file(file: Path, data: bytes | memoryview, *, sync: bool = True) -> None:
     partial = file.with_name(file.name + ".partial")
-    with _writing(file):
+    with writing(file):
         try:
             with partial.open("wb") as stream:
                 stream.write(data)
@@ -154,14 +149,6 @@ def replace_file(file: Path, data: bytes | memoryview, *, sync: bool = True) -> 
             partial.replace(file)
         finally:
             partial.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def _writing(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise StorageError(f"cannot write {file}: {error.strerror}") from error
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """What every other part uses: errors, the terminal, the process, and random streams."""
 
 from ct_core.support.clocks import cpu_time, off_the_clock, wall_time
-from ct_core.support.errors import BadInputError, StorageError, as_bad_input
+from ct_core.support.errors import BadInputError, StorageError, as_bad_input, writing
 from ct_core.support.process import (
     allow_open_files,
     available_cores,
@@ -10,7 +10,6 @@ from ct_core.support.process import (
     thread_limit,
 )
 from ct_core.support.seeding import (
-    episode_seed,
     episode_seeds,
     evaluation_seed,
     initial_weights,
@@ -19,7 +18,7 @@ from ct_core.support.seeding import (
     update_seed,
 )
 from ct_core.support.terminal import Heartbeat, print_table, progress_bar, say, waiting, warn
-from ct_core.support.text import check_path, check_paths, flag, printable
+from ct_core.support.text import check_path, check_paths, flag, plain, printable
 
 __all__ = [
     "BadInputError",
@@ -31,13 +30,13 @@ __all__ = [
     "check_path",
     "check_paths",
     "cpu_time",
-    "episode_seed",
     "episode_seeds",
     "evaluation_seed",
     "flag",
     "initial_weights",
     "kernel_threads",
     "off_the_clock",
+    "plain",
     "print_table",
     "printable",
     "progress_bar",
@@ -50,4 +49,5 @@ __all__ = [
     "waiting",
     "wall_time",
     "warn",
+    "writing",
 ]

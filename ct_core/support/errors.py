@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 
 
 class BadInputError(ValueError):
@@ -19,3 +20,11 @@ def as_bad_input(source: str = "") -> Iterator[None]:
         yield
     except ValueError as error:
         raise BadInputError(f"{source}: {error}" if source else str(error)) from error
+
+
+@contextlib.contextmanager
+def writing(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"cannot write {file}: {error.strerror}") from error

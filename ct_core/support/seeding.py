@@ -15,7 +15,8 @@ from numpy.typing import ArrayLike
 
 def episode_seed(seed: int, update: int, copy: int, rollout: int = 0) -> int:
     """The seed for `env.reset` of one training episode. `rollout` counts within an update."""
-    stream = SeedSequence([seed, update, copy], spawn_key=(0, rollout) if rollout else ())
+    entropy = np.array([seed, update, copy], np.uint32)  # which NumPy reads quicker than a list
+    stream = SeedSequence(entropy, spawn_key=(0, rollout) if rollout else ())
     return int(stream.generate_state(1, np.uint64)[0])
 
 

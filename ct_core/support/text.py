@@ -3,6 +3,7 @@
 import os
 from dataclasses import fields, is_dataclass
 from pathlib import Path
+from typing import Any
 
 MAX_NAME_BYTES = 255  # of a file or a folder, on every common file system
 
@@ -34,3 +35,8 @@ def check_path(source: str, path: Path) -> None:
             f"{source} {path!s:.60}...: a name in this path has {longest} bytes, above the limit "
             f"of {MAX_NAME_BYTES}"
         )
+
+
+def plain(value: Any) -> Any:
+    """The JSON form of a path or a NumPy value; anything else is only described."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 import custom_envs
 from ct_core import load_critic, load_policy
-from ct_core.envs import Problem, stored_problem
+from ct_core.envs import Problem
 from ct_core.nets import StateFunction
 from ct_core.support import as_bad_input
 from ct_studies.intervals import interquartile_mean
@@ -79,7 +79,7 @@ def draw(
                 pair[0].plot([], [], color=colour, label=group.caption())
                 continue
             with as_bad_input(str(runs[0].folder)):
-                problem = stored_problem(runs[0].args, runs[0].folder)
+                problem = runs[0].problem()
             policies = [load_policy(run.folder, agent_file) for run in runs]
             oracle = yardsticks.of(runs[0], problem)
             with as_bad_input(str(runs[0].folder)):

@@ -1,10 +1,9 @@
 """States and actions against time, under the learned policies and under the yardstick's."""
 
 import contextlib
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import cast
 
 import gymnasium as gym
 import numpy as np
@@ -12,16 +11,18 @@ from matplotlib.figure import Figure
 
 import custom_envs
 from ct_core import BadInputError, Result, load_policy
-from ct_core.envs import Problem, stored_problem
+from ct_core.envs import Problem
 from ct_core.support import say
-from ct_studies.plots import style
+from ct_studies.plots import lines
 from ct_studies.plots.groups import Group
+from ct_studies.plots.lines import MOST_SEEDS, Line
 from custom_envs import Oracle, Policy
 from custom_envs.checks import Array
 from custom_envs.interfaces import replay_of
 from custom_envs.rendering.pictures import broken_at_wraps
 
-MOST_STATES, MOST_ACTIONS, MOST_SEEDS = 6, 3, 10
+MOST_STATES = 6
+MOST_ACTIONS = 3
 
 
 class Yardsticks:
@@ -68,53 +69,19 @@ def draw(
     arranged: Mapping[str, Sequence[Group]], agent_file: Path | None = None
 ) -> tuple[Figure, list[Sequence[object]]]:
     """A column for each panel and a row for each coordinate. Each seed has a line of its own."""
-    rows: list[Sequence[object]] = [("panel", "group", "seed", "coordinate", "time", "value")]
-    colours = style.colours([group.label for groups in arranged.values() for group in groups])
-    lines = {title: list(_lines(groups, agent_file)) for title, groups in arranged.items()}
-    names = sorted(
-        {name for panel in lines.values() for line in panel for name in line.curves},
-        key=lambda name: (name[0] == "a", name),
-    )
-    if not names:
+    columns = {title: list(_lines(groups, agent_file)) for title, groups in arranged.items()}
+    found = {name for column in columns.values() for line in column for name in line.curves}
+    if not found:
         raise BadInputError("every seed has diverged, so there is no trajectory to draw")
-    figure, panels = style.panels(len(names) * len(lines), columns=len(lines))
-    figure.set_size_inches(max(7, 4.6 * len(lines)), 1.5 * len(names) + 1.2)
-    for index, axes in enumerate(panels):
-        name, (title, panel) = names[index // len(lines)], list(lines.items())[index % len(lines)]
-        legend = set()
-        for label, caption, seed, times, curves in (line for line in panel if name in line.curves):
-            look: dict[str, Any] = {"color": "k", "linestyle": "--"}
-            if seed is not None:
-                look = {"color": colours[label], "alpha": 0.7}
-            axes.plot(
-                times,
-                curves[name],
-                linewidth=1.1,
-                label=None if caption in legend else caption,
-                **look,
-            )
-            legend.add(caption)
-            points = zip(times.tolist(), curves[name].tolist(), strict=True)
-            rows += [
-                (title, label, seed, name, *point) for point in points if not math.isnan(point[1])
-            ]
-        is_top = index < len(lines)
-        axes.set(xlabel="time" if name == names[-1] else "", ylabel=name)
-        style.finish(axes, title if is_top else "", legend=is_top)
-    figure.suptitle("One episode of each policy, all on the same noise", fontsize=9, color="0.3")
-    return figure, rows
+    rows = {name: name for name in sorted(found, key=lambda name: (name[0] == "a", name))}
+    title = "One episode of each policy, all on the same noise"
+    figure, table = lines.draw(columns, rows, "time", title)
+    return figure, [("panel", "group", "seed", "coordinate", "time", "value"), *table]
 
 
-class _Line(NamedTuple):
-    label: str
-    caption: str
-    seed: int | None  # None for a yardstick
-    times: Array
-    curves: dict[str, Array]  # by coordinate
-
-
-def _lines(groups: Sequence[Group], agent_file: Path | None) -> Iterator[_Line]:
-    yardsticks, drawn = Yardsticks(), set()
+def _lines(groups: Sequence[Group], agent_file: Path | None) -> Iterator[Line]:
+    yardsticks = Yardsticks()
+    drawn = set()
     for group in groups:
         if not (runs := [run for run in group.runs if run.status != "diverged"][:MOST_SEEDS]):
             continue
@@ -122,7 +89,7 @@ def _lines(groups: Sequence[Group], agent_file: Path | None) -> Iterator[_Line]:
             (group.label, group.caption(), run.args.seed, load_policy(run.folder, agent_file))
             for run in runs
         ]
-        problem = stored_problem(runs[0].args, runs[0].folder)
+        problem = runs[0].problem()
         if problem_key(runs[0]) not in drawn and (oracle := yardsticks.of(runs[0], problem)):
             policies.append((label_of(oracle), label_of(oracle), None, oracle.policy))
         drawn.add(problem_key(runs[0]))
@@ -131,10 +98,6 @@ def _lines(groups: Sequence[Group], agent_file: Path | None) -> Iterator[_Line]:
             states = broken_at_wraps(states, problem.traits.periods)
             curves = {f"state {i}": x for i, x in enumerate(states.T[:MOST_STATES])}
             curves |= {f"action {i}": x for i, x in enumerate(actions.T[:MOST_ACTIONS])}
-            yield _Line(
-                label,
-                caption,
-                seed,
-                np.arange(problem.steps, dtype=np.float64) * problem.dt,
-                curves,
+            yield Line(
+                label, caption, seed, np.arange(problem.steps, dtype=float) * problem.dt, curves
             )

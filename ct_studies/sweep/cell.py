@@ -1,6 +1,7 @@
 """One cell of a sweep: a batch of seeds in a folder of its own, which says how far it has got."""
 
 import contextlib
+import contextvars
 import functools
 import hashlib
 import itertools
@@ -29,10 +30,10 @@ from ct_core.envs import (
     note_as_named,
 )
 from ct_core.flags import ENV_FLAGS
-from ct_core.scoring import sharing_oracles
-from ct_core.storage import ADJUSTABLE, RunFolder, former_identity, import_agent, plain
-from ct_core.support import as_bad_input, flag, printable, say
-from ct_studies.output import writing
+from ct_core.scoring import oracle_source
+from ct_core.storage import ADJUSTABLE, RunFolder, former_identity, import_agent
+from ct_core.support import as_bad_input, flag, plain, printable, say, writing
+from ct_studies.sweep.oracle_store import shared_oracle
 
 # These say where and how a cell runs, and so may change when a sweep is run again.
 CIRCUMSTANCES = {*ADJUSTABLE} - {"episodes", "eval_episodes", "score_episodes", "cpu_limit"}
@@ -85,10 +86,9 @@ class Cell:
             (self.folder / "log.txt").open("a", 1, "utf-8", "backslashreplace") as log,
             contextlib.redirect_stdout(log),
             contextlib.redirect_stderr(log),
-            sharing_oracles(self.oracles),
         ):
             try:
-                self._train()
+                contextvars.copy_context().run(self._train)
             except KeyboardInterrupt:
                 pass
             except (Exception, SystemExit) as error:
@@ -98,8 +98,10 @@ class Cell:
                 (self.folder / "error.txt").write_text(printable(" ".join(text.split())), "utf-8")
 
     def _train(self) -> None:
+        oracle_source.set(functools.partial(shared_oracle, self.oracles))
         agent = load_agent(self.agent_file)
-        args, runs = agent.Args(**self.flags, runs_dir=self.folder), self.runs()
+        args = agent.Args(**self.flags, runs_dir=self.folder)
+        runs = self.runs()
         circumstances = {name: getattr(args, name) for name in CIRCUMSTANCES}
         resumed = agent.Args(resume=[run.folder for run in runs], **circumstances)
         note_as_named(args)  # on the sweep's command line

@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ct_core import BadInputError
-from ct_core.support import printable, progress_bar, say, stop_requests
+from ct_core.support import printable, progress_bar, say, stop_requests, writing
 from ct_studies import output
 from ct_studies.sweep.cell import Cell
 from ct_studies.sweep.pool import available_cores, run_on_pool
@@ -26,7 +26,7 @@ def train_cells(
 ) -> dict[Path, str]:
     """Returns why each cell that failed did. Raises KeyboardInterrupt if it is stopped."""
     output.make_folder("--out", out)
-    with output.writing(out):
+    with writing(out):
         try:
             lock = FileLock(out / ".lock", timeout=0).acquire()
         except Timeout:

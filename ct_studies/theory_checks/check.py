@@ -54,7 +54,7 @@ class CheckTheory:
             checks.integer("--curve-seeds", self.curve_seeds, 2, 4096)
             if not 1e-6 <= self.step <= 1:
                 raise ValueError(f"--step must be from 1e-6 to 1, got {self.step}")
-        output.require_extra("check_theory.py", "matplotlib", extra="render")
+        output.require_extra("ticks check-theory", "matplotlib", extra="render")
         output.make_folder("--out", self.out)
         from ct_studies.theory_checks import (
             curves,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -30,13 +31,10 @@ def coupled_curves(args: finite.Args) -> tuple[Array, Array]:
 def independent_curves(width: int, seeds: int) -> tuple[Array, Array]:
     """The same at the default flags, where the limit draws initial functions of its own."""
     with without_a_trace() as folder:
-        networks = finite.train(
-            finite.Args(width=width, num_seeds=seeds, runs_dir=folder, eval_episodes=2)
+        flags: Any = {"width": width, "num_seeds": seeds, "runs_dir": folder, "eval_episodes": 2}
+        return _returns(finite.train(finite.Args(**flags))), _returns(
+            limit.train(limit.Args(**flags))
         )
-        predicted = limit.train(
-            limit.Args(width=width, num_seeds=seeds, runs_dir=folder, eval_episodes=2)
-        )
-        return _returns(networks), _returns(predicted)
 
 
 def gaps(real: Array, predicted: Array) -> Array:
@@ -50,10 +48,8 @@ def coupled(plan: Plan) -> Finding:
     args = finite.Args(num_seeds=plan.num_seeds, learning_rate=FIXED_RATE, episodes=FIXED_EPISODES)
     pairs = [coupled_curves(replace(args, width=width)) for width in plan.widths]
     by_episode = np.array([gaps(*pair) for pair in pairs]).swapaxes(0, 1)  # seed, width, episode
-    rate, largest = (
-        Rate(plan.widths, by_episode.mean(axis=2)),
-        Rate(plan.widths, by_episode.max(axis=2)),
-    )
+    rate = Rate(plan.widths, by_episode.mean(axis=2))
+    largest = Rate(plan.widths, by_episode.max(axis=2))
     finding.tables["coupled_gap"] = [
         ("width", "mean gap", "worst seed", "largest gap along the curve"),
         *zip(plan.widths, rate.typical, rate.worst, largest.typical, strict=True),
@@ -108,5 +104,4 @@ def mean_curves(plan: Plan) -> Finding:
 
 
 def _returns(results: Sequence[Result]) -> Array:
-    tables = (np.genfromtxt(r.folder / "metrics.csv", delimiter=",", names=True) for r in results)
-    return np.array([table["discounted_return"] for table in tables])
+    return np.array([result.curves["discounted_return"] for result in results])

@@ -73,7 +73,7 @@ class Replay(ABC):
 
 
 class LockstepReplay(Replay):
-    """For a plain system. It draws the noise once, and computes the rewards at the end."""
+    """For a plain system that ends at T. It draws the noise once, and the rewards come last."""
 
     def __init__(self, system: ControlAffineEnv, seeds: Sequence[int]) -> None:
         super().__init__(system.dt, (len(seeds), system.action_dim))
@@ -89,7 +89,7 @@ class LockstepReplay(Replay):
 
     def _advance(self, actions: NDArray[Any]) -> tuple[Array, Mask]:
         states = self._envs.advance(as_action(actions, self._action_shape))
-        return _as_observed(states), self._envs.terminated | self._envs.truncated
+        return _as_observed(states), self._envs.terminated
 
 
 class VectorReplay(Replay):

@@ -14,6 +14,7 @@ from scipy.special import roots_hermitenorm
 from custom_envs.checks import Array
 from custom_envs.oracles.offer import NoOracleError, Offer
 from custom_envs.sde import ControlAffineSystem, substep
+from custom_envs.sde.simulation import holding
 
 _NODES, _WEIGHTS = roots_hermitenorm(21)  # they reach 7.8 standard deviations
 _WEIGHTS /= _WEIGHTS.sum()
@@ -51,13 +52,7 @@ def merton_offer(system: ControlAffineSystem, beta: float, risk_aversion: float)
         raise NoOracleError("Merton's constant share holds only until T, and without risk of ruin")
     value = partial(_value, system, beta, log_growth(share))
     claim = float(_WEIGHTS @ value(starts, 0))
-    return Offer(
-        "Merton's constant share", partial(_hold, share), claim, is_bound=True, value=value
-    )
-
-
-def _hold(share: float, state: Array, step: int) -> Array:
-    return np.full((len(state), 1), share)
+    return Offer("Merton's constant share", holding(share), claim, is_bound=True, value=value)
 
 
 def _value(

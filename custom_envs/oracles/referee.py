@@ -10,16 +10,14 @@ best_known    Otherwise: what the best of the policies earns.
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
-from custom_envs.checks import Array
 from custom_envs.oracles.meter import Meter
 from custom_envs.oracles.offer import NoOracleError, NoReturnError, Offer, UnboundedError
 from custom_envs.oracles.oracle import Oracle, Verdict
 from custom_envs.oracles.trial import Tail, Trial, play, rests_on_rare_episodes
-from custom_envs.sde.simulation import PATHS, WHOLE_RETURN, played_for
+from custom_envs.sde.simulation import PATHS, WHOLE_RETURN, holding, played_for
 
 SHARE_OF_GAP, SHARE_OF_SIZE = 0.01, 0.05
 STANDARD_ERRORS = 4
@@ -39,7 +37,7 @@ class Referee:
 
     def __init__(self, meter: Meter, beta: float) -> None:
         self._meter, self._system, self._beta = meter, meter.system, beta
-        self.zero = Offer("the zero policy", partial(_hold, self._system.idle_action))
+        self.zero = Offer("the zero policy", holding(self._system.idle_action))
         self.offers = [self.zero]
         self._failures: list[str] = []
         self._trials: dict[tuple[Offer, Offer | None, int], Trial] = {}
@@ -255,7 +253,3 @@ def _tail_of(offer: Offer | None) -> Tail | None:
         return None
     low, high = offer.state_range or (-math.inf, math.inf)
     return lambda state: value(np.clip(state, low, high), 0)
-
-
-def _hold(action: Array, state: Array, step: int) -> Array:
-    return np.tile(action, (len(state), 1))

@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
-
 from custom_envs.checks import Array
 from custom_envs.oracles.offer import NoOracleError, Offer
 from custom_envs.oracles.referee import STANDARD_ERRORS, Referee
 from custom_envs.sde import ControlAffineSystem, clipped
+from custom_envs.sde.simulation import holding
 
 TimePolicy = Callable[[Array, float], Array]
 
@@ -23,7 +22,7 @@ def stated_offer(
         return None
     return Offer(
         "optimal_policy",
-        partial(_action, system, policy),
+        holding(system.idle_action) if policy is None else partial(_action, system, policy),
         claim,
         is_bound=claim is not None,
         is_attained=policy is not None,
@@ -46,9 +45,5 @@ def check_stated(stated: Offer, referee: Referee, dt: float) -> None:
             )
 
 
-def _action(
-    system: ControlAffineSystem, policy: TimePolicy | None, state: Array, step: int
-) -> Array:
-    if policy is None:
-        return np.tile(system.idle_action, (len(state), 1))
+def _action(system: ControlAffineSystem, policy: TimePolicy, state: Array, step: int) -> Array:
     return clipped(system, policy(state, step * system.dt))

@@ -1,7 +1,7 @@
 """A control-affine SDE: its coefficients, its integrators, and batches of its paths."""
 
 from custom_envs.sde.coefficients import CoefficientError, check_shapes, evaluate, guarded
-from custom_envs.sde.episode import LARGEST_OBSERVATION, add_final_rewards
+from custom_envs.sde.episode import LARGEST_OBSERVATION
 from custom_envs.sde.exact_step import LinearDynamics
 from custom_envs.sde.integrators import (
     clipped,
@@ -50,7 +50,6 @@ __all__ = [
     "Paths",
     "ProblemWarning",
     "Step",
-    "add_final_rewards",
     "as_action",
     "check_shapes",
     "choose_step",

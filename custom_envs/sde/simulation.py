@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from custom_envs.checks import Array
 from custom_envs.sde.episode import LARGEST_OBSERVATION, add_final_rewards
@@ -114,6 +115,15 @@ def simulate(
     late_share = by_step[steps - steps // 10 :].sum() / by_step.sum()
     totals = returns + last, sizes + np.abs(last)
     return Episodes(*totals, swing, late_share, lengths, states, actions, draws)
+
+
+def holding(action: ArrayLike) -> StepPolicy:
+    """The policy that takes one (m,) action in every state."""
+    return partial(_held, np.atleast_1d(action))
+
+
+def _held(action: Array, state: Array, step: int) -> Array:
+    return np.tile(action, (len(state), 1))
 
 
 def played_for(

@@ -12,7 +12,14 @@ import numpy as np
 from custom_envs.checks import Array
 from custom_envs.sde.exact_step import LinearDynamics
 from custom_envs.sde.integrators import clipped
-from custom_envs.sde.simulation import Episodes, StepPolicy, action_sizes, simulate, state_sizes
+from custom_envs.sde.simulation import (
+    Episodes,
+    StepPolicy,
+    action_sizes,
+    holding,
+    simulate,
+    state_sizes,
+)
 from custom_envs.sde.system import EULER, ControlAffineSystem, Step
 
 # Each is just above what Euler's step misses in the paper's problem, whose optimum it has to 1%.
@@ -128,7 +135,7 @@ def _random_pushes(system: ControlAffineSystem, strengths: Array) -> StepPolicy:
     """Open-loop actions, with one of the `strengths` for each path."""
     idle = system.idle_action
     calm = system.altered(integrator="runge-kutta", substeps=1)
-    drifting = simulate(calm, 0, lambda state, _: np.tile(idle, (len(state), 1)), FEWEST_PATHS)
+    drifting = simulate(calm, 0, holding(idle), FEWEST_PATHS)
     sizes = action_sizes(system, state_sizes(system, drifting))
     widest = np.maximum(system.u_max - idle, idle - system.u_min)
     reach = np.minimum(strengths[:, None] * sizes, np.minimum(strengths[:, None], 1) * widest)

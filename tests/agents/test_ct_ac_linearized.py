@@ -234,9 +234,8 @@ def test_every_tensor_has_an_explicit_device(train, backend):
     # A tensor left to the default device would land on "meta", and could not meet the others.
     with torch.device("meta"):
         (result,) = train(backend=backend, time_derivative="path")
-    assert (
-        result.summary["return"] == train(backend=backend, time_derivative="path")[0][1]["return"]
-    )
+    (plain,) = train(backend=backend, time_derivative="path")
+    assert result.summary["return"] == plain.summary["return"]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

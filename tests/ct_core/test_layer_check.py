@@ -124,7 +124,7 @@ def test_a_copy_of_a_fused_network_is_watched_as_well(small_args):
     with ct_core.Run(small_args(), "mine", networks=ct_ac_linearized.NETWORKS) as run:
         target, unpickled = copy.deepcopy(run.actor), pickle.loads(pickle.dumps(run.actor))
         x = torch.ones(1, 1, 1)
-        assert None not in (target.kernels_for(x), unpickled.kernels_for(x))
+        assert None not in (target.kernels_for(x.shape), unpickled.kernels_for(x.shape))
         target.linearized = unpickled.linearized = False
-        assert (target.kernels_for(x), unpickled.kernels_for(x)) == (None, None)
-        assert run.actor.kernels_for(x) is not None
+        assert (target.kernels_for(x.shape), unpickled.kernels_for(x.shape)) == (None, None)
+        assert run.actor.kernels_for(x.shape) is not None

@@ -47,8 +47,8 @@ def test_a_killed_run_is_read_without_its_torn_row(train, read_metrics):
 def test_a_result_gives_all_that_a_run_holds(train, read_metrics):
     (trained,) = train(beta=2.0, dt=0.25, env_kwargs={"A": -1})
     result = ct_core.load_run(str(trained.folder))
-    folder, summary = result
-    assert result == trained == (folder, summary) == pickle.loads(pickle.dumps(trained))
+    folder, summary = result.folder, result.summary
+    assert result == trained == pickle.loads(pickle.dumps(trained))
     assert result.config["beta"] == 2
     assert result.curves["td_error"].tolist() == [row["td_error"] for row in read_metrics(folder)]
     assert result.policy([[1.0]], 0) == ct_core.load_policy(folder)([[1.0]], 0)

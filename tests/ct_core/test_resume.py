@@ -244,7 +244,9 @@ def test_a_flag_at_its_default_counts_in_python_too(train):
 
 
 def test_a_flag_that_may_change_is_applied_even_to_a_finished_run(train, command):
-    folder, before = train(backend="torch", checkpoint_seconds=5)[0]
+    (first,) = train(backend="torch", checkpoint_seconds=5)
+    folder = first.folder
+    before = first.summary
     flags = "--eval-episodes", 1000, "--backend", "auto", "--dt", 0.02, "--integrator", "euler"
     assert command("--resume", folder, *flags)[0] == 0
     config = json.loads((folder / "config.json").read_text())

@@ -15,8 +15,9 @@ import torch
 import ct_core
 import custom_envs
 from ct_ac_linearized import NETWORKS, Args, rollout, update
-from ct_core.scoring import oracle_store
-from ct_core.support import episode_seed, evaluation_seed, kernel_threads
+from ct_core import scoring
+from ct_core.support import evaluation_seed, kernel_threads
+from ct_core.support.seeding import episode_seed
 
 
 def strict_json(file):
@@ -141,7 +142,9 @@ def test_no_noise_is_shared_with_several_episodes_per_update(small_args, read_ev
         results = run.finish()
     assert len(set(noises)) == len(noises) == 2 * 12 * 50
     assert [result.summary["episodes"] for result in results] == [12, 12]  # whole updates
-    steps = [event.step for event in read_events(results[0][0]).Scalars("charts/episodic_return")]
+    steps = [
+        event.step for event in read_events(results[0].folder).Scalars("charts/episodic_return")
+    ]
     assert steps == [200, 400, 600]
     assert evaluation_seed(1) != episode_seed(1, 0, 0)
 
@@ -187,7 +190,7 @@ def test_the_oracle_only_reports(train, read_metrics, monkeypatch, capsys):
     def refuse(env, beta):
         raise custom_envs.NoOracleError("none today")
 
-    monkeypatch.setattr(oracle_store, "optimal_control", refuse)
+    monkeypatch.setattr(scoring, "optimal_control", refuse)
     (unscored,) = train()
     assert "none today" in capsys.readouterr().out
     assert read_metrics(unscored.folder) == read_metrics(scored.folder)
@@ -209,8 +212,8 @@ def test_an_optimum_that_is_only_a_bound_is_called_one(train, capsys):
 
 
 def test_the_oracle_is_computed_once_for_a_batch_of_seeds(train, monkeypatch):
-    spy = Mock(wraps=oracle_store.optimal_control)
-    monkeypatch.setattr(oracle_store, "optimal_control", spy)
+    spy = Mock(wraps=scoring.optimal_control)
+    monkeypatch.setattr(scoring, "optimal_control", spy)
     results = train(env_id="DoubleWell-v0", integrator="euler", num_seeds=3)
     assert spy.call_count == 1
     for result in results:

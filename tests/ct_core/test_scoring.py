@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import ct_ac_martingale
 import ct_core
+from ct_core import scoring
 from ct_core.envs import make_problem
-from ct_core.scoring import Scorer, oracle_store
-from ct_core.scoring import scorer as scoring
+from ct_core.scoring import Scorer
 from ct_core.support import terminal
 from custom_envs import DivergenceError, LQRdEnv, evaluate_policy, optimal_control, register_system
 
@@ -107,19 +107,17 @@ def test_a_wrong_oracle_is_called_wrong_and_no_seed_keeps_a_score(
             oracle.expected_return += 5
         return oracle
 
-    monkeypatch.setattr(oracle_store, "optimal_control", wrong)
+    monkeypatch.setattr(scoring, "optimal_control", wrong)
     results = train(width=256, episodes=30, num_seeds=2)
     assert "the oracle was wrong" in capsys.readouterr().out
-    for folder, summary in results:
+    for folder, summary in ((result.folder, result.summary) for result in results):
         assert summary["score"] is summary["cost_ratio"] is summary["optimal_return"] is None
         plain = evaluate_policy(LQRdEnv(), ct_core.load_policy(folder))
         assert summary["return"] == pytest.approx(plain.mean, rel=0.1)
 
 
 def test_a_score_is_withdrawn_when_a_later_policy_beats_the_oracle(monkeypatch):
-    monkeypatch.setattr(
-        oracle_store, "optimal_control", lambda *_: optimal_control(LQRdEnv(u_max=1))
-    )
+    monkeypatch.setattr(scoring, "optimal_control", lambda *_: optimal_control(LQRdEnv(u_max=1)))
     scorer = Scorer(make_problem(ct_core.CommonArgs()), 50)
     first = scorer.scored(1, 0, 0.0, lambda s, t: -s / 2)
     assert 0 < scorer.revised(first)["score"] < 1

@@ -21,7 +21,8 @@ def evaluate(tmp_path):
 def test_on_its_own_env_it_repeats_the_summary(train, evaluate, tmp_path):
     results = train(num_seeds=2, dt=0.1)
     _, rows = evaluate(tmp_path / "runs", results[0].folder, episodes=8)
-    for row, (folder, summary) in zip(rows, results, strict=True):
+    for row, result in zip(rows, results, strict=True):
+        folder, summary = result.folder, result.summary
         assert row["run"] == str(folder)
         assert float(row["return"]) == pytest.approx(summary["return"], rel=1e-5)
         assert float(row["standard error"]) == pytest.approx(

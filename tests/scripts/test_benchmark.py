@@ -17,7 +17,7 @@ from benchmarks.baseline import Baseline
 from ct_ac_linearized import Args
 from ct_core import EnvBatch
 from ct_core.envs import make_problem
-from ct_core.support import episode_seed
+from ct_core.support.seeding import episode_seed
 
 
 @pytest.mark.parametrize("d", [1, 2])

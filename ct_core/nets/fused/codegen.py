@@ -219,7 +219,8 @@ def kernel(write: Callable[..., None]) -> Callable[[Any], Kernel]:
     """Turn `write(shape, seed, ...)` into a function from a shape to its compiled kernel.
 
     The kernel takes the other arguments: a contiguous CPU tensor for each `Floats` or `Doubles`,
-    and an int for each `Index`. It runs for each seed of the first tensor, without the GIL.
+    and an int for each `Index`. It runs without the GIL, for each seed of the first tensor or for
+    a range of `seeds`.
     """
     kinds = [item.annotation for item in inspect.signature(write).parameters.values()][2:]
     types = [INTEGER if kind == Index else kind.element.as_pointer() for kind in kinds]
@@ -227,15 +228,15 @@ def kernel(write: Callable[..., None]) -> Callable[[Any], Kernel]:
     @functools.cache
     @off_the_clock()
     def for_shape(shape: Any) -> Kernel:
-        signature = ir.FunctionType(ir.VoidType(), [SINGLE.as_pointer(), INTEGER, *types])
+        signature = ir.FunctionType(ir.VoidType(), [SINGLE.as_pointer(), INTEGER, INTEGER, *types])
         function = ir.Function(ir.Module(), signature, "kernel")
         entry, start = function.append_basic_block(), function.append_basic_block()
         ir.IRBuilder(entry).branch(start)  # the entry is left for the variables
         _this.code, _this.taken = ir.IRBuilder(start), 0
-        _this.scratch, seeds, *given = function.args
+        _this.scratch, first_seed, seeds, *given = function.args
         arguments = [Value(x) if k == Index else k(x) for k, x in zip(kinds, given, strict=True)]
         for seed in span(Value(seeds)):
-            write(shape, seed, *arguments)
+            write(shape, seed + Value(first_seed), *arguments)
         _this.code.ret_void()
         return _Compiled(function, _this.taken)
 
@@ -264,11 +265,12 @@ class _Compiled:
         self._run = ctypes.CFUNCTYPE(None, *types)(self._engine.get_function_address("kernel"))
         self._floats = floats
 
-    def __call__(self, *arguments: Any) -> None:
+    def __call__(self, *arguments: Any, seeds: range | None = None) -> None:
+        seeds = range(arguments[0].shape[0]) if seeds is None else seeds
         if _this.memory.numel() < self._floats:
             _this.memory = torch.empty(self._floats, dtype=torch.float32, device="cpu")
         plain = [x.data_ptr() if isinstance(x, Tensor) else x for x in arguments]
-        self._run(_this.memory.data_ptr(), arguments[0].shape[0], *plain)
+        self._run(_this.memory.data_ptr(), seeds.start, len(seeds), *plain)
 
 
 def _vector_of(element: Any, lanes: int) -> Any:

@@ -106,8 +106,8 @@ class FusedLayer:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_places": []}  # a copy's tensors might get the same addresses
 
-    def difference(self, x: Tensor) -> str | None:
-        return difference_from_kernels(self._network, x.shape)
+    def difference(self, shape: torch.Size) -> str | None:
+        return difference_from_kernels(self._network, shape)
 
     def output(self, x: Tensor) -> Tensor:
         return self._operands().output(x)

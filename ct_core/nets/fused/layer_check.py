@@ -123,7 +123,7 @@ def _value(formula: Formula, tensors: Mapping[str, Tensor]) -> Any:
 
 
 def _operand(value: object) -> Formula:
-    if isinstance(value, _Symbol):
+    if type(value) is _Symbol:
         return value.formula
     if isinstance(value, int | float):
         return value
@@ -143,8 +143,7 @@ class _Symbol:
 
     def __init__(self, formula: Formula, shape: torch.Size | None = None) -> None:
         self.formula = formula
-        if shape is not None:
-            self.shape = shape
+        self.shape = shape  # known only of x and of the layer's tensors
 
     __add__ = _applying(operator.add)
     __sub__ = _applying(operator.sub)

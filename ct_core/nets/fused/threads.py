@@ -3,10 +3,8 @@
 import functools
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
-
-import numpy as np
 
 from ct_core.support import kernel_threads
 
@@ -14,21 +12,19 @@ MIN_WORK = 2**20  # weights x points for a thread: about 0.2 ms, a few times the
 
 
 def over_seeds(kernel: Callable[..., None], work: int, *arguments: Any) -> None:
-    """Call `kernel`, which releases the GIL. Its 3-D arguments have the seed first."""
-    if work < 2 * MIN_WORK:
+    """Call `kernel`, which releases the GIL. Its first argument has the seed first."""
+    seeds = arguments[0].shape[0]
+    threads = min(seeds, work // MIN_WORK)
+    if threads < 2 or (threads := min(threads, kernel_threads())) < 2:
         return kernel(*arguments)
-    seeds = len(arguments[0])
-    if (threads := min(kernel_threads(), seeds, work // MIN_WORK)) < 2:
-        return kernel(*arguments)
-    parts = [slice(seeds * k // threads, seeds * (k + 1) // threads) for k in range(threads)]
-    own, *others = ([x[part] if np.ndim(x) == 3 else x for x in arguments] for part in parts)
-    futures = [_pool().submit(kernel, *share) for share in others]
+    own, *others = (range(seeds * k // threads, seeds * (k + 1) // threads) for k in range(threads))
+    futures = [_pool().submit(kernel, *arguments, seeds=share) for share in others]
     try:
-        kernel(*own)
+        kernel(*arguments, seeds=own)
     finally:
-        wait(futures)
-    for future in futures:
-        future.result()
+        errors = [future.exception() for future in futures]  # this waits for all of them
+    for error in filter(None, errors):
+        raise error
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import scipy
 
 from custom_envs.checks import Array
 from custom_envs.oracles.grid.spline import Grid
-from custom_envs.sde import ControlAffineSystem, clipped
+from custom_envs.sde import ControlAffineSystem
 from custom_envs.sde.simulation import Episodes
 
 SURVEY_POINTS = {1: 100_001, 2: 801}  # along each axis
@@ -30,7 +30,7 @@ def idle_rate(system: ControlAffineSystem, state: Array) -> Array:
 
 
 def idle_actions(system: ControlAffineSystem, state: Array) -> Array:
-    return clipped(system, np.zeros((len(state), system.action_dim)))
+    return np.tile(system.idle_action, (len(state), 1))
 
 
 def goals(system: ControlAffineSystem, found: Episodes, scale: Array, reach: Array) -> list[Goal]:

@@ -12,7 +12,7 @@ from custom_envs.oracles.grid.landscape import Goal, idle_actions, idle_rate
 from custom_envs.oracles.grid.spline import Axis, Grid, PeriodicAxis
 from custom_envs.oracles.grid.step_law import StepLaw
 from custom_envs.oracles.offer import NoOracleError
-from custom_envs.sde import ControlAffineSystem, clipped
+from custom_envs.sde import ControlAffineSystem
 
 REFINEMENT = 1.5  # how much each level shrinks the cells
 CELL, CELLS_AROUND = 0.2, 32  # at level 0: in units of `scale`, and around a circle
@@ -100,7 +100,7 @@ class Region:
             # Per unit of action. One that moves nothing may still earn a reward.
             weak = np.quantile(crossings[crossings > 0], 0.1) if (crossings > 0).any() else 1e-6
             bounds.append(max(4 / weak, 100 * usual))
-        idle = clipped(system, np.zeros(system.action_dim))
+        idle = system.idle_action
         low, high = np.maximum(idle - bounds, system.u_min), np.minimum(idle + bounds, system.u_max)
         bound = np.maximum(high, -low)
         usual = np.where(self.action_scale > 0, self.action_scale, bound / 100)

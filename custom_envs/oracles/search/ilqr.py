@@ -19,11 +19,9 @@ MAX_ITERATIONS, THINNING = 120, (12, 30)  # after those iterations the worse hal
 STEP_SHARES = np.array([1, 0.5, 0.25, 0.1, 0.03])
 NUDGE, SETTLED = 1e-4, 1e-6  # of a coordinate's size; of the cost
 # The reward's derivatives are first taken over wide differences, which round off its kinks.
-WIDEST, NARROWEST, NARROWING = (
-    0.3,
-    1e-3,
-    0.7,
-)  # of a coordinate's size; from one iteration to the next
+WIDEST = 0.3  # of a coordinate's size
+NARROWEST = 1e-3
+NARROWING = 0.7  # from one iteration to the next
 LEAST_DAMPING = 1e-16  # beside a steep terminal cost, more would outweigh the cost of the actions
 SECONDS_PER_BACKWARD_STEP = 3e-4
 

@@ -347,7 +347,7 @@ def test_more_cells_than_an_array_holds_go_into_several(tmp_path, monkeypatch):
 def test_a_sweep_solves_each_problem_once(in_process, monkeypatch, tmp_path):
     solved = []
     solve = lambda env, beta: solved.append(beta) or custom_envs.optimal_control(env, beta)  # noqa: E731
-    monkeypatch.setattr("ct_core.scoring.oracle_store.optimal_control", solve)
+    monkeypatch.setattr("ct_studies.sweep.oracle_store.optimal_control", solve)
     assert sweep(
         "--width", 8, 16, "--beta", 0.1, 0.2, "--episodes", 2, "--eval-episodes", 2, "--dt", 0.25
     ).run()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,10 +11,9 @@ from numpy.typing import ArrayLike
 from scipy.special import ndtr, stdtrit
 
 from ct_core.envs import Problem
-from ct_core.scoring.oracle_store import oracle_for
 from ct_core.storage import Status, Summary, blank_summary
 from ct_core.support import evaluation_seed
-from custom_envs import DivergenceError, Evaluation, NoOracleError, Oracle, Policy
+from custom_envs import DivergenceError, Evaluation, NoOracleError, Oracle, Policy, optimal_control
 from custom_envs.checks import Array
 from custom_envs.interfaces import SameEpisodes
 from custom_envs.oracles.referee import RARE_ESCAPES, STANDARD_ERRORS
@@ -28,6 +28,9 @@ CONTINUING = (
     "The problem is continuing, so these returns run on for ever. The learning curve's stop at T, "
     "and cannot be compared with them."
 )
+
+# What stands in for `optimal_control`, as where the cells of a sweep share their oracles.
+oracle_source = ContextVar[Callable[[Problem], Oracle] | None]("oracle_source", default=None)
 
 Watcher = Callable[[float], None]
 """Gets the share of an evaluation that is done, before each step. It may raise to stop it."""
@@ -62,7 +65,8 @@ class Scorer:
             self._why_no_score = "There is no score, as the optimum of this env is not known."
             return
         try:
-            self.oracle = oracle_for(problem)
+            solve = oracle_source.get()
+            self.oracle = solve(problem) if solve else optimal_control(problem.env, problem.beta)
         except NoOracleError as error:
             self._why_no_score = f"Returns come without a score, for want of an oracle: {error}."
             return
