@@ -25,11 +25,10 @@ import torch
 from numpy.random import Generator
 from numpy.typing import ArrayLike, NDArray
 from scipy import linalg
-from torch import Tensor
+from torch import Tensor, nn
 
 import ct_core
 from ct_core.envs import check_known_rewards
-from ct_core.nets import ArrayModule
 from custom_envs import Traits
 from custom_envs.checks import Array
 
@@ -232,6 +231,18 @@ def fit_target(
         used = used[stays]
         prior = prior[stays]
     return used, mean, root, spare
+
+
+class ArrayModule(nn.Module):
+    """A module whose state is its NumPy attributes. Unlike buffers, these may change in shape."""
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        if differing := state.keys() ^ self.get_extra_state().keys():
+            raise ValueError(f"only one of the two has {', '.join(sorted(differing))}")
+        vars(self).update(state)
 
 
 class Model(ArrayModule):

@@ -1,13 +1,11 @@
 """Networks for a batch of seeds: the linearized layer's interface, and any other module."""
 
-from ct_core.nets.array_module import ArrayModule
 from ct_core.nets.least_squares import Weights, least_squares, ratio
 from ct_core.nets.modules import Builder, StateFunction, as_function, batch_policy, build, reader
 from ct_core.nets.network import Network, Scaled, State, share_seed, value_and_slope
 from ct_core.nets.per_seed import PerSeed
 
 __all__ = [
-    "ArrayModule",
     "Builder",
     "Network",
     "PerSeed",

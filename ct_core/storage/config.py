@@ -17,17 +17,10 @@ from custom_envs import read_env_file
 Config = dict[str, Any]
 
 # What a resumed run may change: how long and where it runs, but not what it computes.
-ADJUSTABLE = (
-    *("episodes", "eval_episodes", "checkpoint_seconds", "backend", "cuda", "threads"),
-    *(
-        "capture_video",
-        "track",
-        "wandb_project_name",
-        "wandb_entity",
-        "score_episodes",
-        "cpu_limit",
-    ),
-)
+_HOW_LONG = ("episodes", "cpu_limit", "eval_episodes", "score_episodes")
+_WHERE = ("backend", "cuda", "threads")
+_WHAT_IS_KEPT = ("checkpoint_seconds", "capture_video", "track")
+ADJUSTABLE = (*_HOW_LONG, *_WHERE, *_WHAT_IS_KEPT, "wandb_project_name", "wandb_entity")
 # What may differ between the folders of one batch.
 _PER_FOLDER = {"seed", "num_seeds", "seed_loop", "exp_name", "runs_dir", "resume"}
 _PER_FOLDER |= {"env_file", "env_source", "env_fingerprint"}

@@ -119,6 +119,17 @@ def test_a_seeds_result_depends_on_neither_its_neighbours_nor_the_threads(monkey
     assert all(map(torch.equal, together, apart))
 
 
+@pytest.mark.parametrize("points", [2, 3, 7, 201])
+def test_one_seeds_points_are_shared_among_threads_with_the_same_result(monkeypatch, points):
+    network = Actor(Args(width=777), Sizes(2, 3), [4])
+    network.displacement.data.normal_()
+    x = torch.randn(1, points, 2)
+    whole = FusedLayer(network).output(x)
+    monkeypatch.setattr(threads, "MIN_WORK", 1)
+    monkeypatch.setattr(threads, "kernel_threads", lambda: 3)
+    assert torch.equal(FusedLayer(network).output(x), whole)
+
+
 def test_a_nan_is_never_clamped_away():
     network = Actor(Args(width=64), Sizes(1, 1), [0])
     assert FusedLayer(network).output(torch.full((1, 1, 1), torch.nan)).isnan().all()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ct_core.nets.fused import kernels, solver
 from ct_core.nets.fused.codegen import Kernel
 from ct_core.nets.fused.layer_check import difference_from_kernels
-from ct_core.nets.fused.threads import over_seeds
+from ct_core.nets.fused.threads import in_shares, over_seeds
 from ct_core.nets.fused.tiles import UNITS, Shape
 from ct_core.nets.network import INITIAL_FUNCTION, Network, Scaled
 from custom_envs.checks import Array
@@ -42,9 +42,21 @@ class Operands(NamedTuple):
     def output(self, x: Tensor) -> Tensor:
         x = self.points(x)
         seeds, count, _ = x.shape
-        kernel = kernels.single_output if count == 1 else kernels.output
+        kernel = (kernels.single_output if count == 1 else kernels.output)(self.shape)
         out = x.new_empty((seeds, count, self.shape.outputs))
-        self.run(kernel(self.shape), x, self.W, self.D, self.C, out)
+
+        def at(points: range) -> None:
+            own = x
+            result = out
+            if len(points) < count:  # a slice costs more than a small kernel
+                own = x[:, points.start :]
+                result = out[:, points.start :]
+            kernel(own, len(points), self.W, self.D, self.C, result)
+
+        if seeds == 1:  # as when a policy is scored
+            in_shares(at, count, self.W.numel() * count)
+        else:
+            self.run(kernel, x, self.W, self.D, self.C, out)
         return out
 
     def output_and_derivative(self, x: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -28,18 +28,10 @@ _SMOOTH = (*_ARITHMETIC, "transpose", "exp", "tanh", "sinh", "cosh", "sigmoid")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
-class Layer(NamedTuple):
-    """What the kernels take a network to be."""
-
-    inputs: int
-    width: int
-    includes_initial_function: bool
-    initial_width: int  # of the frozen layer beside it, or 0
-
-
 def difference_from_kernels(network: Network, shape: torch.Size) -> str | None:
     """How `network` differs from the kernels' layer at an x of this shape. None if it does not."""
     name = type(network).__name__
+    width = network.width
     # torch has no public list of a module's hooks, and parameters() costs more than a kernel.
     tensors: dict[str, Any] = network._buffers | network._parameters
     weight = network._parameters.get("displacement")
@@ -50,7 +42,7 @@ def difference_from_kernels(network: Network, shape: torch.Size) -> str | None:
         return f"{name} does not train `displacement` alone"
     if not {"first_layer", "head"} <= tensors.keys():
         return f"{name} lacks the buffers `first_layer` and `head`"
-    if tensors["first_layer"].shape[1:] != (shape[-1], network.width):
+    if tensors["first_layer"].shape[1:] != (shape[-1], width):
         return f"{name}.first_layer is not of shape (seeds, inputs, width)"
     if any(map(vars(network).get, _HOOKS)) or weight._backward_hooks:
         return f"{name} has a hook"
@@ -60,13 +52,13 @@ def difference_from_kernels(network: Network, shape: torch.Size) -> str | None:
     if initial_width and (tensors["head"].shape[1] > 1 or network.includes_initial_function):
         return f"{name} has an initial function, and is not one output in D alone beside it"
 
-    is_other = f"{name}.forward is not the linearized tanh layer"
     try:
         formula = _formula_of(network, tensors, shape)
     except Exception as error:  # `forward` may be anyone's, and torch will report a real fault
-        return f"{is_other} as the kernels know it ({error})"
-    layer = Layer(shape[-1], network.width, network.includes_initial_function, initial_width)
-    return None if _is_the_layer(formula, layer) else is_other
+        return f"{name}.forward is not the linearized tanh layer as the kernels know it ({error})"
+    if _is_the_layer(formula, shape[-1], width, network.includes_initial_function, initial_width):
+        return None
+    return f"{name}.forward is not the linearized tanh layer"
 
 
 def _formula_of(network: Network, tensors: Mapping[str, Tensor], shape: torch.Size) -> Formula:
@@ -84,26 +76,31 @@ def _formula_of(network: Network, tensors: Mapping[str, Tensor], shape: torch.Si
 
 
 @functools.lru_cache(maxsize=256)
-def _is_the_layer(formula: Formula, layer: Layer) -> bool:
-    """In float64, for two seeds of a few random units. A huge D shows a bound that is far off."""
+def _is_the_layer(
+    formula: Formula, inputs: int, width: int, includes_initial_function: bool, initial_width: int
+) -> bool:
+    """In float64, for two seeds of a few random units. A huge D shows a bound that is far off.
+
+    `initial_width` is that of the frozen layer beside the one that trains, or 0.
+    """
     generator = torch.Generator().manual_seed(0)
 
     def normal(*shape: int) -> Tensor:
         return torch.randn(2, *shape, generator=generator, dtype=torch.float64, device="cpu")
 
     for size in (1, 1e12):
-        x = normal(5, layer.inputs) / math.sqrt(layer.inputs)
-        W = normal(layer.inputs, PROBE_WIDTH)
-        D = normal(layer.inputs, PROBE_WIDTH) * size
-        C = normal(1 if layer.initial_width else 3, PROBE_WIDTH)
-        W0 = normal(layer.inputs, PROBE_WIDTH + 2)
+        x = normal(5, inputs) / math.sqrt(inputs)
+        W = normal(inputs, PROBE_WIDTH)
+        D = normal(inputs, PROBE_WIDTH) * size
+        C = normal(1 if initial_width else 3, PROBE_WIDTH)
+        W0 = normal(inputs, PROBE_WIDTH + 2)
         C0 = normal(3, PROBE_WIDTH + 2)
 
         hidden = torch.tanh(x @ W)
-        units = layer.includes_initial_function * hidden + (1 - hidden**2) * (x @ D)
-        expected = units @ C.mT / math.sqrt(layer.width)
-        if layer.initial_width:
-            expected = expected + torch.tanh(x @ W0) @ C0.mT / math.sqrt(layer.initial_width)
+        units = includes_initial_function * hidden + (1 - hidden**2) * (x @ D)
+        expected = units @ C.mT / math.sqrt(width)
+        if initial_width:
+            expected = expected + torch.tanh(x @ W0) @ C0.mT / math.sqrt(initial_width)
         tensors = dict(zip(("x", *LAYER_TENSORS), (x, W, D, C, W0, C0), strict=True))
         try:
             actual = torch.as_tensor(_value(formula, tensors), device="cpu")
@@ -131,11 +128,11 @@ def _operand(value: object) -> Formula:
 
 
 def _applying(operation: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *operands: _Symbol((operation, *map(_operand, operands)))
+    return lambda left, right: _Symbol((operation, left.formula, _operand(right)))
 
 
 def _applying_from_the_right(operation: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda right, left: _Symbol((operation, _operand(left), _operand(right)))
+    return lambda right, left: _Symbol((operation, _operand(left), right.formula))
 
 
 class _Symbol:
@@ -151,11 +148,13 @@ class _Symbol:
     __truediv__ = _applying(operator.truediv)
     __pow__ = _applying(operator.pow)
     __matmul__ = _applying(operator.matmul)
-    __neg__ = _applying(operator.neg)
     __radd__ = _applying_from_the_right(operator.add)
     __rsub__ = _applying_from_the_right(operator.sub)
     __rmul__ = _applying_from_the_right(operator.mul)
     __rtruediv__ = _applying_from_the_right(operator.truediv)
+
+    def __neg__(self) -> "_Symbol":
+        return _Symbol((operator.neg, self.formula))
 
     @property
     def mT(self) -> "_Symbol":
@@ -164,7 +163,7 @@ class _Symbol:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name not in _SMOOTH:
             raise AttributeError(f"it uses `{name}`")
-        return functools.partial(_applying(getattr(torch, name)), self)
+        return lambda *others: getattr(torch, name)(self, *others)
 
     @classmethod
     def __torch_function__(
@@ -172,7 +171,7 @@ class _Symbol:
     ) -> Any:
         if function.__name__ not in _SMOOTH or keywords:
             raise TypeError(f"it uses `{function.__name__}`")
-        return _applying(function)(*operands)
+        return _Symbol((function, *map(_operand, operands)))
 
     def _refuse(self, *_: object) -> NoReturn:
         raise TypeError("it compares a tensor, or changes one in place")

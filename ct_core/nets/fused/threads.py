@@ -1,4 +1,4 @@
-"""Share a kernel's seeds among the threads that it may use, where the work is worth it."""
+"""Share a kernel's work among the threads that it may use, where the work is worth it."""
 
 import functools
 import os
@@ -12,15 +12,19 @@ MIN_WORK = 2**20  # weights x points for a thread: about 0.2 ms, a few times the
 
 
 def over_seeds(kernel: Callable[..., None], work: int, *arguments: Any) -> None:
-    """Call `kernel`, which releases the GIL. Its first argument has the seed first."""
-    seeds = arguments[0].shape[0]
-    threads = min(seeds, work // MIN_WORK)
+    """Call `kernel`, whose first argument has the seed first."""
+    in_shares(lambda seeds: kernel(*arguments, seeds=seeds), arguments[0].shape[0], work)
+
+
+def in_shares(call: Callable[[range], None], count: int, work: int) -> None:
+    """`call`, which releases the GIL, with each thread's share of `range(count)`."""
+    threads = min(count, work // MIN_WORK)
     if threads < 2 or (threads := min(threads, kernel_threads())) < 2:
-        return kernel(*arguments)
-    own, *others = (range(seeds * k // threads, seeds * (k + 1) // threads) for k in range(threads))
-    futures = [_pool().submit(kernel, *arguments, seeds=share) for share in others]
+        return call(range(count))
+    own, *others = (range(count * k // threads, count * (k + 1) // threads) for k in range(threads))
+    futures = [_pool().submit(call, share) for share in others]
     try:
-        kernel(*arguments, seeds=own)
+        call(own)
     finally:
         errors = [future.exception() for future in futures]  # this waits for all of them
     for error in filter(None, errors):
