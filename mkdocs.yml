@@ -2,15 +2,12 @@ site_name: Ticks to Flows
 theme: readthedocs
 
 nav:
-  - index.md
-  - tutorial.md
-  - terms.md
+  - Getting started: [index.md, tutorial.md, terms.md]
   - Problems: [environments.md, family.md, oracles.md]
   - Agents: [ct_ac_martingale.md, ct_q_learning.md, ct_ac_model_based.md, ct_ac_linearized.md, ct_ac_infinite_width.md, your_agent.md, recorder.md]
-  - Experiments: [runs.md, studies.md, leaderboard.md]
-  - The paper: [theory.md, figures.md]
-  - api.md
-  - The project: [performance.md, architecture.md, development.md]
+  - Studies: [runs.md, studies.md, leaderboard.md]
+  - Theory: [theory.md, figures.md]
+  - Reference: [api.md, performance.md, architecture.md, development.md]
 
 validation:
   omitted_files: warn
@@ -21,10 +18,9 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          paths: [., agents]
+          paths: [.]
           options:
             heading_level: 3
-            members_order: source
             merge_init_into_class: true
             separate_signature: true
             show_root_toc_entry: false
