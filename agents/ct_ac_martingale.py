@@ -148,7 +148,7 @@ def check_env(env: gym.Env[Any, Any]) -> None:
     reason = "the gradient comes from the white noise that the env adds to the action, so"
     if traits.exploration != "white":
         raise ValueError(f"{reason} exploration must be 'white', not {traits.exploration!r}")
-    if traits.exp_noise is None or not traits.exp_noise > 0:
+    if traits.exp_noise is None or not np.all(traits.exp_noise > 0):
         raise ValueError(f"{reason} exp_noise (--exploration-noise) must be above 0")
     needed = ["exploration_noise"]
     if not traits.noise_precedes_clip:  # else the reward includes the cost of b
@@ -521,7 +521,7 @@ def update(
     # While the policy is zero, the noise's mean over an episode gives an action its size.
     least = envs.exp_noise / math.sqrt(envs.horizon)
     clipped = envs.clip(batch.actions)
-    overall = change * (rms(clipped) + least)
+    overall = change * (rms(clipped) + (least.mean() if isinstance(least, Tensor) else least))
     x = sampled(actor_x).flatten(1, 2)
     if is_small:
         step_actor(actor, x, gradient, overall, args, scales=None, weights=None)

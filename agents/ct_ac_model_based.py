@@ -95,6 +95,8 @@ def check_env(args: Args, env: gym.Env[Any, Any]) -> None:
         raise ValueError("it has a controlled_diffusion, and this model's noise ignores the action")
     if traits.has_exits:
         raise ValueError("it has exits, and this agent's steps would not see them")
+    if traits.dynamics_depend_on_time:
+        raise ValueError("its dynamics depend on the time, and this model's do not")
     if traits.exploration is None or traits.exp_noise is None:
         raise ValueError("the env must have the attributes exploration and exp_noise")
     if traits.exploration != "white":
@@ -483,7 +485,7 @@ class World:
         self.times: Array = np.arange(self.steps, dtype=float) * self.dt
         self.discount = math.exp(-args.beta * self.dt)
         self.discounts = np.exp(-args.beta * self.times)
-        self.noise = envs.exp_noise / math.sqrt(self.dt)  # of b
+        self.noise = np.asarray(envs.exp_noise, float) / math.sqrt(self.dt)  # of b
         self.weights = model.weights[None]  # the models of the paths that were played last
 
     def terminal(self, z: Array) -> Array:
@@ -516,7 +518,7 @@ class World:
             rates = (features.swapaxes(0, 1) @ self.weights).swapaxes(0, 1)
             states[:, :, k + 1] = state + rates * self.dt + kicks[k]
         z = np.concatenate([states[:, :, :-1], rewards.clip(actions)], axis=-1)
-        returns = rewards.rate(z) @ self.discounts * self.dt
+        returns = rewards.rate(z, self.times) @ self.discounts * self.dt
         returns += self.discounts[-1] * self.terminal(states[:, :, -1])
         is_sound = np.isfinite(returns) & (np.abs(states).max(axis=(2, 3)) < 1e30)
         return Simulated(states, actions, np.where(is_sound, returns, -np.inf))
@@ -535,9 +537,11 @@ class World:
         expected = ahead(z)
         steps = 1e-5 * sizes
         jacobians = np.stack([ahead(z + step) - expected for step in np.diag(steps)], -1) / steps
-        probes = z[self.rng.integers(len(z), size=8), self.rng.integers(self.steps, size=8)]
-        slopes = -self.gradient(rewards.rate, z, sizes) * self.dt
-        curvature = self.curvature(rewards.rate, probes, sizes) * self.dt
+        slopes = -self.gradient(partial(rewards.rate, t=self.times), z, sizes) * self.dt
+        some_paths = self.rng.integers(len(z), size=8)
+        some_steps = self.rng.integers(self.steps, size=8)
+        rate_there = partial(rewards.rate, t=self.times[some_steps, None])
+        curvature = self.curvature(rate_there, z[some_paths, some_steps], sizes) * self.dt
         return Expansion(z, expected, jacobians, slopes, curvature, sizes)
 
     def gradient(self, reward: Reward, z: Array, sizes: Array) -> Array:
@@ -636,7 +640,7 @@ def fit_critic(world: World, critic: KernelNetwork, paths: Simulated, near: Expa
     after = paths.states[:, 1:]
     opposite = 2 * near.expected - after
     ahead = (value_ahead(world, critic, after) + value_ahead(world, critic, opposite)) / 2
-    errors = world.rewards.rate(near.z) * world.dt + ahead - now
+    errors = world.rewards.rate(near.z, world.times) * world.dt + ahead - now
     for k in reversed(range(world.steps - 1)):
         errors[:, k] += world.discount * math.exp(-2 / world.steps) * errors[:, k + 1]
     critic.displacement += 0.7 * world.fit(critic, paths, errors[..., None], 1, RIDGES[-1:])[0]
@@ -693,10 +697,11 @@ def action_size(world: World, states: Array) -> Array:
     """For each action, what costs about as much as these states do, within its bounds."""
     rewards = world.rewards
     most = rewards.widths / 3
-    least = np.minimum(world.noise or 1, most)
+    least = np.minimum(np.where(world.noise > 0, world.noise, 1), most)
     z = np.column_stack([states, rewards.clip(np.zeros((len(states), world.m)))])
-    cost = np.median(np.abs(rewards.rate(z)) + np.abs(world.terminal(z)) / world.horizon)
-    prices = world.curvature(rewards.rate, z[:1], np.append(size_of(states), least)).diagonal()
+    rate = partial(rewards.rate, t=0.0)
+    cost = np.median(np.abs(rate(z)) + np.abs(world.terminal(z)) / world.horizon)
+    prices = world.curvature(rate, z[:1], np.append(size_of(states), least)).diagonal()
     size = np.minimum(np.sqrt(2 * cost / prices[world.d :] / world.m), most)
     return np.asarray(np.where(size < np.inf, size, 3 * least).clip(least, most))
 

@@ -103,15 +103,18 @@ class Result:
         episodes = 0 if self.status == "interrupted" else self.summary["episodes"]
         rows = np.array(read_scores(self._files, episodes), float).reshape(-1, len(SCORE_COLUMNS))
         columns = dict(zip(SCORE_COLUMNS, rows.T, strict=True))
-        if self.summary["return"] is not None and self.summary["score"] is None:
-            columns["score"].fill(np.nan)  # the last evaluation may have refuted the oracle
+        if self.summary["return"] is not None:  # the last evaluation may have refuted the oracle
+            if self.summary["score"] is None:
+                columns["score"].fill(np.nan)
+            if self.summary["optimal_return"] is None:
+                columns["cost_ratio"].fill(np.nan)
         return columns
 
     def series(self, metric: str, x: str = "episode") -> tuple[Array, Array]:
         """The x and the metric of the updates that have it.
 
-        Either may be a column of `curves`. The metric may also be "score" or "return", from
-        `scores`, and x may be "step" or "cpu_seconds".
+        Either may be a column of `curves`. The metric may also be "score", "cost_ratio" or
+        "return", from `scores`, and x may be "step" or "cpu_seconds".
         """
         updates, values = self._by_update(metric)
         known_updates, known_x = self._by_update(x)

@@ -13,9 +13,17 @@ from scipy.special import ndtr, stdtrit
 from ct_core.envs import Problem
 from ct_core.storage import Status, Summary, blank_summary
 from ct_core.support import evaluation_seed
-from custom_envs import DivergenceError, Evaluation, NoOracleError, Oracle, Policy, optimal_control
+from custom_envs import (
+    DivergenceError,
+    Evaluation,
+    NoOracleError,
+    Oracle,
+    Policy,
+    optimal_control,
+    zero_policy_action,
+)
 from custom_envs.checks import Array
-from custom_envs.interfaces import SameEpisodes
+from custom_envs.interfaces import SameEpisodes, is_plain, plain_system
 from custom_envs.oracles.referee import RARE_ESCAPES, STANDARD_ERRORS
 from custom_envs.oracles.trial import rests_on_rare_episodes
 
@@ -61,6 +69,7 @@ class Scorer:
         self._why_no_score: str | None = None
         self._zero_return: float | None = None
         self._oracle_is_unfit = False
+        self._zero_action = problem.traits.u_nominal
         if problem.is_foreign:
             self._why_no_score = "There is no score, as the optimum of this env is not known."
             return
@@ -69,7 +78,10 @@ class Scorer:
             self.oracle = solve(problem) if solve else optimal_control(problem.env, problem.beta)
         except NoOracleError as error:
             self._why_no_score = f"Returns come without a score, for want of an oracle: {error}."
+            if is_plain(problem.env):
+                self._zero_action = zero_policy_action(plain_system(problem.env), problem.beta)
             return
+        self._zero_action = self.oracle.zero_policy_action
         if self.oracle.doubt is not None:
             self._reject_oracle(self.oracle.doubt)
         else:
@@ -87,6 +99,10 @@ class Scorer:
         notes = self.warnings
         if self._problem.traits.continuing:
             notes.append(CONTINUING)
+        if self._zero_action.any():
+            action = ", ".join(f"{x:.5g}" for x in self._zero_action[:6])
+            more = ", ..." * (len(self._zero_action) > 6)
+            notes.append(f"The zero policy holds the action ({action}{more}).")
         if (oracle := self.oracle) is None:
             return notes
         if oracle.kind == "upper_bound":
@@ -108,11 +124,20 @@ class Scorer:
         """The score of one training episode, for the learning curve."""
         return self._score(discounted_return, self._zero_return)
 
+    def cost_ratio(self, discounted_return: float) -> float | None:
+        """J / J_optimal, if both are costs."""
+        if self.oracle is None or not self._costs:
+            return None
+        optimum = self.oracle.expected_return
+        are_costs = max(discounted_return, optimum + self.oracle.resolution) < 0
+        return discounted_return / optimum if are_costs else None
+
     def unscored(self, seed: int, status: Status, episodes: int, seconds: float) -> Summary:
         summary = blank_summary(seed, status, episodes, seconds)
         summary["optimal_return"] = self.oracle.expected_return if self.oracle else None
         summary["oracle_kind"] = self.oracle.kind if self.oracle else None
         summary["oracle_exact"] = self._oracle_exact
+        summary["zero_policy_action"] = self._zero_action.tolist()
         summary["notes"] = self.notes
         return summary
 
@@ -141,10 +166,7 @@ class Scorer:
             summary["undiscounted_return"] = _undiscounted(played)
             summary["zero_policy_undiscounted"] = None if zero is None else _undiscounted(zero)
         summary["score"] = self._score(learned.mean, summary["zero_policy_return"])
-        if self.oracle is not None and self._costs:
-            optimum = self.oracle.expected_return
-            if max(learned.mean, optimum + self.oracle.resolution) < 0:
-                summary["cost_ratio"] = learned.mean / optimum
+        summary["cost_ratio"] = self.cost_ratio(learned.mean)
         return summary
 
     def revised(self, summary: Summary) -> Summary:
@@ -175,7 +197,6 @@ class Scorer:
         """Play the policies, and reject the oracle if these episodes and further ones refute it."""
 
         def play(episodes: int, seed: int) -> _Sample:
-            m = self._problem.sizes.action_dim
             oracle = self.oracle
             with self._problem.envs_to_score(min(episodes, MOST_COPIES)) as envs:
                 same = SameEpisodes(envs, self._problem.beta, episodes, seed)
@@ -183,7 +204,7 @@ class Scorer:
                 return _Sample(
                     None if policy is None else player.play(policy),
                     player.try_to_play(oracle.policy) if oracle and oracle.exact else None,
-                    player.try_to_play(lambda s, t: np.zeros((len(s), m))),
+                    player.try_to_play(lambda s, t: np.tile(self._zero_action, (len(s), 1))),
                 )
 
         sample = play(episodes, seed)

@@ -32,6 +32,8 @@ def euler_system(env: AnyEnv) -> ControlAffineEnv:
         )
     if system.has_exits or system.has_controlled_diffusion or system.continuing:
         raise ValueError("the theory covers no exits, controlled diffusion or continuing=True")
+    if system.functions_of_time:
+        raise ValueError("the theory covers no coefficient or reward that depends on t")
     if system.noise_width != system.state_dim:
         raise ValueError("the theory covers a diffusion with one column for each state")
     return system

@@ -9,6 +9,7 @@ from custom_envs.cart_pole_swing_up_env import CartPoleSwingUpEnv
 from custom_envs.constant_drift_env import ConstantDriftEnv
 from custom_envs.control_affine_sde_env import ControlAffineSDEEnv, register_system
 from custom_envs.converse_hjb_env import ConverseHJBEnv
+from custom_envs.cstr_env import CSTREnv
 from custom_envs.double_well_env import DoubleWellEnv
 from custom_envs.env_file import read_env_file
 from custom_envs.interfaces import (
@@ -25,14 +26,20 @@ from custom_envs.lqr_d_env import LQRdEnv
 from custom_envs.merton_env import MertonEnv
 from custom_envs.mixed_copies_env import MixedCopiesEnv
 from custom_envs.modulated_gain_env import ModulatedGainEnv
-from custom_envs.optimum import optimal_control
+from custom_envs.optimal_execution_env import OptimalExecutionEnv
+from custom_envs.optimum import optimal_control, zero_policy_action
 from custom_envs.oracles import Kind, NoOracleError, Oracle
+from custom_envs.planar_quadrotor_env import PlanarQuadrotorEnv
+from custom_envs.quadruple_tank_env import QuadrupleTankEnv
 from custom_envs.radial_hjb_env import RadialHJBEnv
+from custom_envs.random_system_env import RandomSystemEnv
 from custom_envs.sde import CoefficientError, DivergenceError, ProblemWarning, episode_steps
 from custom_envs.stochastic_pendulum_env import StochasticPendulumEnv
+from custom_envs.tracking_env import TrackingEnv
 
 __all__ = [
     "BUILT_IN_SYSTEMS",
+    "CSTREnv",
     "CartPoleSwingUpEnv",
     "CoefficientError",
     "ConstantDriftEnv",
@@ -50,11 +57,16 @@ __all__ = [
     "MixedCopiesEnv",
     "ModulatedGainEnv",
     "NoOracleError",
+    "OptimalExecutionEnv",
     "Oracle",
+    "PlanarQuadrotorEnv",
     "Policy",
     "ProblemWarning",
+    "QuadrupleTankEnv",
     "RadialHJBEnv",
+    "RandomSystemEnv",
     "StochasticPendulumEnv",
+    "TrackingEnv",
     "Traits",
     "episode_steps",
     "evaluate_on_observations",
@@ -62,6 +74,7 @@ __all__ = [
     "optimal_control",
     "read_env_file",
     "register_system",
+    "zero_policy_action",
 ]
 
 # The envs that need no keywords. The registry's tests, the benchmark and the gallery go by this.
@@ -76,6 +89,12 @@ BUILT_IN_SYSTEMS: dict[str, type[ControlAffineEnv]] = {
     "CartPoleSwingUp-v0": CartPoleSwingUpEnv,
     "RadialHJB-v0": RadialHJBEnv,
     "MixedCopies-v0": MixedCopiesEnv,
+    "CSTR-v0": CSTREnv,
+    "QuadrupleTank-v0": QuadrupleTankEnv,
+    "PlanarQuadrotor-v0": PlanarQuadrotorEnv,
+    "OptimalExecution-v0": OptimalExecutionEnv,
+    "Tracking-v0": TrackingEnv,
+    "RandomSystem-v0": RandomSystemEnv,
 }
 
 for _id, _class in (BUILT_IN_SYSTEMS | {"ControlAffineSDE-v0": ControlAffineSDEEnv}).items():

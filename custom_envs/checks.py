@@ -3,6 +3,7 @@
 import contextlib
 import math
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -95,6 +96,41 @@ def _bound(name: str, value: object, size: int) -> Bound:
     if not all(isinstance(x, Real) and not isinstance(x, bool) and x == x for x in entries.flat):
         raise ValueError(f"{name} must hold numbers, got {brief(value)}")
     return entries.astype(np.float64) if entries.ndim else float(entries.item())
+
+
+def nominal_action(value: ArrayLike, low: Bound, high: Bound, size: int) -> Array:
+    action = vector("u_nominal", value, size)
+    for index in np.flatnonzero((action < low) | (action > high)):
+        lowest, highest = (np.broadcast_to(end, size)[index] for end in (low, high))
+        raise ValueError(
+            f"u_nominal must lie between u_min and u_max, but action {index} has "
+            f"{action[index]:g}, outside [{lowest:g}, {highest:g}]"
+        )
+    return action
+
+
+def noise_strength(value: Any, size: int) -> float | Array:
+    """`exp_noise`, which stays a number or is a (size,) array."""
+    if np.ndim(np.array(value, dtype=object)) == 0:
+        return number("exp_noise", value)
+    if (strengths := vector("exp_noise", value, size)).min() < 0:
+        raise ValueError(f"exp_noise must be >= 0, got {brief(value)}")
+    return strengths
+
+
+def names(name: str, value: Any, size: int) -> tuple[str, ...]:
+    """A different label for each of `size` coordinates. A single one needs no list."""
+    labels = [value] if isinstance(value, str) else value
+    if not isinstance(labels, list | tuple | np.ndarray) or np.ndim(np.array(labels, object)) != 1:
+        raise ValueError(f"{name} must be a list of names, got {brief(value)}")
+    if len(labels) != size:
+        raise ValueError(f"{name} must have {size} name{'s' * (size > 1)}, got {len(labels)}")
+    for label in labels:
+        if not (isinstance(label, str) and label.strip() and label.isprintable()):
+            raise ValueError(f"{name} must hold text of one line, got {brief(label)}")
+    if len(set(labels)) < size:
+        raise ValueError(f"{name} has the same name twice")
+    return tuple(map(str, labels))
 
 
 def periods(value: object, size: int) -> Array:

@@ -11,11 +11,20 @@ from numpy.typing import ArrayLike, NDArray
 from custom_envs import checks
 from custom_envs.checks import Array
 from custom_envs.interfaces import ControlAffineEnv, ControlAffineVectorEnv
-from custom_envs.sde import FIXED_SETTINGS, FUNCTIONS, check_shapes, constant, evaluate
+from custom_envs.sde import (
+    FIXED_SETTINGS,
+    FUNCTIONS,
+    OPERATING_POINT,
+    Time,
+    check_shapes,
+    constant,
+    evaluate,
+    takes_time,
+)
 
-StateFunction = Callable[[Array], ArrayLike]
+Function = Callable[..., ArrayLike]
 
-_SETTINGS = {"x0_mean", "x0_std", "exp_noise", *FIXED_SETTINGS} - {"observe_time"}
+_SETTINGS = {"x0_mean", "x0_std", "exp_noise", *FIXED_SETTINGS} - {"observe_time", *OPERATING_POINT}
 
 
 class ControlAffineSDEEnv(ControlAffineEnv):
@@ -47,6 +56,8 @@ class ControlAffineSDEEnv(ControlAffineEnv):
         exit_reward(s)              -> (N,), which that step earns in addition
         optimal_policy(s, t)        -> (N, m), your own yardstick
 
+    Any of them may depend on the time. It then has a last parameter `t`, which gets (N,) times.
+
     `optimal_return` is a yardstick too. It holds for `optimal_beta`, and for these very keywords.
 
     `control_matrix` and `diffusion` may be constants instead: a matrix, a number for that multiple
@@ -62,18 +73,18 @@ class ControlAffineSDEEnv(ControlAffineEnv):
 
     def __init__(
         self,
-        drift: StateFunction,
-        control_matrix: StateFunction | ArrayLike,
-        diffusion: StateFunction | ArrayLike | None = None,
-        reward_rate: Callable[[Array, Array], ArrayLike] | None = None,
-        terminal_reward: StateFunction | None = None,
+        drift: Function,
+        control_matrix: Function | ArrayLike,
+        diffusion: Function | ArrayLike | None = None,
+        reward_rate: Function | None = None,
+        terminal_reward: Function | None = None,
         *,
         state_dim: int | None = None,
         action_dim: int | None = None,
         rewards_are_costs: bool = False,
-        controlled_diffusion: Callable[[Array, Array], ArrayLike] | None = None,
-        exits: StateFunction | None = None,
-        exit_reward: StateFunction | None = None,
+        controlled_diffusion: Function | None = None,
+        exits: Function | None = None,
+        exit_reward: Function | None = None,
         optimal_policy: Callable[[Array, float], ArrayLike] | None = None,
         optimal_return: float | None = None,
         optimal_beta: float | None = None,
@@ -128,6 +139,7 @@ class ControlAffineSDEEnv(ControlAffineEnv):
             matrix = checks.noise_matrix("diffusion", sigma, d)
             self._constants["diffusion"] = np.diag(matrix).copy() if sigma.ndim < 2 else matrix
         super().__init__(state_dim=d, action_dim=m, **settings)
+        self._note_functions_of_time()
         check_shapes(self)
         self._stated: tuple[float, float] | None = None
         self._registered = getattr(optimal_return, "keywords", None)
@@ -139,6 +151,11 @@ class ControlAffineSDEEnv(ControlAffineEnv):
         super()._complete()
         meant = self if self._registered is None else ControlAffineSDEEnv(**self._registered)
         self._stated_for = meant._identity()
+
+    def _depends_on_time(self, name: str) -> bool:
+        if name in FUNCTIONS and self.inherits(ControlAffineSDEEnv, name):
+            return name in self._functions and takes_time(name, self._functions[name])
+        return super()._depends_on_time(name)
 
     @property
     def has_exits(self) -> bool:
@@ -157,42 +174,43 @@ class ControlAffineSDEEnv(ControlAffineEnv):
             return policy, None
         return policy, self._stated[0]
 
-    def drift(self, state: Array) -> Array:
-        return self._call("drift", state)
+    def drift(self, state: Array, t: Time = None) -> Array:
+        return self._call("drift", state, t=t)
 
-    def control_matrix(self, state: Array) -> Array:
-        return self._call("control_matrix", state)
+    def control_matrix(self, state: Array, t: Time = None) -> Array:
+        return self._call("control_matrix", state, t=t)
 
-    def diffusion(self, state: Array) -> Array:
-        return self._call("diffusion", state)
+    def diffusion(self, state: Array, t: Time = None) -> Array:
+        return self._call("diffusion", state, t=t)
 
-    def reward_rate(self, state: Array, action: Array) -> Array:
-        return self._call("reward_rate", state, action)
+    def reward_rate(self, state: Array, action: Array, t: Time = None) -> Array:
+        return self._call("reward_rate", state, action, t=t)
 
-    def controlled_diffusion(self, state: Array, action: Array) -> Array:
+    def controlled_diffusion(self, state: Array, action: Array, t: Time = None) -> Array:
         if not self.has_controlled_diffusion:
             return super().controlled_diffusion(state, action)
-        return self._call("controlled_diffusion", state, action)
+        return self._call("controlled_diffusion", state, action, t=t)
 
-    def terminal_reward(self, state: Array) -> Array:
-        return self._call("terminal_reward", state)
+    def terminal_reward(self, state: Array, t: Time = None) -> Array:
+        return self._call("terminal_reward", state, t=t)
 
-    def exits(self, state: Array) -> NDArray[np.bool_]:
-        return self._call("exits", state).astype(bool, copy=False)
+    def exits(self, state: Array, t: Time = None) -> NDArray[np.bool_]:
+        return self._call("exits", state, t=t).astype(bool, copy=False)
 
-    def exit_reward(self, state: Array) -> Array:
-        return self._call("exit_reward", state)
+    def exit_reward(self, state: Array, t: Time = None) -> Array:
+        return self._call("exit_reward", state, t=t)
 
     def _optimal_actions(self, state: Array, time: float) -> Array:
         policy = self._functions["optimal_policy"]
         return np.asarray(evaluate(self, "optimal_policy", lambda s: policy(s, time), state))
 
-    def _call(self, name: str, *arguments: Array) -> Array:
+    def _call(self, name: str, *arguments: Array, t: Time) -> Array:
         if name in self._constants:
             return constant(self._constants[name], arguments[0])
         if name not in self._functions or not len(arguments[0]):  # an optional one, or no states
             return np.zeros(len(arguments[0]))
-        return np.asarray(evaluate(self, name, self._functions[name], *arguments))
+        time = {} if t is None else {"t": np.full(len(arguments[0]), t)}
+        return np.asarray(evaluate(self, name, self._functions[name], *arguments, **time))
 
     def _identity(self) -> list[object]:
         """Equal for two envs that pose the same problem."""

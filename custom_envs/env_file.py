@@ -28,6 +28,7 @@ _NEVER_MATRICES = {
     "T",
     "u_max",
     "u_min",
+    "u_nominal",
     "exp_noise",
     "x0_mean",
     "x0_std",

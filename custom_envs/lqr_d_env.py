@@ -1,6 +1,8 @@
 """`LQRd-v1`: linear dynamics and a quadratic cost, in any dimension."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -8,7 +10,42 @@ from numpy.typing import ArrayLike
 from custom_envs import checks
 from custom_envs.checks import Array
 from custom_envs.interfaces import ControlAffineEnv, ControlAffineVectorEnv
-from custom_envs.sde import DYNAMICS, Exploration, Integrator, LinearDynamics, constant, matvec
+from custom_envs.sde import (
+    DYNAMICS,
+    CoefficientError,
+    Exploration,
+    Integrator,
+    LinearDynamics,
+    Time,
+    constant,
+    matvec,
+)
+
+MatrixOrFunction = ArrayLike | Callable[[float], ArrayLike]
+
+MAX_KEPT_ENTRIES = 2**24  # of the matrices at the times that were asked for
+
+# The keywords that each function reads.
+_READS = {
+    "drift": ("A",),
+    "control_matrix": ("B",),
+    "diffusion": ("Sigma",),
+    "reward_rate": ("Q", "R", "N", "setpoint"),
+    "reward_action_gradient": ("R", "N", "setpoint"),
+    "terminal_reward": ("setpoint",),
+}
+
+
+class Matrices(NamedTuple):
+    """All that may depend on the time, at one time."""
+
+    A: Array
+    B: Array
+    Sigma: Array
+    Q: Array
+    R: Array
+    N: Array
+    setpoint: Array
 
 
 class _Default(float):
@@ -38,24 +75,30 @@ class LQRdEnv(ControlAffineEnv):
     one column; for `Cz`, one row). The sizes come from the arrays, else from `state_dim` (1) and
     `action_dim` (`state_dim`). `Sigma` is a d x k diffusion matrix, not a covariance. `Q`, `R` and
     `Qf` must be symmetric; an indefinite one gets a warning. None for `Sigma` or `x0_mean` means
-    the default. The other keywords are those of `ControlAffineEnv`.
+    the default. Each of `A`, `B`, `Sigma`, `Q`, `R`, `N` and `setpoint` may be a function of one
+    time. The other keywords are those of `ControlAffineEnv`.
     """
 
-    Q: Array
-    R: Array
-    N: Array
+    # Each is an array, or the function that was given.
+    A: Any
+    B: Any
+    Sigma: Any
+    Q: Any
+    R: Any
+    N: Any
+    setpoint: Any
     rewards_are_costs = True
     replaced_keywords: tuple[str, ...] = ()  # whose defaults do not hold in this env
 
     def __init__(
         self,
-        A: ArrayLike = -0.5,
-        B: ArrayLike = 1.0,
-        Q: ArrayLike = _Q,
-        R: ArrayLike = _R,
+        A: MatrixOrFunction = -0.5,
+        B: MatrixOrFunction = 1.0,
+        Q: MatrixOrFunction = _Q,
+        R: MatrixOrFunction = _R,
         Qf: ArrayLike = 0.0,
         *,
-        Sigma: ArrayLike | None = 0.1,
+        Sigma: MatrixOrFunction | None = 0.1,
         state_dim: int | None = None,
         action_dim: int | None = None,
         dt: float = 0.02,
@@ -63,29 +106,34 @@ class LQRdEnv(ControlAffineEnv):
         x0_mean: ArrayLike | None = 1.0,
         x0_std: ArrayLike = 0.0,
         u_max: ArrayLike = 20.0,
-        exp_noise: float = 0.05,
+        exp_noise: ArrayLike = 0.05,
         exploration: Exploration = "white",
         integrator: Integrator = "auto",
         substeps: int | None = None,
         observe_time: bool = False,
         seed: int | None = None,
         render_mode: str | None = None,
-        N: ArrayLike | None = None,
+        N: MatrixOrFunction | None = None,
         Cz: ArrayLike | None = None,
         Dz: ArrayLike | None = None,
-        setpoint: ArrayLike | None = None,
+        setpoint: MatrixOrFunction | None = None,
         u_min: ArrayLike | None = None,
         continuing: bool = False,
         noise_dt: float | None = None,
         beta: float | None = None,
+        u_nominal: ArrayLike | None = None,
+        state_names: Sequence[str] | None = None,
+        action_names: Sequence[str] | None = None,
     ) -> None:
         Sigma, x0_mean = 0.1 if Sigma is None else Sigma, 1.0 if x0_mean is None else x0_mean
-        given = dict(A=A, B=B, Q=Q, R=R, Qf=Qf, Sigma=Sigma, x0_mean=x0_mean, x0_std=x0_std)
+        given: dict[str, Any] = dict(
+            A=A, B=B, Q=Q, R=R, Qf=Qf, Sigma=Sigma, x0_mean=x0_mean, x0_std=x0_std
+        )
         optional = dict(N=N, Cz=Cz, Dz=Dz, setpoint=setpoint)
         given |= {name: value for name, value in optional.items() if value is not None}
-        arrays = {name: checks.real_array(name, value) for name, value in given.items()}
-        for name in (name for name in ("B", "N") if name in arrays and arrays[name].ndim == 1):
-            arrays[name] = arrays[name][:, None]
+        functions = {name: given[name] for name in Matrices._fields if callable(given.get(name))}
+        arrays = {name: _array(name, x) for name, x in given.items() if name not in functions}
+        arrays |= {name: _value_at(name, function, 0.0) for name, function in functions.items()}
         state_sizes = {
             name: x.shape[-1] if name == "Cz" else len(x)
             for name, x in arrays.items()
@@ -99,10 +147,10 @@ class LQRdEnv(ControlAffineEnv):
         d = checks.common_size("state_dim", state_dim, state_sizes)
         m = checks.common_size("action_dim", action_dim, action_sizes, default=d)
 
-        self.A = checks.matrix("A", arrays["A"], d, d)
-        self.B = checks.matrix("B", arrays["B"], d, m)
-        self.Sigma = checks.noise_matrix("Sigma", arrays["Sigma"], d)
-        self.setpoint = checks.vector("setpoint", arrays.get("setpoint", 0), d)
+        for name, shaped in _SHAPED.items():
+            matrix = shaped(name, arrays.get(name, np.zeros(())), d, m)
+            setattr(self, name, functions.get(name, matrix))
+        self._at_times: dict[float, Matrices] = {}
         self.Qf = checks.cost_matrix("Qf", arrays["Qf"], d)
         if arrays.keys() & {"Cz", "Dz"}:
             if not (isinstance(Q, _Default) and isinstance(R, _Default) and N is None):
@@ -110,20 +158,6 @@ class LQRdEnv(ControlAffineEnv):
             Cz, Dz = _output_matrices(arrays.get("Cz"), arrays.get("Dz"), d, m)
             self.Q, self.R, self.N = Cz.T @ Cz, Dz.T @ Dz, Cz.T @ Dz
             self.replaced_keywords = ("Q", "R")
-        else:
-            self.Q = checks.cost_matrix("Q", arrays["Q"], d)
-            self.R = checks.cost_matrix("R", arrays["R"], m)
-            self.N = checks.matrix("N", arrays.get("N", np.zeros(())), d, m)
-        costs = {"Q": self.Q, "R": self.R, "Qf": self.Qf}
-        if self.N.any():
-            costs["[[Q, N], [N', R]]"] = np.block([[self.Q, self.N], [self.N.T, self.R]])
-        self._indefinite = {
-            name: np.linalg.eigvalsh(cost)[0]
-            for name, cost in costs.items()
-            if checks.is_indefinite(cost)
-        }
-        if self._indefinite:
-            self.rewards_are_costs = False
         super().__init__(
             state_dim=d,
             action_dim=m,
@@ -143,7 +177,55 @@ class LQRdEnv(ControlAffineEnv):
             observe_time=observe_time,
             seed=seed,
             render_mode=render_mode,
+            u_nominal=u_nominal,
+            state_names=state_names,
+            action_names=action_names,
         )
+        self._indefinite: dict[str, float] = {}  # each such cost's lowest eigenvalue
+        for step in range(self.steps if functions.keys() & {"Q", "R", "N"} else 1):
+            self._note_indefinite_costs(self.matrices(step * self.dt))
+        if self._indefinite:
+            self.rewards_are_costs = False
+
+    def _note_indefinite_costs(self, now: Matrices) -> None:
+        costs = {"Q": now.Q, "R": now.R, "Qf": self.Qf}
+        if now.N.any():
+            costs["[[Q, N], [N', R]]"] = np.block([[now.Q, now.N], [now.N.T, now.R]])
+        for name, cost in costs.items():
+            if checks.is_indefinite(cost):
+                lowest = float(np.linalg.eigvalsh(cost)[0])
+                self._indefinite[name] = min(lowest, self._indefinite.get(name, 0))
+
+    def _note_functions_of_time(self) -> None:
+        self._at_times = {}
+        super()._note_functions_of_time()
+
+    def _depends_on_time(self, name: str) -> bool:
+        is_own = getattr(getattr(self, name), "__func__", None) is getattr(LQRdEnv, name)
+        if is_own and name in _READS:
+            return self._reads_a_function(name)
+        return super()._depends_on_time(name)
+
+    def _reads_a_function(self, name: str) -> bool:
+        return any(callable(getattr(self, keyword)) for keyword in _READS[name])
+
+    def matrices(self, time: float) -> Matrices:
+        """The coefficients at one time."""
+        given = {name: getattr(self, name) for name in Matrices._fields}
+        if not (varying := [name for name, value in given.items() if callable(value)]):
+            return Matrices(**given)
+        if time not in self._at_times:
+            d, m = self.state_dim, self.action_dim
+            if len(self._at_times) * len(varying) * (d + m + 8) ** 2 > MAX_KEPT_ENTRIES:
+                self._at_times.clear()
+            for name in varying:
+                array = _value_at(name, given[name], time)
+                try:
+                    given[name] = _SHAPED[name](f"{name} at t = {time:g}", array, d, m)
+                except ValueError as error:
+                    raise CoefficientError(str(error)) from None
+            self._at_times[time] = Matrices(**given)
+        return self._at_times[time]
 
     def caveats(self) -> list[str]:
         return super().caveats() + [
@@ -152,30 +234,91 @@ class LQRdEnv(ControlAffineEnv):
             for name, lowest in self._indefinite.items()
         ]
 
+    @property
+    def is_linear(self) -> bool:
+        return self.keeps(LQRdEnv, DYNAMICS)
+
     def linear_dynamics(self) -> LinearDynamics | None:
-        linear = self.keeps(LQRdEnv, DYNAMICS)
-        return LinearDynamics(self.A, self.B, self.Sigma) if linear else None
+        dynamics = LinearDynamics(self.A, self.B, self.Sigma)
+        return dynamics if self.is_linear and not any(map(callable, dynamics)) else None
 
-    def drift(self, state: Array) -> Array:
-        return matvec(self.A, state)
+    def drift(self, state: Array, t: Time = None) -> Array:
+        return self._by_time("drift", t, lambda now, s: matvec(now.A, s), state)
 
-    def control_matrix(self, state: Array) -> Array:
-        return constant(self.B, state)
+    def control_matrix(self, state: Array, t: Time = None) -> Array:
+        return self._by_time("control_matrix", t, lambda now, s: constant(now.B, s), state)
 
-    def diffusion(self, state: Array) -> Array:
-        return constant(self.Sigma, state)
+    def diffusion(self, state: Array, t: Time = None) -> Array:
+        return self._by_time("diffusion", t, lambda now, s: constant(now.Sigma, s), state)
 
-    def reward_rate(self, state: Array, action: Array) -> Array:
-        error = state - self.setpoint
-        cost = _quadratic(self.Q, error) + _quadratic(self.R, action)
-        return -(cost + 2 * np.vecdot(error, matvec(self.N, action)) if self.N.any() else cost)
+    def reward_rate(self, state: Array, action: Array, t: Time = None) -> Array:
+        return self._by_time("reward_rate", t, _reward_rate, state, action)
 
-    def terminal_reward(self, state: Array) -> Array:
-        return -_quadratic(self.Qf, state - self.setpoint)
+    def terminal_reward(self, state: Array, t: Time = None) -> Array:
+        return self._by_time(
+            "terminal_reward", t, lambda now, s: -_quadratic(self.Qf, s - now.setpoint), state
+        )
 
-    def reward_action_gradient(self, state: Array, action: Array) -> Array:
-        slope = matvec(self.R, action)
-        return -2 * (slope + matvec(self.N.T, state - self.setpoint) if self.N.any() else slope)
+    def reward_action_gradient(self, state: Array, action: Array, t: Time = None) -> Array:
+        return self._by_time("reward_action_gradient", t, _reward_action_gradient, state, action)
+
+    def _by_time(
+        self, name: str, time: Time, function: Callable[..., Array], *arrays: Array
+    ) -> Array:
+        """`function` of the matrices and of the rows of `arrays`, for each time in turn."""
+        if time is None:
+            if name in self.functions_of_time and self._reads_a_function(name):
+                raise TypeError(f"this env's {name} depends on the time, so give it t")
+            return function(self, *arrays)
+        times = np.ravel(time)
+        if (times == times[:1]).all():
+            return function(self.matrices(float(times[:1].sum())), *arrays)
+        order = np.argsort(times, kind="stable")
+        parts = [
+            function(self.matrices(float(times[rows[0]])), *(array[rows] for array in arrays))
+            for rows in np.split(order, np.flatnonzero(np.diff(times[order])) + 1)
+        ]
+        return np.concat(parts)[np.argsort(order)]
+
+
+def _reward_rate(now: Matrices, state: Array, action: Array) -> Array:
+    error = state - now.setpoint
+    cost = _quadratic(now.Q, error) + _quadratic(now.R, action)
+    return -(cost + 2 * np.vecdot(error, matvec(now.N, action)) if now.N.any() else cost)
+
+
+def _reward_action_gradient(now: Matrices, state: Array, action: Array) -> Array:
+    slope = matvec(now.R, action)
+    return -2 * (slope + matvec(now.N.T, state - now.setpoint) if now.N.any() else slope)
+
+
+# From a label, an array, d and m to that keyword's matrix.
+_SHAPED: dict[str, Callable[[str, Array, int, int], Array]] = {
+    "A": lambda label, array, d, _: checks.matrix(label, array, d, d),
+    "B": checks.matrix,
+    "Sigma": lambda label, array, d, _: checks.noise_matrix(label, array, d),
+    "Q": lambda label, array, d, _: checks.cost_matrix(label, array, d),
+    "R": lambda label, array, _, m: checks.cost_matrix(label, array, m),
+    "N": checks.matrix,
+    "setpoint": lambda label, array, d, _: checks.vector(label, array, d),
+}
+
+
+def _array(name: str, value: ArrayLike, label: str | None = None) -> Array:
+    array = checks.real_array(label or name, value)
+    return array[:, None] if name in ("B", "N") and array.ndim == 1 else array
+
+
+def _value_at(name: str, function: Callable[[float], ArrayLike], time: float) -> Array:
+    label = f"{name} at t = {time:g}"
+    try:
+        value = function(time)
+    except Exception as error:
+        raise CoefficientError(f"{label} failed: {type(error).__name__}: {error}") from error
+    try:
+        return _array(name, value, label)
+    except ValueError as error:
+        raise CoefficientError(str(error)) from None
 
 
 def _output_matrices(Cz: Array | None, Dz: Array | None, d: int, m: int) -> tuple[Array, Array]:

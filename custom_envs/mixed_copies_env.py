@@ -11,13 +11,12 @@ import scipy
 from custom_envs import checks
 from custom_envs.checks import Array
 from custom_envs.interfaces import ControlAffineEnv, ControlAffineVectorEnv, plain_system
-from custom_envs.sde import DYNAMICS, LinearDynamics, constant
+from custom_envs.sde import DYNAMICS, LinearDynamics, Time, constant
 
 _OF_THE_ENV = ("observe_time", "seed", "render_mode")  # all other settings are those of each copy
 _SHARED = (
     "dt",
     "T",
-    "exp_noise",
     "exploration",
     "integrator",
     "substeps",
@@ -80,6 +79,10 @@ class MixedCopiesEnv(ControlAffineEnv):
             x0_std=np.sqrt(self.mixing**2 @ np.tile(part.x0_std**2, copies)),
             u_min=np.resize(part.u_min, copies * part.action_dim),
             u_max=np.resize(part.u_max, copies * part.action_dim),
+            u_nominal=None if part.nominal_is_guessed else np.tile(part.u_nominal, copies),
+            exp_noise=np.tile(part.exp_noise, copies)
+            if np.ndim(part.exp_noise)
+            else part.exp_noise,
             beta=part.problem_beta,
             **{name: getattr(part, name) for name in _SHARED},
             **own,
@@ -88,9 +91,16 @@ class MixedCopiesEnv(ControlAffineEnv):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("x0_mean", "x0_std") and self._is_made:
             raise AttributeError(f"{name} follows from the copies: assign it on the env's `part`")
-        super().__setattr__(name, value)
-        if name in ("exp_noise", "exploration"):
+        if name in ("exp_noise", "exploration") and self._is_made:
             setattr(self._part, name, value)
+            value = np.tile(value, self.copies) if np.ndim(value) else value
+        super().__setattr__(name, value)
+
+    def _depends_on_time(self, name: str) -> bool:
+        if getattr(type(self), name) is not getattr(MixedCopiesEnv, name) or name in vars(self):
+            return super()._depends_on_time(name)
+        needed = {name, "reward_rate"} if name == "reward_action_gradient" else {name}
+        return not self._part.functions_of_time.isdisjoint(needed)
 
     @property
     def part(self) -> ControlAffineEnv:
@@ -129,28 +139,37 @@ class MixedCopiesEnv(ControlAffineEnv):
             state[:] = self.mix(self._part.wrap(self.unmix(state)))
         return state
 
-    def drift(self, state: Array) -> Array:
-        return self.mix(self._part.drift(self.unmix(state)))
+    def drift(self, state: Array, t: Time = None) -> Array:
+        return self.mix(self._part_at(t).drift(self.unmix(state)))
 
-    def control_matrix(self, state: Array) -> Array:
-        return self._mixed_blocks(self._part.control_matrix(self.unmix(state)), state)
+    def control_matrix(self, state: Array, t: Time = None) -> Array:
+        return self._mixed_blocks(self._part_at(t).control_matrix(self.unmix(state)), state)
 
-    def diffusion(self, state: Array) -> Array:
-        return self._mixed_blocks(self._part.diffusion_matrix(self.unmix(state)), state)
+    def diffusion(self, state: Array, t: Time = None) -> Array:
+        return self._mixed_blocks(self._part_at(t).diffusion_matrix(self.unmix(state)), state)
 
-    def controlled_diffusion(self, state: Array, action: Array) -> Array:
+    def controlled_diffusion(self, state: Array, action: Array, t: Time = None) -> Array:
+        if not self.has_controlled_diffusion:
+            return super().controlled_diffusion(state, action)
         return self._mixed_blocks(
-            self._part.controlled_diffusion(*self._apart(state, action)), state
+            self._part_at(t).controlled_diffusion(*self._apart(state, action)), state
         )
 
-    def reward_rate(self, state: Array, action: Array) -> Array:
-        return self._summed(self._part.reward_rate(*self._apart(state, action)))
+    def reward_rate(self, state: Array, action: Array, t: Time = None) -> Array:
+        return self._summed(self._part_at(t).reward_rate(*self._apart(state, action)))
 
-    def reward_action_gradient(self, state: Array, action: Array) -> Array:
-        return self._part.reward_action_gradient(*self._apart(state, action)).reshape(action.shape)
+    def reward_action_gradient(self, state: Array, action: Array, t: Time = None) -> Array:
+        return (
+            self._part_at(t)
+            .reward_action_gradient(*self._apart(state, action))
+            .reshape(action.shape)
+        )
 
-    def terminal_reward(self, state: Array) -> Array:
-        return self._summed(self._part.terminal_reward(self.unmix(state)))
+    def terminal_reward(self, state: Array, t: Time = None) -> Array:
+        return self._summed(self._part_at(t).terminal_reward(self.unmix(state)))
+
+    def _part_at(self, time: Time) -> ControlAffineEnv:
+        return self._part.at(time.repeat(self.copies) if isinstance(time, np.ndarray) else time)
 
     def _apart(self, state: Array, action: Array) -> tuple[Array, Array]:
         return self.unmix(state), action.reshape(-1, self._part.action_dim)

@@ -1,12 +1,15 @@
 """The yardstick of an env as it is configured: the methods that apply, before the referee."""
 
+import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TypeGuard, TypeVar
 
 import numpy as np
 
 from custom_envs import checks
+from custom_envs.checks import Array
 from custom_envs.constant_drift_env import ConstantDriftEnv
 from custom_envs.control_affine_sde_env import ControlAffineSDEEnv
 from custom_envs.interfaces import AnyEnv, ControlAffineEnv, NotPlainError, plain_system
@@ -27,12 +30,14 @@ from custom_envs.oracles.referee import Referee
 from custom_envs.oracles.search import Search
 from custom_envs.oracles.stated import check_stated, stated_offer
 from custom_envs.radial_hjb_env import RadialHJBEnv
+from custom_envs.random_system_env import RandomSystemEnv
 from custom_envs.sde import FUNCTIONS, check_shapes, time_constant
 
 EnvT = TypeVar("EnvT", bound=ControlAffineEnv)
 
 # The seconds of work that each method may do, as `Meter` counts them.
 GRID_SECONDS = 7.0
+CONSTANT_SECONDS = 1.0
 CHALLENGE_SECONDS, CHALLENGE_STARTS = 0.2, 4  # for each search that only tries to beat a claim
 SEARCH_SECONDS, PLAN_SECONDS = 0.7, 3.0
 POLISH_SECONDS, POLISH_SECONDS_AFTER_A_GRID = 9.0, 2.5
@@ -63,7 +68,7 @@ def optimal_control(env: AnyEnv, beta: float | None = None) -> Oracle:
         return oracle_of_copies(system, part, system.copies, system.unmix)
 
     meter = Meter(system)
-    referee = Referee(meter, beta)
+    referee = Referee(meter, beta, zero_policy_action(system, beta))
     stated = None
     if isinstance(system, ControlAffineSDEEnv):
         stated = stated_offer(system, *system.stated_optimum(beta))
@@ -72,6 +77,15 @@ def optimal_control(env: AnyEnv, beta: float | None = None) -> Oracle:
     if stated:
         check_stated(stated, referee, system.dt)
     return referee.decision()
+
+
+@np.errstate(all="ignore")
+def zero_policy_action(system: ControlAffineEnv, beta: float) -> Array:
+    """`u_nominal`, or the best constant action if that had to be guessed."""
+    if system.nominal_is_guessed:
+        with contextlib.suppress(ValueError):  # a user's function fails on the way
+            return Search(Meter(system), beta).constant_action(CONSTANT_SECONDS)
+    return np.array(system.u_nominal)
 
 
 def _hear_the_methods(
@@ -110,8 +124,12 @@ def _hear_the_methods(
 def _theory(system: ControlAffineEnv, beta: float) -> Callable[[bool], Offer] | None:
     """The method for a system of known form. It is told whether a slow, tight bound is wanted."""
     if _is_unchanged(system, LQRdEnv):
-        costs = Costs(system.Q, system.R, system.N, system.Qf, system.setpoint)
+        steps = range(system.steps + 1 if system.functions_of_time else 1)
+        by_step = (system.matrices(step * system.dt) for step in steps)
+        costs = [Costs(now.Q, now.R, now.N, system.Qf, now.setpoint) for now in by_step]
         return partial(linear_offer, system, beta, costs)
+    if _is_unchanged(system, RandomSystemEnv):
+        return lambda _: _constructed_offer(system, beta)
     if _is_unchanged(system, ConstantDriftEnv):
         return partial(constant_drift_offer, system, beta)
     if _is_unchanged(system, RadialHJBEnv) and not system.continuing:
@@ -119,6 +137,14 @@ def _theory(system: ControlAffineEnv, beta: float) -> Callable[[bool], Offer] | 
     if _is_unchanged(system, MertonEnv):
         return lambda _: merton_offer(system, beta, system.risk_aversion)
     return None
+
+
+def _constructed_offer(system: RandomSystemEnv, beta: float) -> Offer:
+    """Its cost is built for one discount rate. The claim leaves out the clip, and so is a bound."""
+    offer = Offer("the construction", system.optimal_action)
+    if beta != system.problem_beta:
+        return offer
+    return replace(offer, claim=system.optimal_return, is_bound=True, value=system.optimal_value)
 
 
 def _is_unchanged(system: ControlAffineEnv, cls: type[EnvT]) -> TypeGuard[EnvT]:

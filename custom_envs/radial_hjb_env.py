@@ -53,12 +53,12 @@ class RadialHJBEnv(ControlAffineEnv):
         return constant(2 * math.sqrt(self.strength) * self._identity, state)
 
     def diffusion(self, state: Array) -> Array:
-        if (rest := 2 - 4 * self.strength * self.exp_noise**2) < -1e-12:
+        if np.any((rest := 2 - 4 * self.strength * self.exp_noise**2) < -1e-12):
             raise ValueError(
                 f"exp_noise is a part of this system's noise, so at strength={self.strength:g} it "
                 f"can be at most {(2 * self.strength) ** -0.5:.4g}"
             )
-        return constant(np.full(self.state_dim, math.sqrt(max(rest, 0))), state)
+        return constant(np.full(self.state_dim, np.sqrt(np.maximum(rest, 0))), state)
 
     def reward_rate(self, state: Array, action: Array) -> Array:
         return np.asarray(-np.vecdot(action, action))

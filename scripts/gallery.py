@@ -16,7 +16,7 @@ from ct_studies.output import save_figure
 from custom_envs import BUILT_IN_SYSTEMS, ControlAffineEnv, Oracle, Traits, optimal_control
 from custom_envs.checks import Array
 from custom_envs.interfaces import VectorReplay
-from custom_envs.rendering.pictures import broken_at_wraps
+from custom_envs.rendering.pictures import broken_at_wraps, names_of
 
 PATHS = 12
 FRAME_AT = 0.7  # of the episode
@@ -57,13 +57,14 @@ def draw(env_id: str) -> Figure:
     if system.state_dim <= 2 and system.action_dim == 1 and not system.has_controlled_diffusion:
         _draw_policy(axes, system, oracle, paths)
     else:
+        is_named = system.state_names is not None or system.u_nominal.any()  # so in several units
         axes.plot(
             np.arange(len(paths)) * system.dt,
-            np.linalg.norm(paths, axis=2),
+            paths[..., 0] if is_named else np.linalg.norm(paths, axis=2),
             color="0.15",
             linewidth=0.6,
         )
-        axes.set(xlabel="time", ylabel="norm of the state")
+        axes.set(xlabel="time", ylabel=names_of(system)[0][0] if is_named else "norm of the state")
         axes.set_title(
             f"{PATHS} paths of the yardstick ({oracle.kind.replace('_', ' ')})", fontsize=10
         )
@@ -72,23 +73,29 @@ def draw(env_id: str) -> Figure:
 
 def _draw_policy(axes: Axes, system: ControlAffineEnv, oracle: Oracle, paths: Array) -> None:
     """The action over time and one state, or over two states at t = 0, under (k, N, d) `paths`."""
-    reach = np.minimum(1.25 * np.abs(paths).max(axis=(0, 1)), system.periods / 2)
-    lines = np.outer(reach, np.linspace(-1, 1, 161))
+    low = paths.min(axis=(0, 1))
+    high = paths.max(axis=(0, 1))
+    is_angle = np.isfinite(system.periods)
+    centre = np.where(is_angle, 0, (low + high) / 2)
+    reach = np.where(is_angle, system.periods / 2, 0.65 * (high - low))
+    lines = centre[:, None] + np.outer(reach, np.linspace(-1, 1, 161))
+    names = names_of(system)[0]
     times = np.arange(system.steps + 1) * system.dt
     if system.state_dim == 1:
         x, y = np.meshgrid(times[:-1] + system.dt / 2, lines[0])
         actions = oracle.policy(y.reshape(-1, 1), x.ravel())
         axes.plot(times, paths[..., 0], color="0.15", linewidth=0.6)
-        axes.set(xlabel="time", ylabel="s")
+        axes.set(xlabel="time", ylabel=names[0])
     else:
         x, y = np.meshgrid(*lines)
         actions = oracle.policy(np.column_stack([x.ravel(), y.ravel()]), 0)
         for path in paths.swapaxes(0, 1):
             axes.plot(*broken_at_wraps(path, system.periods).T, color="0.15", linewidth=0.6)
         axes.plot(*paths[0].T, ".", color="0.15")
-        axes.set(xlabel="s1", ylabel="s2")
+        axes.set(xlabel=names[0], ylabel=names[1])
     # The largest actions, just before a terminal cost, would wash out all the others.
-    norm = CenteredNorm(halfrange=float(np.quantile(np.abs(actions), 0.95)))
+    nominal = float(system.u_nominal[0])
+    norm = CenteredNorm(nominal, float(np.quantile(np.abs(actions - nominal), 0.95)))
     mesh = axes.pcolormesh(x, y, actions.reshape(x.shape), cmap="coolwarm", norm=norm)
     axes.figure.colorbar(mesh, ax=axes, extend="both")
     when = "" if system.state_dim == 1 else " at t = 0"

@@ -43,7 +43,8 @@ class EnvBatch:
         bounds: The lowest and the highest action, each (m,).
         periods: Of each coordinate of the state, (d,). It is inf unless that is an angle.
         continuing: Whether the problem goes on for ever, so that an episode is only truncated.
-        exp_noise: The strength of the env's exploration noise.
+        u_nominal: The action at the operating point, (m,).
+        exp_noise: The strength of the env's exploration noise: a number, or (m,).
         noise_precedes_clip: Whether the env gets clip(a + b), and charges for it.
     """
 
@@ -76,7 +77,11 @@ class EnvBatch:
         self.bounds = self._tensor(space.low), self._tensor(space.high)
         self.periods = self._tensor(traits.periods)
         self.continuing = traits.continuing
-        self.exp_noise = float(problem.added_noise or traits.exp_noise or 0)
+        self.u_nominal = self._tensor(traits.u_nominal)
+        noise = np.asarray(
+            0 if traits.exp_noise is None else problem.added_noise or traits.exp_noise
+        )
+        self.exp_noise: Tensor | float = self._tensor(noise) if noise.ndim else float(noise)
         self.noise_precedes_clip = traits.noise_precedes_clip
 
     @property

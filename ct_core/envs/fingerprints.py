@@ -62,10 +62,13 @@ def _measured(problem: Problem) -> Fingerprint:
 
 def _coefficients(env: ControlAffineEnv) -> Iterator[ArrayLike]:
     """The settings, and each function at many states: a few steps would miss a terminal reward."""
-    system, generator = guarded(env), np.random.default_rng(0)
+    checked = guarded(env)
+    generator = np.random.default_rng(0)
     d, m = env.state_dim, env.action_dim
     yield from (env.x0_mean, env.x0_std, env.u_min, env.u_max, env.periods, env.exp_noise)
     yield [env.continuing, env.exploration == "wiener"]
+    if env.u_nominal.any():  # it moves the zero policy
+        yield env.u_nominal
     count = int(np.clip(MAX_ENTRIES // (d * (d + m)), 2, MOST_STATES))
     size = np.abs(env.x0_mean) + env.x0_std
     low, high = _action_range(env)
@@ -73,6 +76,7 @@ def _coefficients(env: ControlAffineEnv) -> Iterator[ArrayLike]:
         offsets = reach * np.where(size > 0, size, 1) * generator.standard_normal((count, d))
         state = env.wrap(env.x0_mean + offsets)
         action = generator.uniform(low, high, (count, m))
+        system = checked.at(env.time_of(np.linspace(0, env.steps - 1, count).round()))
         of_state = (system.drift, system.control_matrix, system.terminal_reward, system.exits)
         # A function need not exist so far out.
         with contextlib.suppress(CoefficientError):

@@ -30,20 +30,24 @@ class KnownRewards:
         self.widths: Array = self.high - self.low
         self.periods = traits.periods
         self._state_dim = traits.state_dim
+        self._functions_of_time = traits.functions_of_time
+        self._end = traits.steps * traits.dt
         self._rate = traits.reward_rate
         self._terminal = traits.terminal_reward or (lambda states: np.zeros(len(states)))
         is_angle = np.isfinite(self.periods)
         self._turns = np.where(is_angle, self.periods, 0) if is_angle.any() else None
 
-    def rate(self, z: Array) -> Array:
-        """r(s, a), for actions within the bounds."""
+    def rate(self, z: Array, t: Array | float) -> Array:
+        """r(s, a, t), for actions within the bounds. `t` broadcasts to the leading axes of z."""
         states, actions = np.split(z.reshape(-1, z.shape[-1]), [self._state_dim], axis=1)
-        return np.reshape(self._rate(self.wrapped(states), actions), z.shape[:-1])
+        rates = self._rate(self.wrapped(states), actions, **self._times("reward_rate", z, t))
+        return np.reshape(rates, z.shape[:-1])
 
     def terminal(self, z: Array) -> Array:
-        """The reward for ending in s. `z` may be the states alone."""
+        """The reward for ending in s at T. `z` may be the states alone."""
         states = z[..., : self._state_dim].reshape(-1, self._state_dim)
-        return np.reshape(self._terminal(self.wrapped(states)), z.shape[:-1])
+        times = self._times("terminal_reward", z, self._end)
+        return np.reshape(self._terminal(self.wrapped(states), **times), z.shape[:-1])
 
     def clip(self, actions: Array) -> Array:
         """(..., m) actions, brought within the bounds."""
@@ -54,6 +58,11 @@ class KnownRewards:
         if self._turns is None:
             return states
         return np.asarray(states - self._turns * np.ceil(states / self.periods - 0.5))
+
+    def _times(self, name: str, z: Array, t: Array | float) -> dict[str, Array]:
+        """The keyword `t`, if the function `name` takes it."""
+        is_needed = name in self._functions_of_time
+        return {"t": np.full(z.shape[:-1], t, float).ravel()} if is_needed else {}
 
 
 def check_known_rewards(env: gym.Env[Any, Any]) -> dict[str, Any]:
@@ -67,7 +76,7 @@ def check_known_rewards(env: gym.Env[Any, Any]) -> dict[str, Any]:
     before, _ = env.reset(seed=0)
     action = rewards.clip(np.full(traits.action_dim, 0.25))
     after, reward, terminated, _, info = env.step(action.astype(env.action_space.dtype))
-    expected = rewards.rate(np.append(before[:d], action)) * traits.dt
+    expected = rewards.rate(np.append(before[:d], action), 0.0) * traits.dt
     expected += rewards.terminal(np.array(after[:d], float)) if terminated else 0
     if not math.isclose(reward, expected, rel_tol=1e-3, abs_tol=1e-12):
         raise ValueError(

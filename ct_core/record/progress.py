@@ -48,18 +48,17 @@ class Progress:
         is_wanted = self._episodes > 0 and not self._problem.traits.continuing
         return is_wanted and log.summary is None and log.episodes >= log.scored_at + max(gap, 1)
 
-    def measure(
-        self, seeds: list[int], policies: Policies
-    ) -> Sequence[tuple[float | None, float | None]]:
-        """Each seed's return and score. They are -inf if its episodes overflow."""
+    def measure(self, seeds: list[int], policies: Policies) -> Sequence[tuple[float | None, ...]]:
+        """Each seed's return, score and cost ratio. They are infinite if its episodes overflow."""
         if seeds != self._seeds:
             self._prepare(seeds)
         if (played := self._play(policies)) is None:
-            return [(None, None)] * len(seeds)
+            return [(None, None, None)] * len(seeds)
         if self._scorer.oracle is not None and self._optimal is not None:
             pairs = zip(played, self._optimal, strict=True)
             played = [less_luck(own, optimal, self._scorer.oracle) for own, optimal in pairs]
-        return [(own.mean, self._scorer.running_score(own.mean)) for own in played]
+        scorer = self._scorer
+        return [(x.mean, scorer.running_score(x.mean), scorer.cost_ratio(x.mean)) for x in played]
 
     def _prepare(self, seeds: list[int]) -> None:
         self.close()

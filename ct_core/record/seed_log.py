@@ -108,7 +108,10 @@ class SeedLog:
         """Write the config, and cut the logs back to the checkpoint."""
         self._tracker = tracker
         if tracker is not None:
-            scored = {x.update: _eval_charts(x.discounted_return, x.score) for x in self._points}
+            scored = {
+                x.update: _eval_charts(x.discounted_return, x.score, x.cost_ratio)
+                for x in self._points
+            }
             history = []
             for row in self._replay():
                 charts = charts_of(row, is_charted_in_full(self.update))
@@ -139,22 +142,23 @@ class SeedLog:
     def has_used(self, cpu_limit: float | None) -> bool:
         return cpu_limit is not None and self.cpu_seconds >= cpu_limit
 
-    def record_point(
-        self, discounted_return: float | None = None, score: float | None = None
-    ) -> None:
-        """Give this update a row of scores.csv. Without a return, it only notes the effort."""
+    def record_point(self, discounted_return: float | None = None, *figures: float | None) -> None:
+        """Give this update a row of scores.csv. Without a return, it only notes the effort.
+
+        `figures` are the score and the cost ratio.
+        """
         if self._points and self._points[-1].update == self.update:
             if discounted_return is None:
                 return
             self._points.pop()
         effort = self.update, self.episodes, self.env_steps, round(self.cpu_seconds, 4)
-        self._points.append(Point(*effort, discounted_return, score))
+        self._points.append(Point(*effort, discounted_return, *figures))
         self._has_new_points = True
         self.scored_at = self.scored_at if discounted_return is None else self.episodes
 
-    def chart_point(self, discounted_return: float | None, score: float | None) -> None:
+    def chart_point(self, *figures: float | None) -> None:
         assert self._events is not None
-        scalars = _eval_charts(discounted_return, score)
+        scalars = _eval_charts(*figures)
         self._events.log(self.env_steps, scalars)
         if self._tracker is not None:
             self._tracker.log(self.folder.path, self.env_steps, scalars)
@@ -177,7 +181,7 @@ class SeedLog:
 
     def conclude(self, summary: Summary) -> None:
         if self.update:
-            self.record_point(summary["return"], summary["score"])
+            self.record_point(summary["return"], summary["score"], summary["cost_ratio"])
         self.flush()
         self.folder.write_json(self.folder.summary, summary)
         self.summary = summary
@@ -224,9 +228,9 @@ def is_charted_in_full(update: int) -> bool:
     return update <= FIRST_FULL_LOGS or update % FULL_LOG_EVERY == 0
 
 
-def _eval_charts(discounted_return: float | None, score: float | None) -> dict[str, float]:
-    scalars = {"eval/return": discounted_return, "eval/score": score}
-    return {tag: value for tag, value in scalars.items() if value is not None}
+def _eval_charts(*figures: float | None) -> dict[str, float]:
+    scalars = zip(("eval/return", "eval/score", "eval/cost_ratio"), figures, strict=True)
+    return {tag: value for tag, value in scalars if value is not None}
 
 
 def charts_of(row: Mapping[str, float], in_full: bool) -> dict[str, float]:

@@ -41,6 +41,8 @@ def env_keywords(config: Config) -> dict[str, Any]:
     keywords = IMPLIED_KEYWORDS | (stored if isinstance(stored, dict) else {})
     if keywords.get("u_min") is None and isinstance(bound := keywords.get("u_max"), int | float):
         keywords["u_min"] = -bound
+    if isinstance(nominal := keywords["u_nominal"], list) and not any(nominal):
+        keywords["u_nominal"] = None
     return keywords
 
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from custom_envs.sde import OPERATING_POINT
+
 Content = dict[str, Any]
 
 # Of the whole folder. config.json carries it for the CSV files too.
@@ -15,7 +17,7 @@ FORMAT_VERSION = 3
 
 # The value that a keyword has, in effect, in a run from before it existed.
 IMPLIED_KEYWORDS: Content = {"integrator": "euler", "substeps": 1, "continuing": False}
-IMPLIED_KEYWORDS |= dict.fromkeys(("N", "Cz", "Dz", "setpoint", "noise_dt"))
+IMPLIED_KEYWORDS |= dict.fromkeys(("N", "Cz", "Dz", "setpoint", "noise_dt", *OPERATING_POINT))
 # What the defaults were in formats 1 and 2.
 _FORMER_DEFAULTS = {"beta": 0.1, "integrator": "euler"}
 
@@ -64,8 +66,15 @@ def summary(content: Content, version: int) -> Content:
         known = None if content.get("optimal_return") is None else kind
         content = {"notes": [], "oracle_kind": known} | content
     if version < 3:
-        content = dict.fromkeys(("undiscounted_return", "zero_policy_undiscounted")) | content
+        unknown = "undiscounted_return", "zero_policy_undiscounted", "zero_policy_action"
+        content = dict.fromkeys(unknown) | content
     return content
+
+
+def scores(lines: list[list[str]]) -> list[list[str]]:
+    """The header and the rows of scores.csv, which had no cost ratio in format 2."""
+    header, *rows = lines
+    return lines if "cost_ratio" in header else [[*header, "cost_ratio"], *([*r, ""] for r in rows)]
 
 
 def former_identity(flags: Content) -> Content:

@@ -1,5 +1,6 @@
 """summary.json: what became of one seed."""
 
+from types import UnionType
 from typing import Any, Literal, TypedDict, Union, cast, get_args, get_origin, get_type_hints
 
 from ct_core.storage.run_folder import RunFolder
@@ -38,6 +39,7 @@ Summary = TypedDict(
         "oracle_exact": bool | None,
         "oracle_kind": Kind | None,
         "zero_policy_return": float | None,
+        "zero_policy_action": list[float] | None,
         "score": float | None,
         "cost_ratio": float | None,
         # The plain sums of the rewards, as other libraries report them. Only for their envs.
@@ -66,7 +68,7 @@ def read_summary(folder: RunFolder) -> Summary | None:
 
 
 def _is_of_kind(value: object, kind: Any) -> bool:
-    if get_origin(kind) is Union:
+    if get_origin(kind) in (Union, UnionType):
         return any(_is_of_kind(value, option) for option in get_args(kind))
     if get_origin(kind) is Literal:
         return value in get_args(kind)

@@ -29,7 +29,16 @@ EPISODES = {
     "RadialHJB-v0": 9600,
     "MixedCopies-v0": 9600,
 }
-OTHER_EPISODES = {"d=32": 25600, "dt=0.002": 2400}  # not in the suite, but they can be named
+OTHER_EPISODES = {  # not in the suite, but they can be named
+    "d=32": 25600,
+    "dt=0.002": 2400,
+    "CSTR-v0": 9600,
+    "QuadrupleTank-v0": 9600,
+    "PlanarQuadrotor-v0": 9600,
+    "OptimalExecution-v0": 2400,
+    "Tracking-v0": 9600,
+    "RandomSystem-v0": 9600,
+}
 PLANT_EPISODES = 19200
 MODEL_EPISODES = 10
 

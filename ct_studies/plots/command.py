@@ -30,7 +30,7 @@ class Plot:
     x: str = "episode"
     """episode, step, cpu-seconds or gradient-time; or a numeric flag, for the final results"""
     metric: str = "discounted_return"
-    """score or return, as measured at intervals, or a column of metrics.csv"""
+    """score, cost_ratio or return, as measured at intervals, or a column of metrics.csv"""
     scale: Literal["auto", "linear", "log"] = "auto"
     """the curves' y axis; auto is log for values of one sign that span a factor of 10"""
     coordinate: int = 0

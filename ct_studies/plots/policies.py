@@ -4,30 +4,30 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from matplotlib.figure import Figure
 
-import custom_envs
 from ct_core import load_critic, load_policy
 from ct_core.envs import Problem
 from ct_core.nets import StateFunction
 from ct_core.support import as_bad_input
 from ct_studies.intervals import interquartile_mean
 from ct_studies.plots import style
+from ct_studies.plots.cuts import cut_through
 from ct_studies.plots.groups import Group
 from ct_studies.plots.trajectories import Yardsticks, label_of, problem_key, states_and_actions
 from custom_envs import Oracle, Policy, checks
 from custom_envs.checks import Array
 
 POINTS = 201
+EPISODES = 64  # that show which states are visited
 
 
 @dataclass(frozen=True)
 class Slice:
-    """A line through the origin of the state space, at one time."""
+    """A line through a state that is usual at one time."""
 
     coordinate: int = 0
     component: int = 0  # of the action
@@ -42,22 +42,14 @@ class Slice:
             raise ValueError(
                 f"--time must be in [0, {problem.steps * problem.dt:g}), got {self.time}"
             )
-        visited = []
-
-        def watched(s: Array, t: float) -> Any:
-            visited.append(s[:, self.coordinate])
-            return policy(s, t)
-
-        with contextlib.suppress(custom_envs.DivergenceError):
-            custom_envs.evaluate_policy(problem.env, watched, 1 / (problem.steps * problem.dt), 100)
-        low, high = np.quantile(np.concat(visited), [0.001, 0.999])
-        margin = 0.15 * (high - low) or 1.0
-        space = problem.env.observation_space
-        assert isinstance(space, gym.spaces.Box)
-        ends = np.clip(
-            [low - margin, high + margin], space.low[self.coordinate], space.high[self.coordinate]
-        )
-        return np.outer(np.linspace(ends[0], ends[1], POINTS), np.eye(d)[self.coordinate])
+        paths = states_and_actions(problem, policy, EPISODES)[0]
+        is_played = np.asarray(np.isfinite(paths).all(axis=2))
+        reached = np.flatnonzero(is_played.any(axis=0))
+        if not len(reached):
+            raise ValueError("its episodes overflow at once, so they visit no states")
+        step = min(round(self.time / problem.dt), reached[-1])
+        anchors = paths[is_played[:, step], step]
+        return cut_through(paths[is_played], anchors, self.coordinate, POINTS)
 
 
 def draw(
@@ -73,6 +65,8 @@ def draw(
     for index, (title, groups) in enumerate(arranged.items()):
         pair, problems = panels[2 * index : 2 * index + 2], {problem_key(g.runs[0]) for g in groups}
         drawn: dict[str, Oracle | None] = {}
+        state_name = f"state {line.coordinate}"
+        action_name = f"action {line.component}"
         for group in groups:
             colour, key = colours[group.label], problem_key(group.runs[0])
             if not (runs := [run for run in group.runs if run.status != "diverged"]):
@@ -84,6 +78,8 @@ def draw(
             oracle = yardsticks.of(runs[0], problem)
             with as_bad_input(str(runs[0].folder)):
                 states = line.states(problem, oracle.policy if oracle else policies[0])
+            state_name = problem.traits.state_names[line.coordinate]
+            action_name = problem.traits.action_names[line.component]
             critics = [load_critic(run.folder, agent_file) for run in runs]
             learned, optimal = _curves(problem, states, line, policies, critics, oracle)
             x, dimension = states[:, line.coordinate], max(dimension, states.shape[1])
@@ -110,10 +106,10 @@ def draw(
                 drawn[key] = oracle
         for label in {label_of(oracle) for oracle in drawn.values() if oracle}:
             pair[0].plot([], [], "k--", linewidth=1, label=label)
-        for axes, name in zip(pair, (f"action {line.component}, clipped", "value"), strict=True):
-            axes.set(xlabel=f"state {line.coordinate}", ylabel=name)
+        for axes, name in zip(pair, (f"{action_name}, clipped", "value"), strict=True):
+            axes.set(xlabel=state_name, ylabel=name)
             style.finish(axes, title, legend=axes is pair[0])
-    others = ", with the other coordinates at 0" * (dimension > 1)
+    others = ", with the other coordinates as in a usual state of that time" * (dimension > 1)
     style.caption(figure, f"At t = {line.time:g}{others}. ")
     return figure, rows
 
@@ -125,9 +121,8 @@ def _strategies(problem: Problem, policies: Sequence[Policy]) -> list[list[int]]
     """
     if len(policies) == 1:
         return [[0]]
-    actions = [
-        np.nan_to_num(states_and_actions(problem, policy, 4)[1]).ravel() for policy in policies
-    ]
+    played = (states_and_actions(problem, policy, 4)[1] for policy in policies)
+    actions = [np.nan_to_num(own - problem.traits.u_nominal).ravel() for own in played]
     strategies: list[list[int]] = []
     for index, own in enumerate(actions):
         alike = [seeds for seeds in strategies if own @ actions[seeds[0]] >= 0]

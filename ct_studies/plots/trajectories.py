@@ -70,10 +70,9 @@ def draw(
 ) -> tuple[Figure, list[Sequence[object]]]:
     """A column for each panel and a row for each coordinate. Each seed has a line of its own."""
     columns = {title: list(_lines(groups, agent_file)) for title, groups in arranged.items()}
-    found = {name for column in columns.values() for line in column for name in line.curves}
-    if not found:
+    rows = {name: name for column in columns.values() for line in column for name in line.curves}
+    if not rows:
         raise BadInputError("every seed has diverged, so there is no trajectory to draw")
-    rows = {name: name for name in sorted(found, key=lambda name: (name[0] == "a", name))}
     title = "One episode of each policy, all on the same noise"
     figure, table = lines.draw(columns, rows, "time", title)
     return figure, [("panel", "group", "seed", "coordinate", "time", "value"), *table]
@@ -96,8 +95,11 @@ def _lines(groups: Sequence[Group], agent_file: Path | None) -> Iterator[Line]:
         for label, caption, seed, policy in policies:
             (states,), (actions,) = states_and_actions(problem, policy, 1)
             states = broken_at_wraps(states, problem.traits.periods)
-            curves = {f"state {i}": x for i, x in enumerate(states.T[:MOST_STATES])}
-            curves |= {f"action {i}": x for i, x in enumerate(actions.T[:MOST_ACTIONS])}
+            curves = dict(zip(problem.traits.state_names, states.T[:MOST_STATES], strict=False))
+            for name, curve in zip(
+                problem.traits.action_names, actions.T[:MOST_ACTIONS], strict=False
+            ):
+                curves[f"{name}, the action" if name in curves else name] = curve
             yield Line(
                 label, caption, seed, np.arange(problem.steps, dtype=float) * problem.dt, curves
             )

@@ -16,6 +16,7 @@ from custom_envs.sde import (
     Paths,
     Step,
     as_action,
+    check_times,
     choose_step,
 )
 
@@ -32,8 +33,11 @@ class ControlAffineEnv(ControlAffineSystem, gym.Env[Observation, ArrayLike]):
     - `x0_mean`, `x0_std`: The Gaussian start; a scalar applies to every coordinate.
     - `u_max`, `u_min`: The clip, as a number or one for each action; either may be infinite.
       `u_min` defaults to `-u_max`.
+    - `u_nominal`: The action at the operating point, which the zero policy holds. By default it is
+      0 where that lies strictly within the clip, and otherwise the middle or the finite bound.
+    - `state_names`, `action_names`: A label for each coordinate, such as "temperature (K)".
     - `continuing`: The problem never ends. Episodes are truncated at T, with no terminal reward.
-    - `exp_noise`: The strength of the exploration noise.
+    - `exp_noise`: The strength of the exploration noise, as a number or one for each action.
     - `exploration`: Its scheme: "white", "merged" or "wiener".
     - `periods`: The period of each coordinate, such as 2 pi for an angle, or None.
     - `beta`: The discount rate. By default it is 0.1, or 1 / T if that is less.
@@ -89,6 +93,10 @@ class ControlAffineEnv(ControlAffineSystem, gym.Env[Observation, ArrayLike]):
         self._running = False
         if self.render_mode is not None:
             self._viewer = Viewer(self, self._path, self.render_mode, self.metadata)
+
+    def _note_functions_of_time(self) -> None:
+        super()._note_functions_of_time()
+        check_times(self)
 
     def _best_step(self) -> Step:
         return choose_step(self)

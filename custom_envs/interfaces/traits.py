@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import gymnasium as gym
 import numpy as np
 
 from custom_envs.checks import Array
-from custom_envs.sde import episode_steps
+from custom_envs.sde import default_nominal_action, episode_steps
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +22,9 @@ class Traits:
         time_limit: The `max_episode_steps` of its spec.
         periods: Of each coordinate of the state, (d,). It is inf unless that is an angle.
         exploration: The scheme of its exploration noise, whose strength is `exp_noise`.
+        u_nominal: The (m,) action at the operating point.
+        state_names: A label for each coordinate. `action_names` has those of the action.
+        functions_of_time: The names of its functions that take a parameter `t`.
         noise_precedes_clip: Whether the env gets clip(a + b), and charges for it.
         reward_rate: Only a model-based agent may call this, or `terminal_reward`.
     """
@@ -35,15 +38,20 @@ class Traits:
     observe_time: bool
     periods: Array
     exploration: str | None
-    exp_noise: float | None
+    exp_noise: float | Array | None
+    u_nominal: Array
+    state_names: tuple[str, ...]
+    action_names: tuple[str, ...]
+    functions_of_time: frozenset[str]
+    dynamics_depend_on_time: bool
     noise_precedes_clip: bool
     has_exits: bool
     has_controlled_diffusion: bool
     substeps: int
     normals_per_step: int
     rewards_are_costs: bool
-    reward_rate: Callable[[Array, Array], Array] | None
-    terminal_reward: Callable[[Array], Array] | None
+    reward_rate: Callable[..., Array] | None
+    terminal_reward: Callable[..., Array] | None
 
     @classmethod
     def of(cls, env: gym.Env[Any, Any]) -> Self:
@@ -58,6 +66,24 @@ class Traits:
         d = math.prod(env.observation_space.shape or ()) - observe_time
         m = math.prod(env.action_space.shape or ())
         periods = read("periods")
+
+        # Under a wrapper that changes a space, the env's own words for that space do not hold.
+        inner = env.unwrapped
+        keeps_actions = env.action_space == inner.action_space
+        keeps_states = env.observation_space == inner.observation_space
+        nominal: Any = read("u_nominal") if keeps_actions else None
+        if np.shape(nominal) != (m,):
+            space = cast(gym.spaces.Box, env.action_space)
+            nominal = default_nominal_action(
+                *np.array([space.low, space.high], float).reshape(2, m)
+            )
+
+        def names(kind: str, count: int, are_valid: bool) -> tuple[str, ...]:
+            own = read(f"{kind}_names") if are_valid else None
+            if isinstance(own, list | tuple) and len(own) == count:
+                return tuple(map(str, own))
+            return tuple(f"{kind} {index}" for index in range(count))
+
         return cls(
             state_dim=d,
             action_dim=m,
@@ -69,6 +95,11 @@ class Traits:
             periods=np.asarray(periods, float) if np.shape(periods) == (d,) else np.full(d, np.inf),
             exploration=read("exploration"),
             exp_noise=read("exp_noise"),
+            u_nominal=np.array(nominal, float),
+            state_names=names("state", d, keeps_states),
+            action_names=names("action", m, keeps_actions),
+            functions_of_time=frozenset(read("functions_of_time", ())),
+            dynamics_depend_on_time=bool(read("dynamics_depend_on_time")),
             noise_precedes_clip=bool(read("noise_precedes_clip")),
             has_exits=bool(read("has_exits")),
             has_controlled_diffusion=bool(read("has_controlled_diffusion")),

@@ -73,11 +73,16 @@ class Bracket:
     def _play(self, count: int, steps: int, clipped: bool) -> tuple[Array, Array]:
         """The actions and the sums of `count` paths, in pairs of opposite noise."""
         riccati, problem = self._riccati, self._riccati.problem
-        variances, axes = np.linalg.eigh(problem.W)
-        root, actions, sums = axes * np.sqrt(np.maximum(variances, 0)), [], np.zeros(count)
+        variances, axes = np.linalg.eigh([stage.W for stage in problem.stages])
+        roots = axes * np.sqrt(np.maximum(variances, 0))[:, None]
+        roots = np.broadcast_to(roots, (problem.steps, *roots.shape[1:]))
+        actions = []
+        sums = np.zeros(count)
 
         def normals(stream: int) -> Array:  # the first paths are the same for any count
-            half = np.random.default_rng([1, stream]).standard_normal((count // 2, 1, len(root)))
+            half = np.random.default_rng([1, stream]).standard_normal(
+                (count // 2, 1, len(problem.Qf))
+            )
             return np.concat([half, -half], axis=1).reshape(count, -1)
 
         state = problem.x0_mean + problem.x0_std * normals(0)
@@ -86,7 +91,8 @@ class Bracket:
             action = self._planned(state, step)[1] if clipped else feedback
             v, M = action - feedback, riccati.action_costs[riccati.row(step)]
             sums += problem.gamma**step * np.vecdot(v, v @ M)
-            state = state @ problem.F.T + action @ problem.G.T + normals(step + 1) @ root.T
+            stage = problem.stage(step)
+            state = state @ stage.F.T + action @ stage.G.T + normals(step + 1) @ roots[step].T
             actions += [] if clipped else [action]
         return np.hstack([np.empty((count, 0)), *actions]), sums
 
@@ -96,12 +102,12 @@ class _Window:
 
     def __init__(self, riccati: RiccatiSolution, first: int, steps: int) -> None:
         problem, self.steps = riccati.problem, steps
-        d, m = problem.G.shape
+        d, m = problem.sizes
         rows = [riccati.row(first + step) for step in range(steps)]
         state, maps = np.eye(d, d + steps * m), []  # as a map of the first state and of each v
         for step, row in enumerate(rows):
             maps.append(np.eye(m, d + steps * m, d + step * m) - riccati.gains[row] @ state)
-            state = problem.F @ state + problem.G @ maps[-1]
+            state = problem.stage(row).F @ state + problem.stage(row).G @ maps[-1]
         self.feedback, of_v = np.hsplit(np.concat(maps), [d])
 
         # An action that costs nothing, such as the last one if R = 0, is given a trifling cost.

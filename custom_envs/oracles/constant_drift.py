@@ -14,4 +14,4 @@ def constant_drift_offer(env: ControlAffineSystem, beta: float, bracket: bool) -
     h, Sigma = env.control_matrix(zero)[0], env.diffusion_matrix(zero)[0]
     Q, R = -env.reward_rate(one, zero)[None], -env.reward_rate(zero, one)[None]
     costs = Costs(Q, R, zero, zero, zero[0])
-    return linear_offer(env, beta, costs, bracket, step=(one, h * env.dt, Sigma**2 * env.dt))
+    return linear_offer(env, beta, [costs], bracket, step=(one, h * env.dt, Sigma**2 * env.dt))

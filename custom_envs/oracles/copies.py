@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+
 from custom_envs.checks import Array
 from custom_envs.oracles.offer import Offer
 from custom_envs.oracles.oracle import Oracle, Verdict
@@ -26,7 +28,7 @@ def oracle_of_copies(
         resolution=copies * part.resolution,
         doubt=part.doubt,
     )
-    return Oracle(system, part.beta, offer, verdict)
+    return Oracle(system, part.beta, offer, verdict, np.tile(part.zero_policy_action, copies))
 
 
 def _actions(part: Oracle, unmix: Unmix, dt: float, state: Array, step: int) -> Array:

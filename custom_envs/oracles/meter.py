@@ -7,11 +7,11 @@ of the system's functions, and is stated in the seconds that it takes on an ordi
 import contextlib
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 
 from custom_envs.checks import Array
 from custom_envs.oracles.offer import NoOracleError
-from custom_envs.sde import ControlAffineSystem, guarded
+from custom_envs.sde import ControlAffineSystem, Units, guarded, in_own_units
 
 # A call, and each number in its arguments. Both include the work that surrounds the call.
 SECONDS_PER_CALL, SECONDS_PER_NUMBER = 8e-5, 3e-8
@@ -28,9 +28,18 @@ class Meter:
         self.seconds, self._deadline = 0.0, math.inf
         checked = guarded(system)
         # A linear system's step calls no function, and must still be seen to be linear.
-        names = ["reward_rate"] if system.linear_dynamics() else ["reward_rate", "drift"]
+        names = ["reward_rate"] if system.is_linear else ["reward_rate", "drift"]
         counted = {name: partial(self._count, getattr(checked, name)) for name in names}
         self.system = checked.altered(**counted)
+
+    @cached_property
+    def in_own_units(self) -> tuple[ControlAffineSystem, Units]:
+        """`system` as the grid and the searches take it. Finding its units counts as no work."""
+        seconds = self.seconds
+        with self.unlimited():
+            found = in_own_units(self.system)
+        self.seconds = seconds
+        return found
 
     @property
     def seconds_left(self) -> float:
@@ -60,7 +69,7 @@ class Meter:
         if self.seconds > self._deadline:
             raise OutOfTimeError("it would take too long")
 
-    def _count(self, function: Callable[..., Array], *arguments: Array) -> Array:
+    def _count(self, function: Callable[..., Array], *arguments: Array, **time: Array) -> Array:
         size = self.system.state_dim + self.system.action_dim
         self.spend(SECONDS_PER_CALL + SECONDS_PER_NUMBER * size * len(arguments[0]))
-        return function(*arguments)
+        return function(*arguments, **time)

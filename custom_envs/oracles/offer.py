@@ -1,9 +1,11 @@
 """What a method puts before the referee: a policy, and perhaps a claim."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from custom_envs.checks import Array
+from custom_envs.sde import ControlAffineSystem, Units, clipped
 from custom_envs.sde.simulation import StepPolicy
 
 MAX_TABLE_ENTRIES = 2**26  # 512 MiB for what a method keeps of all its steps
@@ -60,3 +62,26 @@ class Offer:
     linear_law: Callable[[int], tuple[Array, Array]] | None = None
     state_range: tuple[Array, Array] | None = None
     most_paths: int | None = None
+
+    def in_units_of(self, system: ControlAffineSystem, units: Units) -> "Offer":
+        """An offer that was made for `units.rescaled(system)`, as one for `system`."""
+        low, high = self.state_range or (None, None)
+        return replace(
+            self,
+            policy=partial(_action, system, units, self.policy),
+            value=self.value and partial(_value, units, self.value),
+            forecast=self.forecast and partial(_value, units, self.forecast),
+            state_range=None
+            if low is None or high is None
+            else (units.states(low), units.states(high)),
+        )
+
+
+def _action(
+    system: ControlAffineSystem, units: Units, policy: StepPolicy, state: Array, step: int
+) -> Array:
+    return clipped(system, units.actions(policy(units.own_states(state), step)))
+
+
+def _value(units: Units, value: StepValue, state: Array, step: int) -> Array:
+    return value(units.own_states(state), step)

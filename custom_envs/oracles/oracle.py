@@ -44,11 +44,18 @@ class Oracle:
             mean distance from the median reward. A constant in the reward does not change it.
         resolution: A difference from `expected_return` up to this may be the oracle's own error.
         state_range: The lowest and the highest state, each (d,), at which `value` is known.
+        zero_policy_action: The (m,) action from which a score starts.
     """
 
     def __init__(
-        self, system: ControlAffineSystem, beta: float, offer: Offer, verdict: Verdict
+        self,
+        system: ControlAffineSystem,
+        beta: float,
+        offer: Offer,
+        verdict: Verdict,
+        zero_policy_action: Array,
     ) -> None:
+        self.zero_policy_action = zero_policy_action
         self.beta = beta
         self.kind = verdict.kind
         self.exact = verdict.kind == "exact"

@@ -13,6 +13,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from custom_envs.checks import Array
 from custom_envs.oracles.meter import Meter
 from custom_envs.oracles.offer import NoOracleError, NoReturnError, Offer, UnboundedError
 from custom_envs.oracles.oracle import Oracle, Verdict
@@ -35,9 +36,10 @@ FINALISTS = 3  # the best of the first sample, which the second one ranks
 class Referee:
     """Hears methods one after the other, and can give its decision at any time."""
 
-    def __init__(self, meter: Meter, beta: float) -> None:
+    def __init__(self, meter: Meter, beta: float, zero_policy_action: Array) -> None:
+        self._zero_policy_action = zero_policy_action
         self._meter, self._system, self._beta = meter, meter.system, beta
-        self.zero = Offer("the zero policy", holding(self._system.idle_action))
+        self.zero = Offer("the zero policy", holding(zero_policy_action))
         self.offers = [self.zero]
         self._failures: list[str] = []
         self._trials: dict[tuple[Offer, Offer | None, int], Trial] = {}
@@ -60,7 +62,7 @@ class Referee:
         """The first claim that holds, if any. One that no sample can show has a `doubt`."""
         for offer in self.offers:
             if offer.claim is not None and offer.is_attained and (verdict := self._judge(offer)):
-                return Oracle(self._system, self._beta, offer, verdict)
+                return self._oracle(offer, verdict)
         return None
 
     def decision(self) -> Oracle:
@@ -196,7 +198,7 @@ class Referee:
                 verdict = Verdict(
                     "upper_bound", bound, min(earned, bound), offer.error, trial.swing, resolution
                 )
-                return Oracle(self._system, self._beta, replace(offer, policy=best.policy), verdict)
+                return self._oracle(replace(offer, policy=best.policy), verdict)
         return None
 
     def _best_known(self) -> Oracle:
@@ -223,7 +225,10 @@ class Referee:
         error = 2 * trial.standard_error
         resolution = 2 * error + trial.rounding
         verdict = Verdict("best_known", trial.mean, trial.mean, error, trial.swing, resolution)
-        return Oracle(self._system, self._beta, Offer(offer.name, offer.policy), verdict)
+        return self._oracle(Offer(offer.name, offer.policy), verdict)
+
+    def _oracle(self, offer: Offer, verdict: Verdict) -> Oracle:
+        return Oracle(self._system, self._beta, offer, verdict, self._zero_policy_action)
 
     def _may_be_best(self, offer: Offer, leader: Offer) -> bool:
         ours, theirs = self._quick_trial(offer), self._quick_trial(leader)

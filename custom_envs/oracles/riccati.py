@@ -7,7 +7,7 @@ from scipy.linalg import block_diag
 from scipy.special import ndtr
 
 from custom_envs.checks import Array
-from custom_envs.oracles.linear_problem import LinearProblem
+from custom_envs.oracles.linear_problem import LinearProblem, Stage
 from custom_envs.oracles.offer import (
     MAX_TABLE_ENTRIES,
     NoOracleError,
@@ -58,8 +58,8 @@ class RiccatiSolution:
     shortfall: float | None = None  # how much more its own policy costs: unknown if the clip binds
 
     def __init__(self, problem: LinearProblem) -> None:
-        self.problem = problem = problem.with_constant() if problem.f.any() else problem
-        (d, m), steps = problem.G.shape, 1 if problem.continuing else problem.steps
+        self.problem = problem = problem.with_constant() if problem.has_constant_drift else problem
+        (d, m), steps = problem.sizes, 1 if problem.continuing else problem.steps
         if steps * (d * (d + m) + m * m) > MAX_TABLE_ENTRIES:
             raise NoOracleError(f"{steps:,} steps of {d} coupled states are too many to store")
         self.gains, self.action_costs = np.empty((steps, m, d)), np.empty((steps, m, m))
@@ -67,7 +67,8 @@ class RiccatiSolution:
         self.curvatures[steps] = problem.Qf
         self._sensitivity = np.empty((steps, d))  # the cost of a unit error in each observed state
 
-        self._cost, P = _joint_cost(problem), _as_squares(problem.Qf)
+        self._costs = [_joint_cost(stage) for stage in problem.stages]
+        P = _as_squares(problem.Qf)
         if problem.continuing:
             P = self._settle(P)
         else:
@@ -84,7 +85,9 @@ class RiccatiSolution:
 
     def lifted(self, state: Array) -> Array:
         """`state` with the constant coordinate, if `problem` has one."""
-        return np.pad(state, ((0, 0), (0, len(self.problem.F) - state.shape[1])), constant_values=1)
+        return np.pad(
+            state, ((0, 0), (0, len(self.problem.Qf) - state.shape[1])), constant_values=1
+        )
 
     def action(self, state: Array, step: int) -> Array:
         feedback = -self.lifted(state) @ self.gains[self.row(step)].T
@@ -96,15 +99,18 @@ class RiccatiSolution:
 
     def _step_back(self, P: Squares, step: int) -> Squares:
         """Fill in the tables at `step`, from the P that follows it. Returns its own P."""
-        problem, discount = self.problem, self.problem.discount_after(step)
-        of_state, of_action = np.hsplit(self._cost.rows, [len(problem.F)])
-        ahead, signs = np.sqrt(discount) * P.rows, np.concat([self._cost.signs, P.signs])
-        effect = Squares(np.concat([of_action, ahead @ problem.G]), signs)
-        unforced = np.concat([of_state, ahead @ problem.F])
-        uncancelled = np.concat([of_action, np.abs(ahead) @ np.abs(problem.G)])
+        stage = self.problem.stage(step)
+        cost = self._costs[step if len(self._costs) > 1 else 0]
+        discount = self.problem.discount_after(step)
+        of_state, of_action = np.hsplit(cost.rows, [len(stage.F)])
+        ahead = np.sqrt(discount) * P.rows
+        signs = np.concat([cost.signs, P.signs])
+        effect = Squares(np.concat([of_action, ahead @ stage.G]), signs)
+        unforced = np.concat([of_state, ahead @ stage.F])
+        uncancelled = np.concat([of_action, np.abs(ahead) @ np.abs(stage.G)])
         gain = _minimiser(effect, unforced, np.linalg.norm(uncancelled, axis=0))
         removed = effect.rows @ gain
-        noise_cost = P.signs @ np.vecdot(ahead, ahead @ problem.W)
+        noise_cost = P.signs @ np.vecdot(ahead, ahead @ stage.W)
         P = _compressed(unforced - removed, signs)
         self.gains[step], self.curvatures[step], self.action_costs[step] = (
             gain,
@@ -119,7 +125,7 @@ class RiccatiSolution:
         rest = (
             1 - self.problem.gamma
         )  # at the slowest, a change is this share of all that will follow
-        previous, least = P.matrix, 1e-12 * np.abs(np.diag(self.problem.Q))
+        previous, least = P.matrix, 1e-12 * np.abs(np.diag(self.problem.stage(0).Q))
         for _ in range(min(4 * self.problem.steps, MAX_SETTLING_STEPS)):
             P = self._step_back(P, 0)
             size = np.sqrt(np.abs(np.diag(self.curvatures[0])) + least)
@@ -161,11 +167,12 @@ class RiccatiSolution:
                 @ squares
             )
             largest = max(largest, squares.max())
-            closed_loop = problem.F - problem.G @ gain
+            stage = problem.stage(step)
+            closed_loop = stage.F - stage.G @ gain
             mean = closed_loop @ mean
-            covariance = closed_loop @ covariance @ closed_loop.T + problem.W
+            covariance = closed_loop @ covariance @ closed_loop.T + stage.W
 
-        start = np.diag(problem.Q + problem.Qf) @ (problem.x0_mean**2 + problem.x0_std**2)
+        start = np.diag(problem.stage(0).Q + problem.Qf) @ (problem.x0_mean**2 + problem.x0_std**2)
         if lost <= LARGEST_LOSS * abs(self.expected_cost) + 1e-10 * start:
             return True, None
         return True, (
@@ -175,11 +182,11 @@ class RiccatiSolution:
         )
 
 
-def _joint_cost(problem: LinearProblem) -> Squares:
+def _joint_cost(stage: Stage) -> Squares:
     """One step's cost, in the state followed by the action."""
-    if problem.N.any():
-        return _as_squares(np.block([[problem.Q, problem.N], [problem.N.T, problem.R]]))
-    Q, R = _as_squares(problem.Q), _as_squares(problem.R)
+    if stage.N.any():
+        return _as_squares(np.block([[stage.Q, stage.N], [stage.N.T, stage.R]]))
+    Q, R = _as_squares(stage.Q), _as_squares(stage.R)
     return Squares(block_diag(Q.rows, R.rows), np.concat([Q.signs, R.signs]))
 
 

@@ -28,7 +28,11 @@ def solve_on_grid(problem: LinearProblem) -> "GridSolution":
     """Halve the cells, and double the quadrature nodes, until the optimal cost settles."""
     # Without noise the optimum can be zero, which no relative tolerance would accept.
     start = problem.x0_mean.item() ** 2 + problem.x0_std.item() ** 2
-    negligible = 0.0 if problem.W.item() else 1e-8 * (problem.Q + problem.Qf).item() * start
+    negligible = (
+        0.0
+        if problem.stage(0).W.item()
+        else 1e-8 * (problem.stage(0).Q + problem.Qf).item() * start
+    )
     previous = math.inf
     for refinement in REFINEMENTS:
         solution = GridSolution(problem, refinement)
@@ -54,7 +58,7 @@ class GridSolution:
         self._ahead = np.empty((problem.steps, 2, len(grid)))  # U_k and U_k' on the grid
 
         nodes, weights = normal_quadrature(refinement)
-        landing = grid + math.sqrt(problem.W.item()) * nodes[:, None]
+        landing = grid + math.sqrt(problem.stage(0).W.item()) * nodes[:, None]
         cost = problem.Qf.item() * np.array([grid**2, 2 * grid])
         for step in reversed(range(problem.steps)):
             expected = weights @ _interpolate(grid, cost, landing)
@@ -68,7 +72,10 @@ class GridSolution:
 
     def action(self, state: Array, step: int) -> Array:
         problem = self._problem
-        G, R, unforced = problem.G.item(), problem.R.item(), problem.F.item() * state
+        stage = problem.stage(step)
+        G = stage.G.item()
+        R = stage.R.item()
+        unforced = stage.F.item() * state
         if R == 0:
             best = -unforced / G  # dead-beat: U is least at y = 0
         else:
@@ -84,8 +91,7 @@ class GridSolution:
         return np.asarray(self._cost_and_slope(state[:, 0], step)[0])
 
     def _cost_and_slope(self, state: Array, step: int) -> Array:
-        problem = self._problem
-        F, G, Q, R = (matrix.item() for matrix in (problem.F, problem.G, problem.Q, problem.R))
+        F, G, _, _, Q, R, _ = (matrix.item() for matrix in self._problem.stage(step))
         action = self.action(state, step)
         ahead, slope = _interpolate(self._grid, self._ahead[step], F * state + G * action)
         return np.array([Q * state**2 + R * action**2 + ahead, 2 * Q * state + F * slope])
@@ -93,8 +99,8 @@ class GridSolution:
 
 def _graded_grid(problem: LinearProblem, spacing: float) -> Array:
     """Even cells within one step's push of 0, then growing ones, far past where paths can go."""
-    push = abs(problem.G.item()) * problem.high.item()
-    spread = problem.x0_std.item() + math.sqrt(problem.W.item() * problem.steps)
+    push = abs(problem.stage(0).G.item()) * problem.high.item()
+    spread = problem.x0_std.item() + math.sqrt(problem.stage(0).W.item() * problem.steps)
     reach = abs(problem.x0_mean.item()) + 9 * spread + push * problem.steps
     return np.asarray(push * np.sinh(np.arange(0, math.asinh(1e3 * reach / push), spacing)))
 

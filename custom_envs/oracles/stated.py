@@ -22,7 +22,7 @@ def stated_offer(
         return None
     return Offer(
         "optimal_policy",
-        holding(system.idle_action) if policy is None else partial(_action, system, policy),
+        holding(system.u_nominal) if policy is None else partial(_action, system, policy),
         claim,
         is_bound=claim is not None,
         is_attained=policy is not None,

@@ -112,7 +112,7 @@ def _luck(
         half = generator.standard_normal((LUCK_PAIRS * len(rows), system.normals_per_step))
         state = np.tile(episodes.states[step, rows], (2 * LUCK_PAIRS, 1))
         action = np.tile(episodes.actions[step, rows], (2 * LUCK_PAIRS, 1))
-        others = noisy_step(system, state, action, np.concat([half, -half]))
+        others = noisy_step(system, state, action, np.concat([half, -half]), system.time_of(step))
         expected = forecast(others, step).reshape(-1, len(rows)).mean(axis=0)
         surprise = forecast(episodes.states[step + 1, rows], step) - expected
         luck[rows] += math.exp(-beta * system.dt * step) * surprise
@@ -121,6 +121,7 @@ def _luck(
 
 def _worth_of_one_step(system: ControlAffineSystem) -> float:
     """What the start's state is worth. An optimum of 0 is met up to a rounding error of this."""
+    system = system.at(system.time_of(0))
     start = system.wrap((system.x0_mean + system.x0_std)[None])
-    rate = system.reward_rate(start, system.idle_action[None])
+    rate = system.reward_rate(start, system.u_nominal[None])
     return float(np.nan_to_num(np.abs(rate * system.dt) + np.abs(system.terminal_reward(start)))[0])

@@ -1,4 +1,4 @@
-"""Pictures of a system in its present state. All but the pendulum follow from the coefficients."""
+"""Pictures of a system in its present state. The general ones follow from its coefficients."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -19,15 +19,20 @@ INK, SCENERY, BODY, CONTROL = "0.15", "0.65", "tab:blue", "tab:red"
 class Picture(ABC):
     """Scenery that is drawn once for each reach, and a body with its trail and its control."""
 
-    def __init__(self, system: ControlAffineSystem, axes: Axes) -> None:
-        self._system, self._axes = system, axes
+    def __init__(self, system: ControlAffineSystem, axes: Axes, centre: Array) -> None:
+        self._system = system.at(system.time_of(0))
+        self._axes = axes
+        self._centre = centre
+        self._names = names_of(system)[0]
 
     def set_reach(self, reach: Array) -> None:
-        """Make room for coordinates of up to this size, (d,)."""
+        """Make room for coordinates that are up to so far from the centre, (d,)."""
         self._axes.clear()
         self._reach = reach
         self._draw_scenery()
         self._axes.set_autoscale_on(False)
+        for label in (self._axes.xaxis.label, self._axes.yaxis.label):
+            label.set_parse_math(False)
         self._trail = self._axes.plot([], [], color=BODY, alpha=0.5, animated=True)[0]
         self._body = self._axes.plot([], [], "o", color=BODY, markersize=13, animated=True)[0]
         self._arrow = FancyArrowPatch((0, 0), (0, 0), color=CONTROL, linewidth=2, animated=True)
@@ -49,6 +54,13 @@ class Picture(ABC):
         self._arrow.set_visible(bool(np.linalg.norm(push) > 0.1))  # or it would be all head
         return [self._arrow, self._body]
 
+    def _drift(self, states: Array) -> Array:
+        """Under the nominal action."""
+        system = self._system
+        return np.asarray(
+            system.drift(states.copy()) + system.control_matrix(states) @ system.u_nominal
+        )
+
     def _push(self, state: Array, effort: Array) -> Array:
         """The direction of h(s) a in the picture, with the length of the largest effort."""
         push = self._system.control_matrix(state[None])[0] @ effort / self._reach
@@ -59,8 +71,8 @@ class Landscape(Picture):
     """One state: a ball on the potential that the drift runs down."""
 
     def _draw_scenery(self) -> None:
-        self._line = np.linspace(-self._reach[0], self._reach[0], 401)
-        drift = self._system.drift(self._line[:, None].copy())[:, 0]
+        self._line = self._centre[0] + np.linspace(-self._reach[0], self._reach[0], 401)
+        drift = self._drift(self._line[:, None])[:, 0]
         height = -scipy.integrate.cumulative_trapezoid(
             np.where(np.isfinite(drift), drift, 0), self._line, initial=0
         )
@@ -69,7 +81,7 @@ class Landscape(Picture):
         self._axes.fill_between(self._line, -rise, self._height, color="0.93")
         self._axes.plot(self._line, self._height, color=SCENERY)
         self._axes.set(xlim=self._line[[0, -1]], ylim=(-0.15 * rise, 1.15 * rise))
-        self._axes.set(xlabel="s", ylabel="potential of the drift")
+        self._axes.set(xlabel=self._names[0], ylabel="potential of the drift")
 
     def show(self, states: Array, effort: Array) -> Sequence[Artist]:
         position = states[-1, 0], np.interp(states[-1, 0], self._line, self._height)
@@ -81,12 +93,12 @@ class PhasePlane(Picture):
 
     def _draw_scenery(self) -> None:
         plane = np.stack(np.meshgrid(*np.outer(self._reach, np.linspace(-0.93, 0.93, 14))), axis=-1)
-        points = plane.reshape(-1, 2)
-        heading = self._system.drift(points.copy()) / self._reach
+        points = self._centre + plane.reshape(-1, 2)
+        heading = self._drift(points) / self._reach
         heading /= np.linalg.norm(heading, axis=1, keepdims=True)
         self._axes.quiver(*points.T, *heading.T, color=SCENERY, pivot="middle", scale=22)
-        (right, top), labels = self._reach, {"xlabel": "s1", "ylabel": "s2"}
-        self._axes.set(xlim=(-right, right), ylim=(-top, top), **labels)
+        across, up = self._centre[:, None] + np.outer(self._reach, [-1, 1])
+        self._axes.set(xlim=across, ylim=up, xlabel=self._names[0], ylabel=self._names[1])
 
     def show(self, states: Array, effort: Array) -> Sequence[Artist]:
         self._trail.set_data(*broken_at_wraps(states, self._system.periods).T)
@@ -97,13 +109,17 @@ class Coordinates(Picture):
     """More states: a stem for each coordinate."""
 
     def _draw_scenery(self) -> None:
-        reach, d = self._reach.max(), self._system.state_dim
+        is_scaled = self._centre.any()
+        self._scale = self._reach if is_scaled else 1
+        reach = 1 if is_scaled else self._reach.max()
+        d = self._system.state_dim
         self._axes.axhline(0, color=SCENERY)
-        self._axes.set(xlim=(0.5, d + 0.5), ylim=(-reach, reach), xlabel="coordinate", ylabel="s")
+        self._axes.set(xlim=(0.5, d + 0.5), ylim=(-reach, reach))
+        self._axes.set(xlabel="coordinate", ylabel="s, scaled" if is_scaled else "s")
         self._axes.locator_params(axis="x", integer=True)
 
     def show(self, states: Array, effort: Array) -> Sequence[Artist]:
-        state = states[-1]
+        state = (states[-1] - self._centre) / self._scale
         places = np.arange(1, len(state) + 1)
         self._trail.set_data(places.repeat(3), np.outer(state, [0, 1, np.nan]).ravel())
         self._body.set(data=(places, state), markersize=np.clip(130 / len(state), 1, 9))
@@ -143,7 +159,47 @@ class CartPole(Picture):
         return [self._trail, *self._place((x, 0), np.array([effort[0], 0]))]
 
 
-PICTURES: dict[str, type[Picture]] = {"pendulum": Pendulum, "cart-pole": CartPole}
+class Quadrotor(Picture):
+    """A bar at the first two coordinates, tilted anticlockwise by the third."""
+
+    def _draw_scenery(self) -> None:
+        reach = self._reach[:2].max()
+        self._axes.plot(0, 0, "+", color=INK)
+        self._axes.set(xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal")
+        self._axes.set(xlabel=self._names[0], ylabel=self._names[1])
+        self._bar = self._axes.plot([], [], color=BODY, linewidth=4, animated=True)[0]
+
+    def show(self, states: Array, effort: Array) -> Sequence[Artist]:
+        position = states[-1, :2]
+        sin, cos = np.sin(states[-1, 2]), np.cos(states[-1, 2])
+        arm = self._reach[:2].max() / 8 * np.array([cos, sin])
+        self._bar.set_data(*np.transpose([position - arm, position + arm]))
+        self._trail.set_data(*states[:, :2].T)
+        self._body.set_markersize(8)
+        return [
+            self._trail,
+            self._bar,
+            *self._place(position, effort.mean() * np.array([-sin, cos])),
+        ]
+
+
+PICTURES: dict[str, type[Picture]] = {
+    "pendulum": Pendulum,
+    "cart-pole": CartPole,
+    "quadrotor": Quadrotor,
+}
+
+
+def names_of(system: ControlAffineSystem) -> tuple[Sequence[str], Sequence[str]]:
+    """The labels of the states and of the actions: the system's own, or s1, s2 and so on."""
+
+    def numbered(letter: str, count: int) -> list[str]:
+        return [f"{letter}{index + 1}" for index in range(count)] if count > 1 else [letter]
+
+    return (
+        system.state_names or numbered("s", system.state_dim),
+        system.action_names or numbered("a", system.action_dim),
+    )
 
 
 def picture_for(system: ControlAffineSystem) -> type[Picture]:

@@ -1,6 +1,12 @@
 """A control-affine SDE: its coefficients, its integrators, and batches of its paths."""
 
-from custom_envs.sde.coefficients import CoefficientError, check_shapes, evaluate, guarded
+from custom_envs.sde.coefficients import (
+    CoefficientError,
+    check_shapes,
+    check_times,
+    evaluate,
+    guarded,
+)
 from custom_envs.sde.episode import LARGEST_OBSERVATION
 from custom_envs.sde.exact_step import LinearDynamics
 from custom_envs.sde.integrators import (
@@ -11,6 +17,7 @@ from custom_envs.sde.integrators import (
     next_states,
     noisy_step,
     substep,
+    unit_responses,
 )
 from custom_envs.sde.lockstep import AffineSteps, Lockstep
 from custom_envs.sde.paths import ALL, Paths, as_action
@@ -19,6 +26,7 @@ from custom_envs.sde.system import (
     DYNAMICS,
     FIXED_SETTINGS,
     FUNCTIONS,
+    OPERATING_POINT,
     ControlAffineSystem,
     DivergenceError,
     Exploration,
@@ -27,11 +35,14 @@ from custom_envs.sde.system import (
     Step,
     constant,
     default_discount_rate,
+    default_nominal_action,
     episode_steps,
     matvec,
     resolving_to,
     time_constant,
 )
+from custom_envs.sde.times import Time, later, takes_time
+from custom_envs.sde.units import Units, in_own_units
 
 __all__ = [
     "ALL",
@@ -39,6 +50,7 @@ __all__ = [
     "FIXED_SETTINGS",
     "FUNCTIONS",
     "LARGEST_OBSERVATION",
+    "OPERATING_POINT",
     "AffineSteps",
     "CoefficientError",
     "ControlAffineSystem",
@@ -50,16 +62,22 @@ __all__ = [
     "Paths",
     "ProblemWarning",
     "Step",
+    "Time",
+    "Units",
     "as_action",
     "check_shapes",
+    "check_times",
     "choose_step",
     "clipped",
     "constant",
     "default_discount_rate",
+    "default_nominal_action",
     "episode_steps",
     "evaluate",
     "exploration_noise",
     "guarded",
+    "in_own_units",
+    "later",
     "matvec",
     "mean_step",
     "merged_diffusion",
@@ -67,5 +85,7 @@ __all__ = [
     "noisy_step",
     "resolving_to",
     "substep",
+    "takes_time",
     "time_constant",
+    "unit_responses",
 ]

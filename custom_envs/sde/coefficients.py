@@ -1,6 +1,7 @@
 """Faults in a system's coefficient functions, reported under the function's name."""
 
 import copy
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from custom_envs.checks import Array
 from custom_envs.sde.system import DYNAMICS, ControlAffineSystem
+from custom_envs.sde.times import AFTER_A_STEP, OF_THE_ACTION, Time, later
 
 # The axes that each function's result may have: N states, d coordinates, m actions, k noises.
 AXES = {
@@ -23,7 +25,7 @@ AXES = {
     "exit_reward": ["N"],
     "optimal_policy": ["Nm"],
 }
-_OF_THE_ACTION = ("reward_rate", "controlled_diffusion")
+MAX_CHECKED_ENTRIES = 2**22  # in one call
 OVERFLOW_REMEDY = "use a smaller dt, or a tighter clip (u_max)"
 
 
@@ -32,11 +34,15 @@ class CoefficientError(ValueError):
 
 
 def evaluate(
-    system: ControlAffineSystem, name: str, function: Callable[..., ArrayLike], *arguments: Array
+    system: ControlAffineSystem,
+    name: str,
+    function: Callable[..., ArrayLike],
+    *arguments: Array,
+    **time: Array,
 ) -> Any:
     """`function` in the role `name`, checked. It gets copies, so it may work in place."""
     try:
-        result = np.asarray(function(*(argument.copy() for argument in arguments)))
+        result = np.asarray(function(*(argument.copy() for argument in arguments), **time))
     except CoefficientError:
         raise
     except Exception as error:
@@ -65,7 +71,7 @@ def guarded(system: ControlAffineSystem) -> ControlAffineSystem:
     plain, result = copy.copy(system), copy.copy(system)
     if system.checks_its_functions:
         return result
-    for name in set(_functions_of(system)) - set(DYNAMICS if system.linear_dynamics() else ()):
+    for name in set(_functions_of(system)) - set(DYNAMICS if system.is_linear else ()):
         vars(result)[name] = partial(evaluate, plain, name, getattr(plain, name))
     return result
 
@@ -74,28 +80,53 @@ def check_shapes(system: ControlAffineSystem) -> None:
     """Call each function once. NumPy would broadcast many a wrong shape without complaint."""
     count = min({2, 3, 4} - {system.state_dim, system.action_dim})  # so no two axes can be confused
     with np.errstate(all="ignore"):
-        _evaluate_all(
-            system, np.tile(system.x0_mean, (count, 1)), np.tile(system.idle_action, (count, 1))
-        )
+        _evaluate_all(system, *_at_rest(system, count), system.time_of(0))
+
+
+@np.errstate(all="ignore")
+def check_times(system: ControlAffineSystem) -> None:
+    """Each function of the time must be finite at every step, in the start's mean state."""
+    rows = max(
+        1, MAX_CHECKED_ENTRIES // (system.state_dim * (system.state_dim + system.action_dim))
+    )
+    for name in system.functions_of_time.intersection(_functions_of(system)):
+        steps = np.arange(system.steps) + (name in AFTER_A_STEP)
+        steps = steps[-1:] if name == "terminal_reward" else steps
+        for part in np.array_split(steps, math.ceil(len(steps) / rows)):
+            state, action = _at_rest(system, len(part))
+            times = part.astype(np.float64) * system.dt
+            arguments = (state, action) if name in OF_THE_ACTION else (state,)
+            values = evaluate(system, name, getattr(system, name), *arguments, t=times)
+            for time in times[~np.isfinite(values).reshape(len(part), -1).all(axis=1)]:
+                raise CoefficientError(
+                    f"{name} is not finite at t = {time:g}, for s = {_short(state[0])}"
+                )
+
+
+def _at_rest(system: ControlAffineSystem, count: int) -> tuple[Array, Array]:
+    return np.tile(system.x0_mean, (count, 1)), np.tile(system.u_nominal, (count, 1))
 
 
 def why_not_finite(
-    system: ControlAffineSystem, state: Array, action: Array, final_state: Array | None
+    system: ControlAffineSystem, state: Array, action: Array, final_state: Array | None, time: Time
 ) -> str:
     """Why the step from one `state` failed. `final_state` is its end, if it ends the episode."""
     action = np.clip(action, system.u_min, system.u_max)
-    values = _evaluate_all(system, state[None], action[None])
+    values = _evaluate_all(system, state[None], action[None], time)
     for name in values.keys() & {"terminal_reward", "exit_reward"}:
         del values[name]
-    values["the slope of reward_rate"] = system.reward_action_gradient(state[None], action[None])
+    slope = system.at(time).reward_action_gradient(state[None], action[None])
+    values["the slope of reward_rate"] = slope
     if final_state is not None and np.isfinite(final_state).all():
-        name = "exit_reward" if system.exits(final_state[None])[0] else "terminal_reward"
-        values[name] = getattr(system, name)(final_state[None])
+        then = system.at(later(time, system.dt))
+        name = "exit_reward" if then.exits(final_state[None])[0] else "terminal_reward"
+        values[name] = getattr(then, name)(final_state[None])
 
     for name, value in values.items():
         if not np.isfinite(value).all():
             where = f"s = {_short(final_state if name.endswith('_reward') else state)}"
             where += f", a = {_short(action)}" if name.endswith("reward_rate") else ""
+            where += f", t = {time:g}" if name in system.functions_of_time else ""
             return (
                 f"{name} is {'NaN' if np.isnan(value).any() else 'infinite'} at {where}: define it "
                 f"there, or if the state should never get there, {OVERFLOW_REMEDY}"
@@ -103,11 +134,12 @@ def why_not_finite(
     return f"the state or its reward overflowed: {OVERFLOW_REMEDY}"
 
 
-def _evaluate_all(system: ControlAffineSystem, state: Array, action: Array) -> dict[str, Array]:
+def _evaluate_all(
+    system: ControlAffineSystem, state: Array, action: Array, time: Time
+) -> dict[str, Array]:
+    now = system.at(time)
     return {
-        name: evaluate(
-            system, name, getattr(system, name), state, *[action] * (name in _OF_THE_ACTION)
-        )
+        name: evaluate(system, name, getattr(now, name), state, *[action] * (name in OF_THE_ACTION))
         for name in _functions_of(system)
     }
 

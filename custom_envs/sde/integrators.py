@@ -6,7 +6,8 @@ The Runge-Kutta step holds sigma(s) dw as a constant force, and follows the drif
 takes sigma at the start of each substep, as Ito's integral does.
 
 The exploration noise b is added after the clip, which would erase it as dt falls. Under every
-integrator clip(a) + b is held over the step, and the reward is r(s, clip(a)) dt.
+integrator clip(a) + b is held over the step, and the reward is r(s, clip(a)) dt. `time` is that of
+the step's start.
 """
 
 import math
@@ -17,6 +18,7 @@ import numpy as np
 from custom_envs.checks import Array
 from custom_envs.sde.runge_kutta import flow
 from custom_envs.sde.system import ControlAffineSystem, matvec
+from custom_envs.sde.times import Time, later
 
 
 class Transition(NamedTuple):
@@ -29,7 +31,12 @@ class Transition(NamedTuple):
 
 
 def transition(
-    system: ControlAffineSystem, state: Array, action: Array, normals: Array, wiener: Array
+    system: ControlAffineSystem,
+    state: Array,
+    action: Array,
+    normals: Array,
+    wiener: Array,
+    time: Time = None,
 ) -> Transition:
     """Advance N copies by dt, given standard `normals`: exploration's m, then sigma's.
 
@@ -38,20 +45,22 @@ def transition(
     action = clipped(system, action)
     xi, z = normals[:, : system.action_dim], normals[:, system.action_dim :]
     noise = exploration_noise(system, xi, wiener)
-    reward, info = reward_and_info(system, state, action, noise)
+    reward, info = reward_and_info(system.at(time), state, action, noise)
     if system.exploration == "wiener":
         wiener = wiener + math.sqrt(system.dt) * xi
     control = action if noise is None else action + noise
-    next_state = next_states(system, state, control, math.sqrt(system.dt) * z, action)
+    next_state = next_states(system, state, control, math.sqrt(system.dt) * z, action, time)
     return Transition(next_state, reward, wiener, info)
 
 
-def noisy_step(system: ControlAffineSystem, state: Array, action: Array, normals: Array) -> Array:
+def noisy_step(
+    system: ControlAffineSystem, state: Array, action: Array, normals: Array, time: Time
+) -> Array:
     """The states of `transition` alone, for clipped actions and exploration without a memory."""
     xi, z = normals[:, : system.action_dim], normals[:, system.action_dim :]
     noise = exploration_noise(system, xi, np.zeros_like(xi))
     control = action if noise is None else action + noise
-    return next_states(system, state, control, math.sqrt(system.dt) * z, action)
+    return next_states(system, state, control, math.sqrt(system.dt) * z, action, time)
 
 
 def reward_and_info(
@@ -72,10 +81,11 @@ def clipped(system: ControlAffineSystem, action: Array) -> Array:
 def exploration_noise(system: ControlAffineSystem, xi: Array, wiener: Array) -> Array | None:
     """b, from standard normals `xi` or the Wiener path before the step; None if sigma holds it."""
     if system.exploration == "wiener":
-        return system.exp_noise * wiener  # section 7.1
+        return np.asarray(system.exp_noise * wiener)  # section 7.1
     if _merges_noise(system):
         return None
-    return system.exp_noise / math.sqrt(system.dt) * xi  # N(0, exp_noise^2 / dt), section 3
+    noise: Array = system.exp_noise / math.sqrt(system.dt) * xi  # N(0, exp_noise^2 / dt), section 3
+    return noise
 
 
 def next_states(
@@ -84,6 +94,7 @@ def next_states(
     control: Array,
     dw: Array,
     action: Array | None = None,
+    time: Time = None,
 ) -> Array:
     """The states after dt, under `control` = clip(a) + b. `dw` is N(0, dt), (N, substeps k).
 
@@ -95,9 +106,10 @@ def next_states(
         z = dw / math.sqrt(system.dt)
         return matvec(F, state) + matvec(G, control) + matvec(noise, z)
     if (count := system.substeps) == 1:
-        return substep(system, state, control, action, dw, system.dt)
+        return substep(system, state, control, action, dw, system.dt, time)
     for increment in dw.reshape(len(dw), count, -1).swapaxes(0, 1) / math.sqrt(count):
-        state = substep(system, state, control, action, increment, system.dt / count)
+        state = substep(system, state, control, action, increment, system.dt / count, time)
+        time = later(time, system.dt / count)
     return state
 
 
@@ -108,19 +120,21 @@ def substep(
     action: Array,
     dw: Array,
     length: float,
+    time: Time = None,
 ) -> Array:
     """One Euler or Runge-Kutta step of this `length`, with (N, k) increments `dw`."""
+    now = system.at(time)
     if system.has_controlled_diffusion:
-        diffusion = system.controlled_diffusion(state, action)
+        diffusion = now.controlled_diffusion(state, action)
     elif _merges_noise(system):
-        gain = system.control_matrix(state)
-        diffusion = merged_diffusion(gain, system.diffusion_matrix(state), system.exp_noise)
+        gain = now.control_matrix(state)
+        diffusion = merged_diffusion(gain, now.diffusion_matrix(state), system.exp_noise)
     else:
-        diffusion = system.diffusion(state)
+        diffusion = now.diffusion(state)
     jolt = diffusion * dw if diffusion.ndim == 2 else matvec(diffusion, dw)
     if system.integrator == "runge-kutta":
-        return system.wrap(flow(system, state, control, jolt / length, length))
-    velocity = system.drift(state) + matvec(system.control_matrix(state), control)
+        return system.wrap(flow(system, state, control, jolt / length, length, time))
+    velocity = now.drift(state) + matvec(now.control_matrix(state), control)
     return system.wrap(state + velocity * length + jolt)
 
 
@@ -131,7 +145,7 @@ def _merges_noise(system: ControlAffineSystem) -> bool:
     return is_merged and is_square and not system.has_controlled_diffusion
 
 
-def merged_diffusion(gain: Array, diffusion: Array, exp_noise: float) -> Array:
+def merged_diffusion(gain: Array, diffusion: Array, exp_noise: float | Array) -> Array:
     """The symmetric root of exp_noise^2 h h' + sigma sigma' (equation 4), which may be singular."""
     if gain.strides[0] == diffusion.strides[0] == 0:  # one matrix, broadcast: factor it once
         gain, diffusion = gain[:1], diffusion[:1]
@@ -144,7 +158,14 @@ def merged_diffusion(gain: Array, diffusion: Array, exp_noise: float) -> Array:
     return root
 
 
-def mean_step(system: ControlAffineSystem, state: Array, action: Array) -> Array:
+def mean_step(system: ControlAffineSystem, state: Array, action: Array, time: Time) -> Array:
     """The step without any noise. It is the mean for one Euler step, and for a linear system."""
     calm = np.zeros((len(state), system.normals_per_step - system.action_dim))
-    return next_states(system, state, action, calm)
+    return next_states(system, state, action, calm, time=time)
+
+
+def unit_responses(system: ControlAffineSystem, time: Time) -> Array:
+    """Where a linear system's step leads from each unit state, each unit input and each unit dw."""
+    d, m = system.state_dim, system.action_dim
+    state, control, dw = np.hsplit(np.eye(d + system.normals_per_step), [d, d + m])
+    return next_states(system, state, control, dw, time=time)

@@ -14,16 +14,25 @@ from numpy.typing import NDArray
 from custom_envs.checks import Array
 from custom_envs.sde.coefficients import check_shapes
 from custom_envs.sde.episode import LARGEST_OBSERVATION, settle
-from custom_envs.sde.integrators import clipped, exploration_noise, next_states, reward_and_info
+from custom_envs.sde.integrators import (
+    clipped,
+    exploration_noise,
+    next_states,
+    reward_and_info,
+    unit_responses,
+)
 from custom_envs.sde.system import ControlAffineSystem, DivergenceError
+from custom_envs.sde.times import later
+
+MAX_MATRIX_ENTRIES = 2**24  # of the F of all steps
 
 
 class AffineSteps(NamedTuple):
-    """The episodes of a linear system, as s_{k+1} = s_k F + clip(a_k) G + offset_k for each row."""
+    """The episodes of a linear system, as s_{k+1} = s_k F_k + clip(a_k) G_k + offset_k, by rows."""
 
     start: Array  # (copies, d)
-    F: Array
-    G: Array
+    F: Array  # (steps, d, d), or (1, d, d) if it is constant
+    G: Array  # (steps, m, d), likewise
     offsets: Array  # (copies, steps, d): what the noise adds
     low: Array  # (m,): the clip
     high: Array
@@ -42,7 +51,7 @@ class Lockstep:
         self._states = np.zeros((system.steps + 1, count, system.state_dim))
         self._actions = np.zeros((system.steps, count, system.action_dim))
         self._bounds = [np.full(system.action_dim, end) for end in (system.u_min, system.u_max)]
-        self._responses: tuple[list[bytes], list[Array]] = [], []
+        self._responses: tuple[list[bytes], list[Array]] | None = None
 
     def reset(self, seeds: Sequence[int]) -> Array:
         """The first states, as after the vector env's `reset(seed=seeds)`."""
@@ -76,17 +85,22 @@ class Lockstep:
     def advance(self, actions: NDArray[np.floating]) -> Array:
         """Apply (count, m) actions, and return the next states."""
         system, step = self._system, self._step
+        time = system.time_of(step)
         self._actions[step] = actions
         action = clipped(system, self._actions[step])
         control = action if self._noise is None else action + self._noise[step]
         if self._exit_steps is None:
-            state = next_states(system, self._state, control, self._dw[step], action)
+            state = next_states(system, self._state, control, self._dw[step], action, time)
         else:
             state, rows = self._state.copy(), np.flatnonzero(self._exit_steps == 0)
             if len(rows):
                 dw = self._dw[step, rows]
-                state[rows] = next_states(system, state[rows], control[rows], dw, action[rows])
-                self._exit_steps[rows[system.exits(state[rows])]] = step + 1
+                state[rows] = next_states(
+                    system, state[rows], control[rows], dw, action[rows], time
+                )
+                self._exit_steps[rows[system.at(later(time, system.dt)).exits(state[rows])]] = (
+                    step + 1
+                )
         self._states[step + 1], self._state, self._step = state, state, step + 1
         if not np.vdot(state, state) <= LARGEST_OBSERVATION**2:
             self.outcomes(0)  # raises, with the first step that failed
@@ -94,7 +108,10 @@ class Lockstep:
 
     @property
     def is_linear(self) -> bool:
-        return self._system.linear_dynamics() is not None and not self._system.has_exits
+        system = self._system
+        has_room = system.steps * system.state_dim**2 <= MAX_MATRIX_ENTRIES
+        is_kept = has_room or not system.dynamics_depend_on_time
+        return system.is_linear and is_kept and not system.has_exits
 
     @np.errstate(all="ignore")
     def affine_steps(self) -> AffineSteps:
@@ -102,19 +119,21 @@ class Lockstep:
         system, d, m = self._system, self._system.state_dim, self._system.action_dim
         noise = np.zeros_like(self._actions) if self._noise is None else self._noise
         dw = self._dw.reshape(-1, self._dw.shape[-1])
-        offsets = next_states(system, np.zeros((len(dw), d)), noise.reshape(-1, m), dw)
+        time = system.time_of(np.arange(system.steps).repeat(len(self._state)))
+        offsets = next_states(system, np.zeros((len(dw), d)), noise.reshape(-1, m), dw, time=time)
         by_copy = offsets.reshape(system.steps, -1, d).swapaxes(0, 1).copy()
         F, G = self._unit_responses()
         return AffineSteps(self._state, F, G, by_copy, *self._bounds)
 
     def _unit_responses(self) -> list[Array]:
         """F and G. They are kept for as long as the matrices stay as they are."""
-        system, d = self._system, self._system.state_dim
+        system = self._system
         content = [matrix.tobytes() for matrix in system.linear_dynamics() or ()]
-        if self._responses[0] != content:
-            state, control = np.hsplit(np.eye(d + system.action_dim), [d])
-            calm = np.zeros((len(state), self._dw.shape[-1]))
-            self._responses = content, np.vsplit(next_states(system, state, control, calm), [d])
+        if self._responses is None or self._responses[0] != content:
+            steps = range(system.steps if system.dynamics_depend_on_time else 1)
+            responses = np.array([unit_responses(system, system.time_of(k)) for k in steps])
+            F, G, _ = np.split(responses, np.cumsum([system.state_dim, system.action_dim]), axis=1)
+            self._responses = content, [F.copy(), G.copy()]
         return self._responses[1]
 
     def adopt(self, states: Array, actions: NDArray[np.floating]) -> None:
@@ -144,11 +163,12 @@ class Lockstep:
             )
         )
         actions, step, copies = clipped(system, given), step[played], copies[played]
+        time = system.time_of(step - 1)
         rewards, info = reward_and_info(
-            system, before, actions, None if self._noise is None else noise
+            system.at(time), before, actions, None if self._noise is None else noise
         )
         _, failed, reason = settle(
-            system, before, actions, after, step == system.steps, rewards, info
+            system, before, actions, after, step == system.steps, rewards, info, time
         )
         if np.count_nonzero(finite := np.isfinite(given)) < given.size:  # the clip hides an inf
             stray = np.flatnonzero(~finite.all(axis=1))

@@ -97,14 +97,15 @@ class Paths:
         slot = self.step_index[rows] % self._block
         step_index = self.step_index[rows] + 1
         is_last = step_index == system.steps
+        time = system.time_of(self.step_index[rows])
 
         with np.errstate(all="ignore"):
             before, normals = self.state[rows], self._normals[copies, slot]
             state, reward, wiener, info = transition(
-                system, before, action, normals, self._wiener[rows]
+                system, before, action, normals, self._wiener[rows], time
             )
             terminated, failed, reason = settle(
-                system, before, action, state, is_last, reward, info
+                system, before, action, state, is_last, reward, info, time
             )
         if len(failed):
             raise DivergenceError(reason, copies[failed])

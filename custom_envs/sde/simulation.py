@@ -17,6 +17,8 @@ StepPolicy = Callable[[Array, int], Array]
 """policy(states, step). It gets a row for every path, also for one that has ended."""
 
 PATHS = 256
+MOMENTS = 8
+GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 WHOLE_RETURN = 10  # time constants, after which a continuing system's rewards no longer count
 
 
@@ -83,14 +85,15 @@ def simulate(
     for step in range(steps):
         normals, before = step_normals()[alive], state[alive]
         action = clipped(system, policy(state, step)[alive])
-        reward = system.reward_rate(before, action) * dt
+        time = system.time_of(step)
+        reward = system.at(time).reward_rate(before, action) * dt
         returns[alive] += discounts[step] * reward
         sizes[alive] += discounts[step] * np.abs(reward)
         lengths[alive] += 1
         sampled = alive < sample.shape[1]
         sample[step, alive[sampled]] = reward[sampled]
 
-        after = noisy_step(system, before, action, normals)
+        after = noisy_step(system, before, action, normals, time)
         if walls is not None:
             after = np.clip(after, *walls)
         if record:
@@ -99,7 +102,7 @@ def simulate(
         last[alive[~sound]], alive, after = np.nan, alive[sound], after[sound]
         if len(alive):
             final, is_last = np.zeros(len(alive)), np.full(len(alive), step == steps - 1)
-            going = ~add_final_rewards(system, after, is_last, final)
+            going = ~add_final_rewards(system, after, is_last, final, time)
             last[alive] = discounts[step] * final
             state = state.copy()
             state[alive], states[step + 1 : step + 2, alive] = after, after
@@ -137,6 +140,31 @@ def played_for(
     return longer.altered(terminal_reward=partial(ControlAffineSystem.terminal_reward, longer))
 
 
+def moments(system: ControlAffineSystem, name: str) -> list[ControlAffineSystem]:
+    """The system at enough times to show what its function `name` does over an episode."""
+    if name not in system.functions_of_time:
+        return [system]
+    shares = np.arange(MOMENTS) * GOLDEN_RATIO % 1  # which no period divides evenly
+    return [system.at(system.time_of(int(share * system.steps))) for share in shares]
+
+
+def resting_rate(system: ControlAffineSystem, state: Array) -> Array:
+    """r(s, u_nominal), averaged over the time."""
+    action = np.tile(system.u_nominal, (len(state), 1))
+    rates = [now.reward_rate(state, action) for now in moments(system, "reward_rate")]
+    return np.asarray(np.mean(rates, axis=0))
+
+
+def largest_gains(system: ControlAffineSystem, state: Array) -> Array:
+    """The (N, d, m) sizes of h(s), at their largest over the time."""
+    gains = [np.abs(now.control_matrix(state)) for now in moments(system, "control_matrix")]
+    return np.asarray(np.max(gains, axis=0))
+
+
+def at_the_end(system: ControlAffineSystem) -> ControlAffineSystem:
+    return system.at(system.time_of(system.steps))
+
+
 def state_sizes(system: ControlAffineSystem, episodes: Episodes) -> Array:
     """How large each coordinate is in the first quarter of `episodes`; 0 if it rests at 0."""
     early = episodes.states[: system.steps // 4 + 2]
@@ -149,7 +177,7 @@ def action_sizes(system: ControlAffineSystem, distances: Array) -> Array:
 
     Where no distance gives an action a size, it takes the width of its clip, or else 1.
     """
-    gain = np.abs(system.control_matrix(system.x0_mean[None])[0]) * system.T
+    gain = largest_gains(system, system.x0_mean[None])[0] * system.T
     needed = np.where(distances[:, None] > 0, distances[:, None] / gain, np.inf).min(axis=0)
     width = np.full(system.action_dim, system.u_max - system.u_min)
     return np.where(np.isfinite(needed), needed, np.where(np.isfinite(width), width / 2, 1.0))

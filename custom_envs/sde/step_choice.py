@@ -17,10 +17,12 @@ from custom_envs.sde.simulation import (
     StepPolicy,
     action_sizes,
     holding,
+    moments,
     simulate,
     state_sizes,
 )
 from custom_envs.sde.system import EULER, ControlAffineSystem, Step
+from custom_envs.sde.units import in_own_units
 
 # Each is just above what Euler's step misses in the paper's problem, whose optimum it has to 1%.
 RETURN_TOLERANCE = 0.012
@@ -66,10 +68,11 @@ def _behaviour(system: ControlAffineSystem) -> bytes | None:
     reach = np.geomspace(0.01, 100, count)[:, None]
     size = np.abs(system.x0_mean) + system.x0_std
     offsets = reach * np.where(size > 0, size, 1) * generator.standard_normal((count, d))
-    action = clipped(system, system.idle_action + reach * generator.standard_normal((count, m)))
+    action = clipped(system, system.u_nominal + reach * generator.standard_normal((count, m)))
     names = "dt", "steps", "noise_dt", "continuing", "exp_noise", "u_min", "u_max", "periods"
-    parts = [getattr(system, name) for name in (*names, "x0_mean", "x0_std")]
+    parts = [getattr(system, name) for name in (*names, "x0_mean", "x0_std", "u_nominal")]
     try:
+        system = system.at(system.time_of(generator.uniform(0, system.steps, count)))
         state = system.wrap(system.x0_mean + offsets)
         parts += [system.drift(state), system.control_matrix(state), system.exits(state)]
         parts += [system.controlled_diffusion(state, action), system.reward_rate(state, action)]
@@ -80,10 +83,13 @@ def _behaviour(system: ControlAffineSystem) -> bytes | None:
 
 
 def _chosen_by_episodes(system: ControlAffineSystem) -> Step:
+    rescaled = system
+    with contextlib.suppress(Exception):
+        rescaled, _ = in_own_units(system)
     # A user's function need not exist in the states to which only a hard push leads.
     for groups in range(len(PUSHES), 0, -1):
         with contextlib.suppress(Exception):
-            return _judged_by_episodes(system, PUSHES[:groups])
+            return _judged_by_episodes(rescaled, PUSHES[:groups])
     return Step("runge-kutta", 1)  # the function's own error shows in the episode that meets it
 
 
@@ -122,7 +128,9 @@ def _judged_by_episodes(system: ControlAffineSystem, pushes: tuple[float, ...]) 
 
     if excess(EULER, 2) <= min(stride, FIRST_ORDER_RANGE / STATE_TOLERANCE):
         return EULER
-    is_noisy = trial.controlled_diffusion(trial.x0_mean[None], trial.idle_action[None]).any()
+    at_rest = trial.x0_mean[None], trial.u_nominal[None]
+    name = "controlled_diffusion" if trial.has_controlled_diffusion else "diffusion"
+    is_noisy = any(now.controlled_diffusion(*at_rest).any() for now in moments(trial, name))
     for substeps in SUBSTEPS:
         # Held noise makes errors of either sign, so two coarse steps may agree by chance.
         finer = max(2 * substeps, FINE_NOISE) if is_noisy and substeps > 1 else 2 * substeps
@@ -133,7 +141,7 @@ def _judged_by_episodes(system: ControlAffineSystem, pushes: tuple[float, ...]) 
 
 def _random_pushes(system: ControlAffineSystem, strengths: Array) -> StepPolicy:
     """Open-loop actions, with one of the `strengths` for each path."""
-    idle = system.idle_action
+    idle = system.u_nominal
     calm = system.altered(integrator="runge-kutta", substeps=1)
     drifting = simulate(calm, 0, holding(idle), FEWEST_PATHS)
     sizes = action_sizes(system, state_sizes(system, drifting))

@@ -18,16 +18,18 @@ from numpy.typing import ArrayLike, NDArray
 from custom_envs import checks
 from custom_envs.checks import Array
 from custom_envs.sde.exact_step import LinearDynamics, LinearStep, exact_step
+from custom_envs.sde.times import MAY_TAKE_TIME, OF_THE_DYNAMICS, Time, call_at, takes_time
 
 Exploration = Literal["white", "merged", "wiener"]
 Integrator = Literal["auto", "euler", "exact", "runge-kutta"]
 
 DYNAMICS = ("drift", "control_matrix", "diffusion", "controlled_diffusion", "wrap")
 FUNCTIONS = (*DYNAMICS, "reward_rate", "terminal_reward", "exits", "exit_reward", "first_states")
+OPERATING_POINT = ("u_nominal", "state_names", "action_names")
 # The spaces, the buffers and the wrappers around an env are all built on these.
 FIXED_SETTINGS = frozenset(
     ("state_dim", "action_dim", "dt", "T", "steps", "u_max", "periods", "observe_time")
-) | {"integrator", "substeps", "u_min", "continuing", "noise_dt"}
+) | {"integrator", "substeps", "u_min", "continuing", "noise_dt", *OPERATING_POINT}
 
 MAX_STEPS = 1_000_000
 MAX_NOISE_STEPS = 10_000_000
@@ -88,6 +90,14 @@ def default_discount_rate(T: float) -> float:
     return min(USUAL_DISCOUNT_RATE, 1 / T)
 
 
+@np.errstate(invalid="ignore")
+def default_nominal_action(low: Array, high: Array) -> Array:
+    """0 if it lies strictly within an action's bounds, and else their middle or the finite one."""
+    finite_end = np.where(np.isfinite(low), low, high)
+    middle = np.where(np.isfinite(high - low), low / 2 + high / 2, finite_end)
+    return np.where((low < 0) & (high > 0), 0.0, middle)
+
+
 def time_constant(system: "ControlAffineSystem", beta: float) -> int:
     """The steps in which the discount of a continuing system falls by the factor e."""
     if not beta * system.dt * MAX_TIME_CONSTANT >= 1:
@@ -108,8 +118,9 @@ class _Beta:
 class ControlAffineSystem(ABC):
     """The coefficients of ds = (g(s) + h(s) a) dt + sigma(s) dw, and how it is simulated.
 
-    Every coefficient takes a batch: `state` is (N, d) and `action` (N, m). Once the system is
-    made, an assignment to a setting is checked and takes effect, or is refused by name.
+    Every coefficient takes a batch: `state` is (N, d) and `action` (N, m). One that depends on the
+    time has a last parameter `t`, and gets (N,) times. Once the system is made, an assignment to a
+    setting is checked and takes effect, or is refused by name.
     """
 
     rewards_are_costs = False  # True where no reward is positive, so a ratio of returns has meaning
@@ -117,11 +128,16 @@ class ControlAffineSystem(ABC):
     checks_its_functions = False  # True where each call of a user's function is checked anyway
     beta = _Beta()
     picture: str | None = None  # a key of rendering.pictures.PICTURES; None goes by the dimension
+    u_nominal: Any = None  # the (m,) action at the operating point, once the system is made
+    state_names: Sequence[str] | None = None
+    action_names: Sequence[str] | None = None
+    functions_of_time: frozenset[str] = frozenset()
 
     # The class's `FUNCTIONS`, before any patch.
     _as_defined: ClassVar[dict[str, Callable[..., Any]]]
     _given_u_min: object = None
     _given_beta: float | None = None
+    _has_default_nominal = False
     _step_is_automatic = False  # whether integrator="auto" chose the step
     _open_constructors, _is_made = 0, False
     _exact: tuple[list[bytes], LinearStep] | None = None
@@ -136,7 +152,7 @@ class ControlAffineSystem(ABC):
         x0_mean: ArrayLike,
         x0_std: ArrayLike,
         u_max: ArrayLike,
-        exp_noise: float,
+        exp_noise: ArrayLike,
         exploration: Exploration = "white",
         periods: Sequence[float | None] | Array | float | None = None,
         integrator: Integrator = "auto",
@@ -145,7 +161,15 @@ class ControlAffineSystem(ABC):
         continuing: bool = False,
         noise_dt: float | None = None,
         beta: float | None = None,
+        u_nominal: ArrayLike | None = None,
+        state_names: Sequence[str] | None = None,
+        action_names: Sequence[str] | None = None,
     ) -> None:
+        for name, value in zip(
+            OPERATING_POINT, (u_nominal, state_names, action_names), strict=True
+        ):
+            if value is not None:  # or a subclass's own attribute holds
+                setattr(self, name, value)
         self.noise_dt = noise_dt
         self._given_beta = None if beta is None else checks.number("beta", beta)
         self.state_dim, self.action_dim, self.dt, self.T = state_dim, action_dim, dt, T
@@ -160,7 +184,8 @@ class ControlAffineSystem(ABC):
         self._derive()
         self.x0_mean: Array = x0_mean  # type: ignore[assignment]  # as `__setattr__` does these
         self.x0_std: Array = x0_std  # type: ignore[assignment]
-        self.exp_noise, self.exploration = exp_noise, exploration
+        self.exp_noise: Any = exp_noise  # a float, or an array with one for each action
+        self.exploration = exploration
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -182,20 +207,24 @@ class ControlAffineSystem(ABC):
             value = getattr(self, name, value) if self._is_made else value
             if name == "u_min" and not self._is_made:
                 self._given_u_min = value
+            if name == "u_nominal" and not self._is_made:
+                self._has_default_nominal = False
             if name != "steps":
                 self._is_derived = self._is_made
         elif name in ("x0_mean", "x0_std") and "steps" in vars(self):  # the size is known
             value = _start(name, value, self.state_dim)
-        elif name == "exp_noise":
-            value = checks.number(name, value)
+        elif name == "exp_noise" and "steps" in vars(self):
+            value = checks.noise_strength(value, self.action_dim)
         elif name == "exploration":
             value = checks.choice(name, value, get_args(Exploration))
         elif name == "reward_rate" and "reward_action_gradient" not in vars(self):
-            numerical = functools.partial(ControlAffineSystem.reward_action_gradient, self)
+            numerical = functools.partial(_numerical_gradient, self)
             super().__setattr__("reward_action_gradient", numerical)
         elif name == "beta" and self._is_made and not self.has_own_beta:
             name, value = "_given_beta", checks.number(name, value)
         super().__setattr__(name, value)
+        if self._is_made and name in MAY_TAKE_TIME | _coefficients_of(type(self)):
+            self._note_functions_of_time()
         if self._step_is_automatic and name in _coefficients_of(type(self)):
             self._reconsider_step()
 
@@ -207,6 +236,7 @@ class ControlAffineSystem(ABC):
         self.dt, self.T = float(self.dt), float(self.T)
         low, self.u_max = checks.bounds(self._given_u_min, self.u_max, self.action_dim)
         vars(self)["u_min"] = low  # not as given: it follows a u_max that a subclass sets later
+        self._derive_operating_point()
         self.continuing = checks.boolean("continuing", self.continuing)
         self.periods = checks.periods(self.periods, self.state_dim)
         self._periodic = np.flatnonzero(np.isfinite(self.periods)).tolist()
@@ -217,10 +247,38 @@ class ControlAffineSystem(ABC):
         self._draws_per_step = _draws_per_step(self)
         self._is_derived = True
 
+    def _derive_operating_point(self) -> None:
+        d, m = self.state_dim, self.action_dim
+        if self.u_nominal is None or self._has_default_nominal:
+            self.u_nominal = default_nominal_action(np.full(m, self.u_min), np.full(m, self.u_max))
+            self._has_default_nominal = True
+        else:
+            self.u_nominal = checks.nominal_action(self.u_nominal, self.u_min, self.u_max, m)
+        if self.state_names is not None:
+            self.state_names = checks.names("state_names", self.state_names, d)
+        if self.action_names is not None:
+            self.action_names = checks.names("action_names", self.action_names, m)
+
+    def _note_functions_of_time(self) -> None:
+        timed = frozenset(name for name in MAY_TAKE_TIME if self._depends_on_time(name))
+        if timed and self.continuing:
+            raise ValueError(
+                f"a continuing problem must be the same at all times, but its {min(timed)} "
+                "depends on t"
+            )
+        self.functions_of_time = timed
+
+    def _depends_on_time(self, name: str) -> bool:
+        function = getattr(self, name)
+        if getattr(function, "func", None) is _numerical_gradient:
+            name = "reward_rate"
+        return takes_time(name, getattr(self, name))
+
     def _complete(self) -> None:
         """Runs once the last constructor has returned, and so has set all that it will."""
         if not self._is_derived:
             self._derive()
+        self._note_functions_of_time()
         normals_before = self.normals_per_step
         self.noise_dim = self.noise_dim or _columns_of_diffusion(self)
         if self.integrator == "auto" and self.substeps > 1:  # as a subclass may have set them
@@ -279,9 +337,33 @@ class ControlAffineSystem(ABC):
         self._given_beta = checks.number("beta", beta)
 
     @property
-    def idle_action(self) -> Array:
-        """The (m,) action of the zero policy: 0, or the nearest within the clip."""
-        return np.asarray(np.zeros(self.action_dim).clip(self.u_min, self.u_max))
+    def nominal_is_guessed(self) -> bool:
+        """Whether `u_nominal` was not given, and 0 does not lie strictly within the bounds."""
+        return self._has_default_nominal and not np.all((self.u_min < 0) & (self.u_max > 0))
+
+    @property
+    def dynamics_depend_on_time(self) -> bool:
+        return not self.functions_of_time.isdisjoint(OF_THE_DYNAMICS)
+
+    def time_of(self, step: Any) -> Time:
+        """The time of a step's start, or of (N,) steps. None if no function depends on it."""
+        return step * self.dt if self.functions_of_time else None
+
+    def at(self, time: Time) -> Self:
+        """The system as it is at `time`, whose functions take no `t`."""
+        if time is None or not self.functions_of_time:
+            return self
+        bound = {
+            name: functools.partial(call_at, getattr(self, name), time)
+            for name in self.functions_of_time
+        }
+        return self.altered(**bound, functions_of_time=frozenset())
+
+    @property
+    def wraps(self) -> bool:
+        """Whether `wrap` may change a state."""
+        is_usual = getattr(self.wrap, "__func__", None) is ControlAffineSystem.wrap
+        return bool(self._periodic) or not is_usual
 
     @property
     def noise_width(self) -> int:
@@ -347,20 +429,26 @@ class ControlAffineSystem(ABC):
 
     def keeps(self, parent: type["ControlAffineSystem"], names: Iterable[str]) -> bool:
         """Whether no subclass, patch or period has changed these functions of `parent`."""
-        for name in names:
-            if getattr(self, name) != MethodType(parent._as_defined[name], self):
-                return False
-        return not self._periodic
+        return all(self.inherits(parent, name) for name in names) and not self._periodic
+
+    def inherits(self, parent: type["ControlAffineSystem"], name: str) -> bool:
+        """Whether its function `name` is the one that `parent` defines."""
+        return bool(getattr(self, name) == MethodType(parent._as_defined[name], self))
 
     def linear_dynamics(self) -> LinearDynamics | None:
-        """A, B and Sigma, if the system is known to be ds = (A s + B a) dt + Sigma dw just now."""
+        """Constant A, B and Sigma, if the system is known to be ds = (A s + B a) dt + Sigma dw."""
         return None
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether it is known to have that form, with matrices that may depend on the time."""
+        return self.linear_dynamics() is not None
 
     def exact_step(self) -> LinearStep:
         """The step of integrator="exact", for the present matrices."""
         if (dynamics := self.linear_dynamics()) is None:
             raise ValueError(
-                "integrator='exact' is for the linear dynamics of LQRd-v1, and "
+                "integrator='exact' is for the constant linear dynamics of LQRd-v1, and this "
                 f"{type(self).__name__} has other ones: leave the integrator out"
             )
         content = [matrix.tobytes() for matrix in dynamics]
@@ -436,6 +524,13 @@ class ControlAffineSystem(ABC):
         return state
 
 
+def _numerical_gradient(
+    system: ControlAffineSystem, state: Array, action: Array, **time: Array
+) -> Array:
+    """dr/da for a reward that was assigned, in place of the class's closed form."""
+    return ControlAffineSystem.reward_action_gradient(system.at(time.get("t")), state, action)
+
+
 def constant(matrix: Array, state: Array) -> Array:
     """`matrix` for each row of `state`, as a read-only view: `np.broadcast_to`, only quicker."""
     matrix = np.ascontiguousarray(matrix, np.float64)
@@ -468,11 +563,10 @@ def _is_diagonal(matrix: Array) -> bool:
 def _columns_of_diffusion(system: ControlAffineSystem) -> int:
     """The number k of Brownian motions. If the function is faulty, `check_shapes` says how."""
     state = np.tile(system.x0_mean, (2, 1))
+    system = system.at(0.0)
     try:
         if system.has_controlled_diffusion:
-            shape = np.shape(
-                system.controlled_diffusion(state, np.tile(system.idle_action, (2, 1)))
-            )
+            shape = np.shape(system.controlled_diffusion(state, np.tile(system.u_nominal, (2, 1))))
         else:
             shape = np.shape(system.diffusion(state))
     except Exception:

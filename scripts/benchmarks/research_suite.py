@@ -47,6 +47,12 @@ CASES = {
     "CartPoleSwingUp-v0": Case(least_score=0.95),
     "mixed-copies": Case(least_score=0.9),
     "radial": Case(),
+    "CSTR-v0": Case(largest_cost_ratio=1.1),
+    "QuadrupleTank-v0": Case(largest_cost_ratio=1.1),
+    "PlanarQuadrotor-v0": Case(largest_cost_ratio=1.1),
+    "OptimalExecution-v0": Case(largest_cost_ratio=1.05),
+    "Tracking-v0": Case(least_score=0.95),
+    "RandomSystem-v0": Case(largest_cost_ratio=1.1),
 }
 FEW_EPISODES = {  # for the model-based agent
     "paper": Case(3, largest_cost_ratio=1.02),

@@ -392,3 +392,9 @@ def test_a_step_that_does_harm_is_taken_back(tmp_path):
     before, harmed, after = result.curves["discounted_return"][49:52]
     assert harmed < 100 * before
     assert after > 1.5 * before
+
+
+def test_it_learns_with_a_noise_for_each_action(tmp_path):
+    keywords = {"state_dim": 2, "exp_noise": [0.03, 0.3], "dt": 0.05}
+    args = Args(env_kwargs=keywords, width=64, episodes=400, eval_episodes=50, runs_dir=tmp_path)
+    assert ct_ac_martingale.train(args)[0].summary["score"] > 0.95

@@ -2,6 +2,7 @@ import csv
 import math
 import os
 import signal
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -184,10 +185,9 @@ def test_the_rewards_derivatives_are_those_of_the_quadratic_even_at_a_bound():
     world = agent.World(agent.Model(args, problem.sizes, [1]), envs, args, None)
     hessian = 2 * torch.block_diag(torch.tensor(Q), torch.tensor([[R]])).numpy()
     z, sizes = np.array([[1, -2, 1.0], [0, 3, -0.2]]), np.ones(3)
-    np.testing.assert_allclose(
-        world.gradient(world.rewards.rate, z, sizes), -z @ hessian, atol=1e-5
-    )
-    np.testing.assert_allclose(world.curvature(world.rewards.rate, z, sizes), hessian, atol=1e-6)
+    rate = partial(world.rewards.rate, t=0.0)
+    np.testing.assert_allclose(world.gradient(rate, z, sizes), -z @ hessian, atol=1e-5)
+    np.testing.assert_allclose(world.curvature(rate, z, sizes), hessian, atol=1e-6)
 
 
 def test_tensorboard_gets_each_update_of_a_short_run(tmp_path, read_events):
@@ -198,3 +198,15 @@ def test_tensorboard_gets_each_update_of_a_short_run(tmp_path, read_events):
     events = read_events(run.folder)
     losses = [tag for tag in events.Tags()["scalars"] if tag.startswith("losses/")]
     assert {len(events.Scalars(tag)) for tag in losses} == {20}
+
+
+def test_it_follows_a_moving_reference_with_a_noise_for_each_action(tmp_path):
+    keywords = {"T": 1.0, "B": [[1, 0.5]], "exp_noise": [0.2, 0.0], "action_names": ["a", "b"]}
+    small = {"episodes": 3, "eval_episodes": 100, "width": 64, "features": 20, "runs_dir": tmp_path}
+    (run,) = agent.train(agent.Args(env_id="Tracking-v0", env_kwargs=keywords, **small))
+    assert run.summary["score"] > 0.95
+
+
+def test_it_refuses_dynamics_that_change_in_time():
+    with pytest.raises(ValueError, match="its dynamics depend on the time"):
+        agent.check_env(agent.Args(), gym.make("LQRd-v1", A=np.sin, integrator="euler"))

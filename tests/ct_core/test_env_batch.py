@@ -52,6 +52,8 @@ def test_step_gives_one_by_one_what_advance_gives_at_the_end(small_args, wrapped
         {"state_dim": 7, "action_dim": 5, "R": 1, "u_max": np.inf},
         {"A": [[-1, 1], [0, -150]], "B": [0, 150], "integrator": "exact", "exploration": "merged"},
         {"A": [[-1, 1], [0, -50]], "B": [0, 50], "substeps": 6},
+        {"setpoint": np.sin, "R": np.exp, "Qf": 1, "exp_noise": [0.1, 2], "state_dim": 2},
+        {"A": lambda t: [[0, 1], [-2, t]], "B": lambda t: [t, 1], "Sigma": np.cos, "substeps": 2},
     ],
 )
 def test_the_compiled_episode_is_that_of_the_loop(agent, keywords, monkeypatch):

@@ -57,7 +57,7 @@ def test_the_cpu_limit_ends_training_and_holds_across_a_resume(tmp_path, cpu_clo
 
 def test_a_batch_shares_its_cpu_time_and_stops_at_the_limit(train, monkeypatch):
     monkeypatch.setattr("time.process_time", itertools.count().__next__)
-    runs = train(num_seeds=2, episodes=50, cpu_limit=1.5, score_episodes=0)
+    runs = train(num_seeds=2, episodes=50, cpu_limit=1.25, score_episodes=0, backend="torch")
     assert [(run.status, run.summary["episodes"]) for run in runs] == [("finished", 3)] * 2
     assert runs[0].summary["score"] is not None
 
@@ -80,3 +80,10 @@ def test_a_damaged_scores_file_is_named(train):
     (run.folder / "scores.csv").write_text("update,score\n1,2\n")
     with pytest.raises(ct_core.BadInputError, match=r"scores\.csv"):
         ct_core.load_runs(run.folder, with_curves=True)
+
+
+def test_the_cost_ratio_is_measured_during_training(train):
+    (run,) = train(episodes=6)
+    episodes, ratios = run.series("cost_ratio")
+    assert episodes.tolist() == [1, 2, 3, 4, 5, 6]
+    assert ratios == pytest.approx(run.series("return")[1] / -13.931, rel=1e-4)

@@ -181,3 +181,14 @@ def test_long_work_shows_its_progress_in_a_log_too(train, monkeypatch, capsys):
     monkeypatch.setattr(terminal, "BETWEEN_SIGNS", 0.01)
     train(eval_episodes=3000)
     assert "Scoring seed 1: " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("nominal", "held"), [(None, 2.6), (1.2, 1.2)])
+def test_a_score_starts_from_the_nominal_action_or_else_the_best_constant(train, nominal, held):
+    # Without noise, s_k = a + (2.6 - a) 0.9^k under a constant action a.
+    keywords = {"A": -1, "Q": 1, "setpoint": 2.6, "x0_mean": 2.6, "Sigma": 0, "exp_noise": 0}
+    keywords |= {"u_min": 1, "u_max": 3, "u_nominal": nominal, "integrator": "euler"}
+    summary = train(env_kwargs=keywords, dt=0.1, beta=0)[0].summary
+    assert summary["zero_policy_action"] == pytest.approx([held], abs=0.01)
+    cost = sum(0.1 * ((2.6 - held) * (1 - 0.9**k)) ** 2 for k in range(10))
+    assert summary["zero_policy_return"] == pytest.approx(-cost, abs=1e-4)

@@ -16,8 +16,10 @@ from ct_studies.leaderboard import standings, suite
 from ct_studies.problems import PROBLEMS, plants
 
 
-def test_the_suite_has_every_built_in_system():
-    ids = {PROBLEMS[name].get("env_id", "LQRd-v1") for name in suite.EPISODES}
+def test_every_built_in_system_has_a_budget():
+    ids = {
+        PROBLEMS[name].get("env_id", "LQRd-v1") for name in suite.EPISODES | suite.OTHER_EPISODES
+    }
     assert ids == set(custom_envs.BUILT_IN_SYSTEMS)
 
 

@@ -10,16 +10,28 @@ from custom_envs.sde import Lockstep
 @pytest.mark.parametrize(
     ("env_id", "keywords"),
     [
-        *((env_id, {"dt": 0.05, "T": 0.5}) for env_id in BUILT_IN_SYSTEMS),
+        *(
+            (env_id, {"units": "plain"} if "Random" in env_id else {})
+            for env_id in BUILT_IN_SYSTEMS
+        ),
+        ("LQRd-v1", {"A": np.sin, "B": np.cos, "Sigma": np.exp, "R": np.exp}),
         ("LQRd-v1", {"state_dim": 70, "action_dim": 30, "R": 1, "Qf": 2}),  # two blocks of noise
     ],
 )
 def test_it_gives_exactly_what_the_vector_env_gives(env_id, keywords, exploration):
-    system = gym.make(env_id, exploration=exploration, x0_std=0.3, u_max=2, **keywords).unwrapped
+    usual = gym.make(env_id, integrator="euler", **keywords).unwrapped
+    nominal = usual.u_nominal.mean()
+    keywords = keywords | {"u_min": nominal - 2, "u_max": nominal + 2, "u_nominal": nominal}
+    keywords |= {"dt": 0.05, "T": 0.5, "x0_std": 0.3, "exploration": exploration}
+    if env_id == "CSTR-v0":  # it runs away under this clip, so choosing a step is slow
+        keywords["integrator"] = "runge-kutta"
+    system = gym.make(env_id, **keywords).unwrapped
     envs, lockstep, seeds = ControlAffineVectorEnv(system, 3), Lockstep(system, 3), [5, 2**63, 0]
     assert np.array_equal(lockstep.reset(seeds).astype(np.float32), envs.reset(seed=seeds)[0])
     steps = []
-    for actions in np.random.default_rng(0).normal(0, 2, (system.steps, 3, system.action_dim)):
+    for actions in np.random.default_rng(0).normal(
+        nominal, 2, (system.steps, 3, system.action_dim)
+    ):
         observations, reward, _, _, info = envs.step(actions)
         assert np.array_equal(lockstep.advance(actions).astype(np.float32), observations)
         steps.append((reward, info))

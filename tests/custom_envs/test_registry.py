@@ -39,6 +39,9 @@ SMALL = {
     "MixedCopies-v0": {"copies": 1},
 }
 SMALL["CartPoleSwingUp-v0"] = {"T": 1.0}
+SMALL["CSTR-v0"] = {"x0_std": [0.004, 0.3]}  # so that no episode runs away
+SMALL["Tracking-v0"] = {"T": 2.0}
+BEST_KNOWN = "CartPoleSwingUp-v0", "QuadrupleTank-v0", "PlanarQuadrotor-v0", "CSTR-v0"
 
 every_scheme = pytest.mark.parametrize("exploration", ["white", "merged", "wiener"])
 
@@ -65,7 +68,7 @@ def make(request):
 
 
 def step(env):
-    return env.step(np.ones(env.action_space.shape))
+    return env.step(np.ones(env.action_space.shape) + env.unwrapped.u_nominal)
 
 
 def path(env, seed=None):
@@ -107,7 +110,10 @@ def test_the_vector_env_equals_the_single_envs(make, exploration):
     native, sync = make(11, **keywords), make(11, vectorization_mode="sync", **keywords)
     assert isinstance(native, ControlAffineVectorEnv)
     assert data_equivalence(native.reset(seed=5), sync.reset(seed=5), exact=True)
-    actions = np.random.default_rng(0).normal(0, 5, (native.system.steps + 4, 11, 1))
+    system = native.system
+    shape = system.steps + 4, 11, system.action_dim
+    sizes = np.minimum(5, (system.u_max - system.u_min) / 4)
+    actions = np.random.default_rng(0).normal(system.u_nominal, sizes, shape)
     for action in actions:  # through an autoreset
         assert data_equivalence(native.step(action), sync.step(action), exact=True)
 
@@ -126,10 +132,10 @@ def test_the_reported_slope_is_that_of_the_reward(make):
     def first_step(action):
         env = make()
         env.reset(seed=0)
-        return env.step([action])
+        return env.step(env.unwrapped.u_nominal + action * np.eye(env.unwrapped.action_dim)[0])
 
     slope = (first_step(0.6)[1] - first_step(0.4)[1]) / 0.2 / make().unwrapped.dt  # r is quadratic
-    assert first_step(0.5)[4]["reward_action_gradient"] == pytest.approx([slope], abs=1e-7)
+    assert first_step(0.5)[4]["reward_action_gradient"][0] == pytest.approx(slope, abs=1e-7)
 
 
 @pytest.mark.slow
@@ -137,14 +143,15 @@ def test_a_simulation_of_the_optimal_policy_earns_the_optimum(make, shared_oracl
     env = make()
     oracle = shared_oracle(env)
     simulated = evaluate_policy(env, oracle.policy, episodes=4000)
-    assert oracle.exact == (env.spec.id != "CartPoleSwingUp-v0")
+    assert oracle.exact or env.spec.id in BEST_KNOWN
     assert oracle.grid_error < 0.01 * max(abs(oracle.expected_return), oracle.reward_swing)
     allowed = 3 * simulated.standard_error + oracle.grid_error
     assert simulated.mean == pytest.approx(oracle.expected_return, abs=allowed)
-    idle = evaluate_policy(env, lambda s, t: np.zeros((len(s), 1)))
+    idle = evaluate_policy(env, lambda s, t: np.tile(oracle.zero_policy_action, (len(s), 1)))
     assert idle.mean + 10 * idle.standard_error < oracle.expected_return
     start = env.reset(seed=0)[0][None]
-    assert pickle.loads(pickle.dumps(oracle)).policy(start, 0) == oracle.policy(start, 0)
+    twin = pickle.loads(pickle.dumps(oracle))
+    assert np.array_equal(twin.policy(start, 0), oracle.policy(start, 0))
 
 
 @pytest.mark.slow

@@ -102,6 +102,7 @@ class Loop(NamedTuple):
     state_dim: int
     copies: int
     is_scaled: bool  # whether the arguments `units`, `others` and `dither` are read
+    is_varying: bool  # whether F and G have a matrix for each step
 
 
 @kernel
@@ -126,7 +127,7 @@ def closed_loop(
     others: Floats,
     dither: Floats,
 ) -> None:
-    """Iterate a_k = f(x_k) and s_{k+1} = s_k F + clip(a_k + dither_k) G + offset_k from s_0.
+    """Iterate a_k = f(x_k) and s_{k+1} = s_k F_k + clip(a_k + dither_k) G_k + offset_k.
 
     x_k is s_k / `units`, and then the remaining entries of `others[k]`. Paths are (seeds, copies,
     steps, size). One seed plays to the end before the next, so its weights stay in cache.
@@ -152,13 +153,15 @@ def closed_loop(
             tiles.outputs_of_block(shape, count, x, *_layer(shape, seed, *weights), out)
 
     def step(copy: Index, k: Index) -> None:
+        of_state = F.part(k, d, d) if loop.is_varying else F.shaped(d)
+        of_action = G.part(k, m, d) if loop.is_varying else G.shaped(d)
         for i, _ in tiles.strips(d, lanes):
             moved = Variable(lanes, DOUBLE)
             for j in span(d):
-                moved.value += states[copy, k, j] * F.shaped(d).load(lanes, j, i)
+                moved.value += states[copy, k, j] * of_state.load(lanes, j, i)
             for j in span(m):
                 clipped = at_least(at_most(applied[j].to(DOUBLE), high[j]), low[j])
-                moved.value += clipped * G.shaped(d).load(lanes, j, i)
+                moved.value += clipped * of_action.load(lanes, j, i)
             states[copy, k + 1, i] = moved.value + offsets.load(lanes, copy, k, i)
 
     for k in span(steps):

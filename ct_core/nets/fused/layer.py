@@ -83,7 +83,9 @@ class Operands(NamedTuple):
     def closed_loop(
         self, steps: AffineSteps, shared: "Operands | None" = None, scaled: Scaled | None = None
     ) -> tuple[Array, NDArray[np.float32]]:
-        (rows, count, d), m, (seeds, inputs, _) = steps.offsets.shape, len(steps.G), self.W.shape
+        rows, count, d = steps.offsets.shape
+        m = steps.G.shape[1]
+        seeds, inputs, _ = self.W.shape
         if rows % seeds or m != self.shape.outputs or (d > inputs if scaled else d != inputs):
             raise ValueError("the actor's seeds, inputs and outputs must be those of the envs")
         states, actions = np.empty((rows, count + 1, d)), np.empty((rows, count, m), np.float32)
@@ -98,7 +100,9 @@ class Operands(NamedTuple):
                 _plain(tensor.expand(seeds, *size)).view(seeds, size[0], -1)
                 for tensor, size in zip(scaled, sizes, strict=True)
             ]
-        loop = kernels.Loop(self.shape, shared and shared.shape, d, copies, scaled is not None)
+        loop = kernels.Loop(
+            self.shape, shared and shared.shape, d, copies, scaled is not None, len(F) > 1
+        )
         arguments = *tensors[:2], count, *tensors[2:], *self[1:], *(shared or self)[1:], *rest
         over_seeds(kernels.closed_loop(loop), self.W.numel() * count * copies, *arguments)
         return states, actions

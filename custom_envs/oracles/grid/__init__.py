@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from custom_envs.oracles.meter import Meter, OutOfTimeError
 from custom_envs.oracles.offer import MAX_TABLE_ENTRIES, NoOracleError, Offer
 from custom_envs.oracles.quadrature import normal_quadrature
 from custom_envs.sde import CoefficientError, ControlAffineSystem
-from custom_envs.sde.simulation import Episodes, StepPolicy, played_for, simulate
+from custom_envs.sde.simulation import Episodes, StepPolicy, at_the_end, played_for, simulate
 
 MAX_STATES, MAX_ACTIONS, MAX_STEPS = 2, 4, 10_000
 PATHS = 96  # that show where the optimal episodes go
@@ -47,17 +48,43 @@ def grid_offer(meter: Meter, beta: float, seconds: float, rival: StepPolicy) -> 
 
     Beyond its `state_range`, the policy acts as in the nearest state within it.
     """
+    rescaled, units = meter.in_own_units
+
+    def own_rival(state: Array, step: int) -> Array:
+        return units.own_actions(rival(units.states(state), step))
+
     try:
         with meter.limit(OVERTIME * seconds):
-            return _Solver(meter, beta, meter.seconds + seconds).offer(rival)
+            offer = _Solver(meter, rescaled, beta, meter.seconds + seconds).offer(own_rival)
     except CoefficientError as error:
         raise NoOracleError(f"on the grid, which is wider than the paths, {error}") from error
+    offer = offer.in_units_of(meter.system, units)
+    return replace(offer, value=partial(_value_within_range, meter.system, offer))
+
+
+def _value_within_range(
+    system: ControlAffineSystem, offer: Offer, state: Array, step: int
+) -> Array:
+    assert offer.value is not None
+    assert offer.state_range is not None
+    low, high = offer.state_range
+    state = system.wrap(state.copy())
+    if step == system.steps and not system.continuing:
+        return at_the_end(system).terminal_reward(state)
+    if ((state < low) | (state > high)).any():
+        raise ValueError(
+            f"s must lie in the oracle's state_range, from {low} to {high}; "
+            "a larger x0_std widens it"
+        )
+    return offer.value(state, step)
 
 
 class _Solver:
-    def __init__(self, meter: Meter, beta: float, deadline: float) -> None:
+    def __init__(
+        self, meter: Meter, system: ControlAffineSystem, beta: float, deadline: float
+    ) -> None:
         self._meter, self.beta, self._deadline = meter, beta, deadline
-        self._system = played_for(meter.system, beta, 3, most=4)
+        self._system = played_for(system, beta, 3, most=4)
         self._last_coarse: tuple[Region, Bellman] | None = None
         self._levels = LEVELS[meter.system.state_dim]
 
@@ -91,14 +118,6 @@ class _Solver:
         return self._solution.best(self._system.wrap(np.clip(state, *self._range)), step)[0]
 
     def _value(self, state: Array, step: int) -> Array:
-        state, (low, high) = self._system.wrap(state.copy()), self._range
-        if step == self._system.steps and not self._system.continuing:
-            return self._system.terminal_reward(state)
-        if ((state < low) | (state > high)).any():
-            raise ValueError(
-                f"s must lie in the oracle's state_range, from {low} to {high}; "
-                "a larger x0_std widens it"
-            )
         return self._solution.best(state, step)[1]
 
     def _find_region(self, idle: Episodes, rival: Episodes) -> tuple[Region, Episodes]:
@@ -138,8 +157,9 @@ class _Solver:
                 return [goal for goal in found if not region.sees(goal)]
         return []
 
-    def _push(self, actions: Array) -> Episodes:
-        """Episodes that each keep to one of `actions`."""
+    def _push(self, pushes: Array) -> Episodes:
+        """Episodes that each keep to the nominal action plus one of `pushes`."""
+        actions = self._system.u_nominal + pushes
         return simulate(self._system, self.beta, lambda _s, _step: actions, len(actions))
 
     def _settle(self, region: Region) -> tuple[Region, Episodes]:

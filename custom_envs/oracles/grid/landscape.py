@@ -10,7 +10,7 @@ import scipy
 from custom_envs.checks import Array
 from custom_envs.oracles.grid.spline import Grid
 from custom_envs.sde import ControlAffineSystem
-from custom_envs.sde.simulation import Episodes
+from custom_envs.sde.simulation import Episodes, at_the_end, resting_rate
 
 SURVEY_POINTS = {1: 100_001, 2: 801}  # along each axis
 PEAKS = 2  # so many of the highest are tried, and as many of the nearest
@@ -22,15 +22,6 @@ class Goal(NamedTuple):
 
     centre: Array
     radius: Array  # along each axis
-
-
-def idle_rate(system: ControlAffineSystem, state: Array) -> Array:
-    """r(s, 0)."""
-    return system.reward_rate(state, idle_actions(system, state))
-
-
-def idle_actions(system: ControlAffineSystem, state: Array) -> Array:
-    return np.tile(system.idle_action, (len(state), 1))
 
 
 def goals(system: ControlAffineSystem, found: Episodes, scale: Array, reach: Array) -> list[Goal]:
@@ -49,8 +40,8 @@ def goals(system: ControlAffineSystem, found: Episodes, scale: Array, reach: Arr
 
     result = []
     for reward, visited, duration in (
-        (partial(idle_rate, system), found.states[:-1].reshape(-1, len(start)), system.T),
-        (system.terminal_reward, found.states[-1], 1.0),
+        (partial(resting_rate, system), found.states[:-1].reshape(-1, len(start)), system.T),
+        (at_the_end(system).terminal_reward, found.states[-1], 1.0),
     ):
         if not len(visited := visited[np.isfinite(visited).all(axis=1)]):  # every path has exited
             continue

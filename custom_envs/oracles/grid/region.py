@@ -8,11 +8,12 @@ from numpy.typing import NDArray
 
 from custom_envs.checks import Array
 from custom_envs.oracles.grid.action_search import Scan
-from custom_envs.oracles.grid.landscape import Goal, idle_actions, idle_rate
+from custom_envs.oracles.grid.landscape import Goal
 from custom_envs.oracles.grid.spline import Axis, Grid, PeriodicAxis
 from custom_envs.oracles.grid.step_law import StepLaw
 from custom_envs.oracles.offer import NoOracleError
 from custom_envs.sde import ControlAffineSystem
+from custom_envs.sde.simulation import at_the_end, largest_gains, moments, resting_rate
 
 REFINEMENT = 1.5  # how much each level shrinks the cells
 CELL, CELLS_AROUND = 0.2, 32  # at level 0: in units of `scale`, and around a circle
@@ -43,7 +44,7 @@ class Region:
         at_rest = extent <= 1e-9 * np.abs(centre)
         # A state that rests at 0 has no size of its own, but for how far the actions can take it.
         travel = (
-            np.abs(system.control_matrix(centre[None])[0]).max(axis=1)
+            largest_gains(system, centre[None])[0].max(axis=1)
             * system.T
             * np.max(_largest_action(system))
         )
@@ -92,7 +93,9 @@ class Region:
     def scan(self, grid: Grid, level: int) -> Scan:
         """The actions to try first: up to the clip, or to one that crosses the grid."""
         system, bounds = self.system, []
-        push = np.abs(StepLaw(system, system.wrap(grid.nodes.copy())).push)
+        nodes = system.wrap(grid.nodes.copy())
+        laws = (StepLaw(now, nodes, now.time_of(0)) for now in moments(system, "control_matrix"))
+        push = np.max([np.abs(law.push) for law in laws], axis=0)
         span = np.minimum(grid.high - grid.low, system.periods)
         for crossings, usual in zip(
             (push / span[:, None]).max(axis=1).T, self.action_scale, strict=True
@@ -100,7 +103,7 @@ class Region:
             # Per unit of action. One that moves nothing may still earn a reward.
             weak = np.quantile(crossings[crossings > 0], 0.1) if (crossings > 0).any() else 1e-6
             bounds.append(max(4 / weak, 100 * usual))
-        idle = system.idle_action
+        idle = system.u_nominal
         low, high = np.maximum(idle - bounds, system.u_min), np.minimum(idle + bounds, system.u_max)
         bound = np.maximum(high, -low)
         usual = np.where(self.action_scale > 0, self.action_scale, bound / 100)
@@ -108,7 +111,7 @@ class Region:
 
     def pushes(self, extents: float) -> Array:
         """The (m,) actions, within the clip, that would move the state by so many extents in T."""
-        gain = np.abs(self.system.control_matrix(np.array([self.centre, self.low, self.high])))
+        gain = largest_gains(self.system, np.array([self.centre, self.low, self.high]))
         speed = (gain / self._extent[:, None]).max(axis=(0, 1)) * self.system.T
         return np.minimum(np.where(speed > 0, extents / speed, 0), _largest_action(self.system))
 
@@ -159,19 +162,21 @@ class Region:
         return box
 
     def _rewards_in(self, box: Array) -> Array:
-        """T r(s, 0) and the terminal reward over a box. NaN where a coefficient is not finite."""
+        """T r(s, u_nominal) and the terminal reward over a box. NaN if a function is not finite."""
         system = self.system
         mesh = np.meshgrid(*np.linspace(box[0], box[1], 17).T)
         state = system.wrap(np.column_stack([coordinate.ravel() for coordinate in mesh]))
-        rewards = np.array([system.T * idle_rate(system, state), system.terminal_reward(state)])
+        rates = resting_rate(system, state)
+        rewards = np.array([system.T * rates, at_the_end(system).terminal_reward(state)])
+        first = system.at(system.time_of(0))
         others = (
-            system.drift(state),
-            system.control_matrix(state),
-            system.controlled_diffusion(state, idle_actions(system, state)),
+            first.drift(state),
+            first.control_matrix(state),
+            first.controlled_diffusion(state, np.tile(system.u_nominal, (len(state), 1))),
         )
         defined = all(np.isfinite(values).all() for values in (rewards, *others))
         return rewards if defined else np.full_like(rewards, np.nan)
 
 
 def _largest_action(system: ControlAffineSystem) -> Array:
-    return np.asarray(np.maximum(system.u_max, -system.u_min))
+    return np.asarray(np.maximum(system.u_max - system.u_nominal, system.u_nominal - system.u_min))

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from custom_envs.checks import Array
 from custom_envs.oracles.linear_problem import linear_step
-from custom_envs.sde import ControlAffineSystem, substep
+from custom_envs.sde import ControlAffineSystem, Time, later, substep
 
 Rows = NDArray[np.intp]
 
@@ -17,7 +17,7 @@ _REACH = math.sqrt(3)  # standard deviations: differences over it match a Gaussi
 def is_affine(system: ControlAffineSystem) -> bool:
     """Whether an action only shifts a step's law, in proportion. That law is then Gaussian."""
     is_plain = system.takes_one_euler_step and not system.has_controlled_diffusion
-    return is_plain or system.linear_dynamics() is not None
+    return is_plain or system.is_linear
 
 
 class StepLaw:
@@ -33,22 +33,23 @@ class StepLaw:
     """
 
     def __init__(
-        self, system: ControlAffineSystem, state: Array, anchor: Array | None = None
+        self, system: ControlAffineSystem, state: Array, time: Time, anchor: Array | None = None
     ) -> None:
         dt, exploration = system.dt, system.exp_noise / math.sqrt(system.dt)
-        if system.linear_dynamics() is not None:
-            F, G, W = linear_step(system)
+        if system.is_linear:
+            F, G, W = linear_step(system, time)
             self.unforced = state @ F.T
             self.push = np.broadcast_to(G, (len(state), *G.shape))
             self.noise = _cholesky((W + exploration**2 * G @ G.T)[None])
         elif is_affine(system):
-            self.unforced = state + system.drift(state) * dt
-            self.push = system.control_matrix(state) * dt
-            sources = [exploration * self.push, math.sqrt(dt) * system.diffusion_matrix(state)]
+            now = system.at(time)
+            self.unforced = state + now.drift(state) * dt
+            self.push = now.control_matrix(state) * dt
+            sources = [exploration * self.push, math.sqrt(dt) * now.diffusion_matrix(state)]
             self.noise = _root_of_sum(np.concat(sources, axis=2).transpose(2, 0, 1))
         else:
-            anchor = np.tile(system.idle_action, (len(state), 1)) if anchor is None else anchor
-            mean, self.noise, self.push = _carry_moments(system, state, anchor)
+            anchor = np.tile(system.u_nominal, (len(state), 1)) if anchor is None else anchor
+            mean, self.noise, self.push = _carry_moments(system, state, anchor, time)
             self.unforced = mean - np.matvec(self.push, anchor)
         # The states are the last axis, along which NumPy's loops are quick.
         self._unforced, self._push = map(np.ascontiguousarray, (self.unforced.T, self.push.T))
@@ -71,7 +72,7 @@ class StepLaw:
 
 
 def _carry_moments(
-    system: ControlAffineSystem, mean: Array, action: Array
+    system: ControlAffineSystem, mean: Array, action: Array, time: Time
 ) -> tuple[Array, Array, Array]:
     """The mean, the noise and the push after the substeps, from states `mean`.
 
@@ -80,10 +81,15 @@ def _carry_moments(
     """
     (count, d), m, k = mean.shape, system.action_dim, system.noise_width
     system = system.altered(exploration="white")
-    length, spread = system.dt / system.substeps, system.exp_noise / math.sqrt(system.dt)
+    length = system.dt / system.substeps
+    spread = np.full(m, system.exp_noise / math.sqrt(system.dt))
     width = np.min(system.u_max - system.u_min)
-    probe = spread or 1e-6 * min(width, 1 + np.abs(action).max())  # it then only finds the push
-    random = slice(0 if spread else m, None)
+    # For an action without noise, the probe only finds the push.
+    probe = np.where(spread > 0, spread, 1e-6 * min(width, 1 + np.abs(action).max()))
+
+    def random(columns: Array) -> Array:
+        return np.delete(columns, np.flatnonzero(spread == 0), axis=0)
+
     columns = np.zeros((m, count, d))
     for _ in range(system.substeps):
         sources = len(columns) + k
@@ -96,13 +102,15 @@ def _carry_moments(
             np.tile(action, (len(sides), 1)),
             math.sqrt(length) * sides[:, -k:].repeat(count, axis=0),
             length,
+            time,
         ).reshape(points.shape)
+        time = later(time, length)
         offsets = system.wrap((after[:-1] - after[-1]).reshape(-1, d))
         above, below = offsets.reshape(2, sources, count, d)
-        mean = after[-1] + (above + below)[random].sum(axis=0) / (2 * _REACH**2)
+        mean = after[-1] + random(above + below).sum(axis=0) / (2 * _REACH**2)
         columns = (above - below) / (2 * _REACH)
         columns = np.concat([columns[:m], _root_of_sum(columns[m:]).transpose(2, 0, 1)])
-    return mean, _root_of_sum(columns[random]), columns[:m].transpose(1, 2, 0) / probe
+    return mean, _root_of_sum(random(columns)), columns[:m].transpose(1, 2, 0) / probe
 
 
 def _root_of_sum(columns: Array) -> Array:

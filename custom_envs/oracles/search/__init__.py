@@ -11,10 +11,15 @@ import numpy as np
 from custom_envs.checks import Array
 from custom_envs.oracles.meter import Meter
 from custom_envs.oracles.offer import NoOracleError, Offer, UnboundedError
-from custom_envs.oracles.search.cross_entropy import best_linear_feedback, open_loop_guesses
+from custom_envs.oracles.search.cross_entropy import (
+    best_constant,
+    best_linear_feedback,
+    open_loop_guesses,
+)
 from custom_envs.oracles.search.goals import plans_to_goals
 from custom_envs.oracles.search.ilqr import Follower, Plans, optimise, roll_out, with_gains
 from custom_envs.oracles.search.polishing import polish
+from custom_envs.sde import clipped
 from custom_envs.sde.simulation import (
     StepPolicy,
     action_sizes,
@@ -38,13 +43,21 @@ class Search:
 
     def __init__(self, meter: Meter, beta: float) -> None:
         self._meter, self._beta = meter, beta
-        whole = played_for(meter.system, beta, 3, most=4)
+        rescaled, self._units = meter.in_own_units
+        whole = played_for(rescaled, beta, 3, most=4)
         self._system = system = whole.coarsened(MOST_STEPS)
         self._pace = system.steps / whole.steps
         self._generator = np.random.default_rng(0)
-        self._idle = Follower.linear(system, system.idle_action, None)
+        self._idle = Follower.linear(system, system.u_nominal, None)
         self._followers: dict[Offer, Follower] = {}
         self._sizes: Array | None = None
+
+    def constant_action(self, seconds: float) -> Array:
+        """The best action to hold."""
+        with self._meter.limit(seconds):
+            generator = np.random.default_rng(0)
+            best = best_constant(self._system, self._beta, self._action_sizes(), generator)
+        return clipped(self._meter.system, self._units.actions(best))
 
     def linear_feedback(self, seconds: float) -> Offer:
         """The best a = K (s - s0) + k in the noisy env, where exits and risk show."""
@@ -84,7 +97,7 @@ class Search:
         base = next((self._followers[x] for x in ranking if x in self._followers), self._idle)
         with self._meter.limit(seconds):
             policy = polish(self._meter, self._system, self._beta, base, self._action_sizes())
-        return Offer("the polished controller", partial(_at_pace, policy, self._pace))
+        return self._in_the_envs_terms("the polished controller", policy)
 
     @property
     def _d(self) -> int:
@@ -99,7 +112,7 @@ class Search:
     def _action_sizes(self) -> Array:
         """How far from the idle action to look: most of the way to the clip, if that is near."""
         if self._sizes is None:
-            system, idle = self._system, self._system.idle_action
+            system, idle = self._system, self._system.u_nominal
             drifting = simulate(system, self._beta, self._idle, IDLE_PATHS)
             moving = action_sizes(system, FARTHEST * state_sizes(system, drifting))
             widest = np.maximum(system.u_max - idle, idle - system.u_min)
@@ -114,7 +127,7 @@ class Search:
 
     def _check_bounded(self, plan: Plans) -> None:
         """Raise if the plan's actions earn ever more as they are made ever larger."""
-        system, idle = self._system, self._system.idle_action
+        system, idle = self._system, self._system.u_nominal
         factors = EXAGGERATION ** np.arange(3)[:, None]
         larger = idle + factors * (plan.actions - idle)
         starts = plan.states[0].repeat(len(factors), axis=0)
@@ -137,9 +150,13 @@ class Search:
         return self._offer(name, followers[int(np.argmax(means))])
 
     def _offer(self, name: str, follower: Follower) -> Offer:
-        offer = Offer(name, partial(_at_pace, follower, self._pace))
+        offer = self._in_the_envs_terms(name, follower)
         self._followers[offer] = follower
         return offer
+
+    def _in_the_envs_terms(self, name: str, policy: StepPolicy) -> Offer:
+        offer = Offer(name, partial(_at_pace, policy, self._pace))
+        return offer.in_units_of(self._meter.system, self._units)
 
 
 def _at_pace(policy: StepPolicy, pace: float, state: Array, step: int) -> Array:

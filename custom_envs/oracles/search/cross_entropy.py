@@ -10,11 +10,12 @@ import numpy as np
 from custom_envs.checks import Array
 from custom_envs.oracles.meter import Meter, OutOfTimeError
 from custom_envs.oracles.search.ilqr import Follower, roll_out
-from custom_envs.sde import ControlAffineSystem
+from custom_envs.sde import ControlAffineSystem, clipped
 from custom_envs.sde.simulation import simulate
 
 KNOTS, POPULATION, ROUNDS, ELITE = 16, 64, 6, 8
 FEEDBACK_ROUNDS, FEEDBACK_PATHS = 25, 32
+CONSTANT_ROUNDS = 12
 FIRST_SCALES = np.geomspace(0.03, 30, POPULATION)  # a first round tries sizes far from the guess
 
 
@@ -35,21 +36,21 @@ def open_loop_guesses(
     spread = action_sizes * np.geomspace(1, 0.1, count)[:, None, None] * np.ones((knots, 1))
 
     def costs_of(samples: Array) -> Array:
-        actions = system.idle_action + samples.reshape(-1, knots, system.action_dim)
+        actions = system.u_nominal + samples.reshape(-1, knots, system.action_dim)
         every = np.tile(starts, (POPULATION, 1))
         costs = roll_out(system, beta, every, lambda _, step: actions[:, knot_of[step]])[2]
         return costs.reshape(POPULATION, -1)
 
     with meter.limit(meter.seconds_left / 3):
         best = _cross_entropy(costs_of, spread, ROUNDS, generator)
-    return np.asarray(system.idle_action + best[:, knot_of].swapaxes(0, 1))
+    return np.asarray(system.u_nominal + best[:, knot_of].swapaxes(0, 1))
 
 
 def best_linear_feedback(
     system: ControlAffineSystem, beta: float, action_sizes: Array, generator: np.random.Generator
 ) -> Follower:
     """The best a = K (s - s0) + k in the noisy env."""
-    idle, centre = system.idle_action, system.x0_mean
+    idle, centre = system.u_nominal, system.x0_mean
     pushes = idle + action_sizes / 10 * generator.standard_normal((FEEDBACK_PATHS, len(idle)))
     pushed = simulate(system, beta, lambda _s, _step: pushes, FEEDBACK_PATHS).states
     distances = np.nanmedian(np.abs(pushed - centre), axis=(0, 1))
@@ -72,6 +73,24 @@ def best_linear_feedback(
     spread = action_sizes[None, :, None] / 10 / units
     (law,) = _cross_entropy(costs_of, spread, FEEDBACK_ROUNDS, generator, FIRST_SCALES)
     return Follower.linear(system, idle + law[:, -1], law[:, :-1])
+
+
+def best_constant(
+    system: ControlAffineSystem, beta: float, action_sizes: Array, generator: np.random.Generator
+) -> Array:
+    """The best (m,) action to hold in the noisy env."""
+
+    def costs_of(samples: Array) -> Array:
+        actions = system.u_nominal + samples[:, 0].repeat(FEEDBACK_PATHS, axis=0)
+        episodes = simulate(
+            system, beta, lambda *_: actions, FEEDBACK_PATHS, record=False, repeats=POPULATION
+        )
+        means = episodes.returns.reshape(POPULATION, 1, -1).mean(axis=2)
+        return np.asarray(np.nan_to_num(-means, nan=np.inf))
+
+    spread = action_sizes[None] / 10
+    (change,) = _cross_entropy(costs_of, spread, CONSTANT_ROUNDS, generator, FIRST_SCALES)
+    return clipped(system, system.u_nominal + change)
 
 
 def _cross_entropy(

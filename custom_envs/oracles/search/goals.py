@@ -7,6 +7,7 @@ from custom_envs.oracles.meter import Meter
 from custom_envs.oracles.offer import NoOracleError
 from custom_envs.oracles.search.ilqr import NARROWEST, Plans, optimise, roll_out, with_gains
 from custom_envs.sde import ControlAffineSystem
+from custom_envs.sde.simulation import at_the_end, resting_rate
 
 PUSHES, SURVEY_POINTS = 64, 2**17
 SHRINKAGES = np.geomspace(1, 0.01, 8)  # of the box that is surveyed, towards the start
@@ -20,12 +21,13 @@ def plans_to_goals(
     meter: Meter, system: ControlAffineSystem, beta: float, action_sizes: Array
 ) -> Plans:
     """The quickest ways to the best states within reach, and those ways improved."""
-    start, idle = system.first_states(np.zeros((1, system.state_dim))), system.idle_action
+    start = system.first_states(np.zeros((1, system.state_dim)))
     points, extent = _survey(system, beta, start, action_sizes)
-    rates = system.reward_rate(points, np.tile(idle, (len(points), 1)))
-    rewards = [np.nan_to_num(x, nan=-np.inf) for x in (rates, system.terminal_reward(points))]
+    last = at_the_end(system)
+    rewards = [resting_rate(system, points), last.terminal_reward(points)]
+    rewards = [np.nan_to_num(reward, nan=-np.inf) for reward in rewards]
     if system.has_exits:
-        rewards.append(np.where(system.exits(points), system.exit_reward(points), -np.inf))
+        rewards.append(np.where(last.exits(points), last.exit_reward(points), -np.inf))
     goals = [
         _peak(points, reward, extent) for reward in rewards if np.nanmax(reward) > np.min(reward)
     ]
@@ -54,7 +56,7 @@ def _ways_to(
 
     They are found for the squared distance to `goal`, and their costs are the system's own.
     """
-    start, idle = system.first_states(np.zeros((1, system.state_dim))), system.idle_action
+    start, idle = system.first_states(np.zeros((1, system.state_dim))), system.u_nominal
 
     def nearness(state: Array) -> Array:
         return np.asarray(-np.square(system.wrap(state - goal) / extent).sum(axis=1))
@@ -64,7 +66,8 @@ def _ways_to(
             pushes = np.square((action - idle) / action_sizes).sum(axis=1)
             return np.asarray(nearness(state) - effort * pushes)
 
-        return system.altered(reward_rate=rate, terminal_reward=nearness)
+        timed = system.functions_of_time - {"reward_rate", "terminal_reward"}
+        return system.altered(reward_rate=rate, terminal_reward=nearness, functions_of_time=timed)
 
     guess = np.tile(idle, (system.steps, 1, 1))
     way = optimise(meter, heading(EFFORT), beta, start, guess, blur=NARROWEST)
@@ -104,7 +107,7 @@ def _survey(
     system: ControlAffineSystem, beta: float, start: Array, action_sizes: Array
 ) -> tuple[Array, Array]:
     """Random states in the box that steady pushes reach, and the (d,) size of that box."""
-    generator, idle = np.random.default_rng(0), system.idle_action
+    generator, idle = np.random.default_rng(0), system.u_nominal
     is_clipped = np.isfinite(system.u_max - system.u_min)
     hardest = np.where(is_clipped, system.u_max - system.u_min, 10 * action_sizes)
     pushes = idle + hardest * generator.uniform(-1, 1, (PUSHES, len(idle)))

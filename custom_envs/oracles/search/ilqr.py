@@ -13,7 +13,7 @@ from custom_envs.checks import Array
 from custom_envs.oracles.meter import Meter, OutOfTimeError
 from custom_envs.oracles.offer import NoOracleError
 from custom_envs.sde import ControlAffineSystem, clipped, mean_step
-from custom_envs.sde.simulation import StepPolicy
+from custom_envs.sde.simulation import StepPolicy, at_the_end
 
 MAX_ITERATIONS, THINNING = 120, (12, 30)  # after those iterations the worse half is dropped
 STEP_SHARES = np.array([1, 0.5, 0.25, 0.1, 0.03])
@@ -81,16 +81,21 @@ def roll_out(
     states, actions = [start], []
     for step in range(system.steps):
         actions.append(clipped(system, policy(states[-1], step)))
-        states.append(mean_step(system, states[-1], actions[-1]))
+        states.append(mean_step(system, states[-1], actions[-1], system.time_of(step)))
     path, taken, weights = np.array(states), np.array(actions), _weights(system, beta)
-    rates = system.reward_rate(np.concat(states[:-1]), np.concat(actions)).reshape(system.steps, -1)
-    last, ends = system.terminal_reward(path[-1]), np.full(len(start), system.steps - 1)
+    steps = np.arange(system.steps).repeat(len(start))
+    rates = system.at(system.time_of(steps)).reward_rate(np.concat(states[:-1]), np.concat(actions))
+    rates = rates.reshape(system.steps, -1)
+    last = at_the_end(system).terminal_reward(path[-1])
+    ends = np.full(len(start), system.steps - 1)
     if system.has_exits:
-        exits = system.exits(np.concat(states[1:])).reshape(system.steps, -1)
+        exits = system.at(system.time_of(steps + 1)).exits(np.concat(states[1:]))
+        exits = exits.reshape(system.steps, -1)
         exited = np.flatnonzero(exits.any(axis=0))
         ends[exited] = exits.argmax(axis=0)[exited]
         last = last.copy()
-        last[exited] = system.exit_reward(path[ends[exited] + 1, exited])
+        then = system.at(system.time_of(ends[exited] + 1))
+        last[exited] = then.exit_reward(path[ends[exited] + 1, exited])
         rates = np.where(np.arange(system.steps)[:, None] <= ends, rates, 0)
     costs = -weights @ rates - weights[ends] / system.dt * last
     return path, taken, np.where(np.isfinite(costs), costs, np.inf)
@@ -179,8 +184,15 @@ def _backward_pass(
     z = np.concat([plans.states[:-1], plans.actions], axis=2)
     size = np.concat([_sizes(plans.states), _sizes(plans.actions)])
     jacobians = _jacobians(system, z, size)
-    slopes, bends = _quadratic(lambda z: -system.reward_rate(z[:, :d], z[:, d:]), z, size, blur)
-    last = _quadratic(lambda s: -system.terminal_reward(s), plans.states[-1], size[:d], blur)
+
+    def cost_rate(step: int, z: Array) -> Array:
+        return -system.at(system.time_of(step)).reward_rate(z[:, :d], z[:, d:])
+
+    def terminal_cost(_plan: int, state: Array) -> Array:
+        return -at_the_end(system).terminal_reward(state)
+
+    slopes, bends = _quadratic(cost_rate, z, size, blur)
+    last = _quadratic(terminal_cost, plans.states[-1], size[:d], blur)
     slope, bend = (weights[-1] / system.dt * part for part in last)
     low, high = ((end - plans.actions) / size[d:] for end in (system.u_min, system.u_max))
     shifts, gains = np.zeros_like(plans.actions), np.zeros_like(plans.gains)
@@ -223,22 +235,27 @@ def _jacobians(system: ControlAffineSystem, z: Array, size: Array) -> Array:
     """(steps, plans, d, d + m): the step's derivative in z."""
     d, nudges = system.state_dim, NUDGE * np.diag(size)
     points = (z[..., None, :] + np.concat([nudges, -nudges])).reshape(-1, len(size))
-    after = mean_step(system, system.wrap(points[:, :d].copy()), points[:, d:]).reshape(
-        *z.shape[:2], 2, -1, d
-    )
+    time = system.time_of(np.arange(len(z)).repeat(len(points) // len(z)))
+    after = mean_step(system, system.wrap(points[:, :d].copy()), points[:, d:], time)
+    after = after.reshape(*z.shape[:2], 2, -1, d)
     change = _difference(system, after[:, :, 0], after[:, :, 1]) / (2 * NUDGE * size[:d])
     return np.asarray(np.nan_to_num(change.mT, posinf=0, neginf=0))
 
 
 def _quadratic(
-    function: Callable[[Array], Array], z: Array, size: Array, nudge: float
+    function: Callable[[int, Array], Array], z: Array, size: Array, nudge: float
 ) -> tuple[Array, Array]:
-    """A function's gradient at (..., n) points, and its Hessian without any negative curvature."""
+    """A function's gradient at (..., n) points, and its Hessian without any negative curvature.
+
+    The function gets each index along the first axis, with the points there.
+    """
     n = len(size)
     rows, columns = np.triu_indices(n)
     pairs = (np.eye(n)[rows] + np.eye(n)[columns]) * np.where(rows == columns, 0.5, 1)[:, None]
     offsets = nudge * size * np.concat([np.zeros((1, n)), pairs, -pairs])
-    values = np.array([function((points[..., None, :] + offsets).reshape(-1, n)) for points in z])
+    values = np.array(
+        [function(i, (points[..., None, :] + offsets).reshape(-1, n)) for i, points in enumerate(z)]
+    )
     values = values.reshape(*z.shape[:-1], -1)
     above, below = np.split(
         np.nan_to_num(values[..., 1:] - values[..., :1], posinf=0, neginf=0), 2, axis=-1

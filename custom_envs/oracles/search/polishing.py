@@ -22,7 +22,7 @@ from custom_envs.oracles.meter import Meter, OutOfTimeError
 from custom_envs.oracles.offer import NoOracleError
 from custom_envs.oracles.search.ilqr import Follower
 from custom_envs.sde import ControlAffineSystem, clipped, noisy_step
-from custom_envs.sde.simulation import Episodes, simulate
+from custom_envs.sde.simulation import Episodes, at_the_end, simulate
 
 MAX_SIZE = 96  # d + m: differences in more directions leave time for too few updates
 HIDDEN = 96
@@ -151,9 +151,11 @@ def _gradients(
     rewards, moves = _derivatives(system, states, actions, episodes.normals, spreads)
     discounts = np.exp(-beta * system.dt * steps[:, 0])
 
-    at_T = played[-1] & ~system.exits(np.nan_to_num(episodes.states[-1]))
+    at_T = played[-1] & ~at_the_end(system).exits(np.nan_to_num(episodes.states[-1]))
     last = np.where(at_T[:, None], episodes.states[-1], system.x0_mean)
-    costate = discounts[-1] * at_T[:, None] * _terminal_slopes(system, last, spreads[:d])
+    costate = (
+        discounts[-1] * at_T[:, None] * _terminal_slopes(at_the_end(system), last, spreads[:d])
+    )
     gains, of_weights = policy.linearised(states)
     # At the clip the action does not follow the state, but it can still be drawn back inside.
     at_low, at_high = actions <= system.u_min, actions >= system.u_max
@@ -175,12 +177,13 @@ def _derivatives(
     d, shape = system.state_dim, (*states.shape[:2], len(spreads))
     points = np.concat([states, actions], axis=2).reshape(-1, len(spreads))
     normals = normals.reshape(len(points), -1)
+    time = system.time_of(np.arange(len(states)).repeat(states.shape[1]))
 
     def reward(point: Array) -> Array:
-        return system.reward_rate(system.wrap(point[:, :d].copy()), point[:, d:])
+        return system.at(time).reward_rate(system.wrap(point[:, :d].copy()), point[:, d:])
 
     def step(point: Array) -> Array:
-        return noisy_step(system, system.wrap(point[:, :d].copy()), point[:, d:], normals)
+        return noisy_step(system, system.wrap(point[:, :d].copy()), point[:, d:], normals, time)
 
     after, rewards, moves = step(points), [], []
     for axis, unit in enumerate(np.diag(spreads)):

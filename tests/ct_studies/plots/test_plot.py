@@ -8,8 +8,9 @@ from matplotlib.image import imread
 
 import ct_core
 from ct_core import load_runs
-from ct_studies.plots import exploration, learning_curves, policies
+from ct_studies.plots import exploration, learning_curves, policies, trajectories
 from ct_studies.plots.command import Plot
+from ct_studies.plots.cuts import cut_through
 from ct_studies.plots.groups import Group, arrange
 
 
@@ -100,20 +101,46 @@ def test_a_long_curve_is_averaged_and_keeps_its_start(train, tmp_path, monkeypat
 
 def test_the_policy_and_the_value_beside_the_optimal_ones(train, plot):
     folder = train(data_dim=2, u_max=np.inf, integrator="euler")[0].folder
-    rows = plot(figure="policy", coordinate=1, component=1, time=0.25)
+    rows = plot(figure="policy", coordinate=1, component=1)
     actions, values = (
         [row for row in rows if row["function"] == name] for name in ("action", "value")
     )
-    states = np.array([[0, float(row["state"])] for row in actions])
-    assert states[0, 1] < 0 < 1 < states[-1, 1]
+    states = np.array([[1, float(row["state"])] for row in actions])  # the other is at its start
+    assert -0.3 < states[0, 1] < 0 < states[-1, 1] == 1
     dead_beat = -(1 - 0.5 * 0.25) / 0.25 * states[:, 1]
     assert [float(row["optimal"]) for row in actions] == pytest.approx(dead_beat)
     learned = (
-        ct_core.load_policy(folder)(states, 0.25)[:, 1],
-        ct_core.load_critic(folder)(states, 0.25),
+        ct_core.load_policy(folder)(states, 0)[:, 1],
+        ct_core.load_critic(folder)(states, 0),
     )
     for drawn, expected in zip((actions, values), learned, strict=True):
         assert [float(row["learned"]) for row in drawn] == pytest.approx(expected)
+
+
+def test_a_policy_is_drawn_through_a_plants_operating_point_under_its_names(train, tmp_path):
+    point = np.array([0.5, 350])
+    # It comes to rest at the point, where the optimal action is the nominal one.
+    keywords = {"A": [[-1, 0.5 / 350], [1, -1]], "B": [0, 1], "Q": 1, "R": 1e-9, "Sigma": [0.01, 1]}
+    keywords |= {"setpoint": point.tolist(), "x0_mean": point.tolist(), "u_max": np.inf}
+    keywords |= {"state_names": ["c ($)", "T (K)"], "action_names": ["heat"], "u_nominal": 349.5}
+    train(env_kwargs=keywords, episodes=1, alpha_actor=0)
+    arranged = arrange(load_runs(tmp_path / "runs"), (), ())
+    figure, (_, *rows) = policies.draw(arranged, policies.Slice(coordinate=1))
+    assert (figure.axes[0].get_xlabel(), figure.axes[0].get_ylabel()) == ("T (K)", "heat, clipped")
+    states, optimal = np.transpose([(row[3], row[-1]) for row in rows if row[2] == "action"])
+    assert 348 < states[0] < 350 < states[-1] < 352
+    assert np.interp(350, states, optimal) == pytest.approx(349.5, abs=0.01)
+    labels = [axes.get_ylabel() for axes in trajectories.draw(arranged)[0].axes]
+    assert labels == ["c ($)", "T (K)", "heat"]
+
+
+def test_a_cut_keeps_clear_of_states_that_only_a_runaway_visits():
+    usual = np.random.default_rng(0).normal([0.5, 350], [0.01, 1], (700, 2))
+    runaway = np.linspace([0.4, 360], [0, 500], 300)
+    visited = np.vstack([usual, runaway])
+    states = cut_through(visited, visited, 1, 11)
+    assert states[:, 0] == pytest.approx(0.5, abs=0.02)
+    assert 346 < states[0, 1] < 349 < 351 < states[-1, 1] < 354
 
 
 def test_bad_flags_are_named(train, plot):

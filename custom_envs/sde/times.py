@@ -1,0 +1,39 @@
+"""The times of a batch of states, and the functions that take them."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from custom_envs.checks import Array
+
+Time = float | Array | None
+"""One time for all the states, or (N,) times. It is None where no function needs it."""
+
+OF_THE_ACTION = ("reward_rate", "reward_action_gradient", "controlled_diffusion")
+AFTER_A_STEP = ("terminal_reward", "exits", "exit_reward")
+OF_THE_DYNAMICS = ("drift", "control_matrix", "diffusion", "controlled_diffusion")
+MAY_TAKE_TIME = frozenset((*OF_THE_DYNAMICS, *OF_THE_ACTION, *AFTER_A_STEP))
+
+
+def takes_time(name: str, function: Callable[..., Any]) -> bool:
+    """Whether `function`, in the role `name`, has a last parameter `t` beyond its usual ones."""
+    try:
+        parameters = list(inspect.signature(function).parameters)
+    except (TypeError, ValueError):  # some built-in functions have no signature
+        return False
+    usual = 2 if name in OF_THE_ACTION else 1
+    return len(parameters) > usual and parameters[-1] == "t"
+
+
+def call_at(function: Callable[..., Any], time: float | Array, state: Array, *action: Array) -> Any:
+    return function(state, *action, t=np.full(len(state), time, np.float64))
+
+
+def later(time: Time, duration: float) -> Time:
+    return None if time is None else time + duration
+
+
+def of_rows(time: Time, rows: Any) -> Time:
+    return time[rows] if isinstance(time, np.ndarray) else time
