@@ -116,6 +116,8 @@ class Scorer:
                 "The yardstick is the best known policy, which need not be optimal: a score "
                 "above 1 beats it."
             )
+        if oracle.remark is not None:
+            notes.append(oracle.remark)
         if oracle.grid_error > 2e-4 * oracle.reward_swing:
             notes.append(f"The yardstick is numerical, and may be off by {oracle.grid_error:.2g}.")
         return notes

@@ -58,14 +58,19 @@ class Plant(NamedTuple):
             R=R,
         )
 
+    def terms(self, z: Array) -> Array:
+        """(N, 1 + WAVES): a constant, and each wave."""
+        terms = np.ones((len(z), 1 + WAVES))
+        terms[:, 1:] = np.sin(matvec(self.wave_vectors, z) + self.phases)
+        return terms
+
     def coefficients(self, z: Array) -> tuple[Array, Array]:
         """g and h, of shapes (N, d) and (N, d, m)."""
-        waves = np.sin(matvec(self.wave_vectors, z) + self.phases)
-        weights = np.column_stack([np.ones(len(z)), waves]).T[..., None]
-        h = sum(weight[..., None] * gain for weight, gain in zip(weights, self.gains, strict=True))
-        turned = sum(weight * matvec(J, z) for weight, J in zip(weights, self.turns, strict=True))
+        terms = self.terms(z)
+        h = _weighted(terms, self.gains)
+        each_turn = np.matvec(self.turns.reshape(-1, z.shape[1]), z).reshape(*terms.shape, -1)
         self_push = np.matvec(h, np.vecmat(z, h) / self.R)
-        return turned - self.damping * z + self.kappa * self_push, np.asarray(h)
+        return np.vecmat(terms, each_turn) - self.damping * z + self.kappa * self_push, h
 
     def best_step(self, z: Array, dt: float, gamma: float) -> tuple[Array, Array, Array]:
         """The u that minimises u'Ru dt + gamma |z + (g + h u) dt|^2, that least value, and h."""
@@ -159,6 +164,7 @@ class RandomSystemEnv(ControlAffineEnv):
             self._units = own = Units(origin, size, nominal, push)
         self._to_z = root / own.size
         self._from_z = np.linalg.inv(root) * own.size[:, None]
+        self._gains = self._from_z @ self._plant.gains / (own.push * self._time_unit)
         self._sigma = sigma * own.size / math.sqrt(self._time_unit)
         drawn: dict[str, Any] = dict(
             dt=dt * self._time_unit,
@@ -180,8 +186,7 @@ class RandomSystemEnv(ControlAffineEnv):
         return matvec(self._from_z, at_no_action) / self._time_unit
 
     def control_matrix(self, state: Array) -> Array:
-        h = self._plant.coefficients(self._z(state))[1]
-        return self._from_z @ h / (self._units.push * self._time_unit)
+        return _weighted(self._plant.terms(self._z(state)), self._gains)
 
     def diffusion(self, state: Array) -> Array:
         return constant(self._sigma, state)
@@ -191,7 +196,7 @@ class RandomSystemEnv(ControlAffineEnv):
         u = self._units.own_actions(action)
         dt = self.dt / self._time_unit
         _, least, h = self._plant.best_step(z, dt, self._gamma)
-        exploring = self._exploration_cost(np.square(h).sum(axis=1))
+        exploring = self._exploration_cost(np.vecdot(h, h, axis=1))
         q = (np.vecdot(z, z) - least) / dt - exploring + self._constant_cost
         rate: Array = -(q + np.vecdot(u, self._plant.R * u))
         return rate * self._reward_unit / self._time_unit
@@ -251,6 +256,12 @@ class RandomSystemEnv(ControlAffineEnv):
 
 def _log_uniform(rng: Generator, low: float, high: float, count: int | None = None) -> Any:
     return np.exp(rng.uniform(math.log(low), math.log(high), count))
+
+
+def _weighted(terms: Array, matrices: Array) -> Array:
+    """For each row of `terms`, that weighted sum of the `matrices`."""
+    sums = np.vecmat(terms, matrices.reshape(len(matrices), -1))
+    return np.asarray(sums.reshape(-1, *matrices.shape[1:]))
 
 
 def _of_norm_one(matrices: Array) -> Array:

@@ -27,6 +27,7 @@ def oracle_of_copies(
         reward_swing=copies * part.reward_swing,
         resolution=copies * part.resolution,
         doubt=part.doubt,
+        remark=part.remark,
     )
     return Oracle(system, part.beta, offer, verdict, np.tile(part.zero_policy_action, copies))
 

@@ -25,6 +25,7 @@ class Verdict(NamedTuple):
     reward_swing: float
     resolution: float
     doubt: str | None = None
+    remark: str | None = None
 
 
 class Oracle:
@@ -37,6 +38,7 @@ class Oracle:
         expected_return: The optimal J, averaged over the start. It is the second of `bounds` if
             that is finite, and otherwise the first.
         doubt: Why `expected_return` cannot serve as a yardstick, if it cannot.
+        remark: A sentence on the rare runaways that `expected_return` leaves out, if it does.
         method: Where `expected_return` comes from, in words.
         beta: The discount rate that it was solved for.
         grid_error: An estimate of the absolute error of `expected_return`; 0 for a closed form.
@@ -63,6 +65,7 @@ class Oracle:
         ceiling = math.inf if verdict.kind == "best_known" else self.expected_return
         self.bounds = float(verdict.earned), ceiling
         self.doubt = verdict.doubt
+        self.remark = verdict.remark
         self.method = offer.name
         self.grid_error = float(verdict.error)
         self.reward_swing = float(verdict.reward_swing)

@@ -17,7 +17,7 @@ from custom_envs.checks import Array
 from custom_envs.oracles.meter import Meter
 from custom_envs.oracles.offer import NoOracleError, NoReturnError, Offer, UnboundedError
 from custom_envs.oracles.oracle import Oracle, Verdict
-from custom_envs.oracles.trial import Tail, Trial, play, rests_on_rare_episodes
+from custom_envs.oracles.trial import Tail, Trial, play, rests_on_rare_episodes, without_runaways
 from custom_envs.sde.simulation import PATHS, WHOLE_RETURN, holding, played_for
 
 SHARE_OF_GAP, SHARE_OF_SIZE = 0.01, 0.05
@@ -222,10 +222,11 @@ class Referee:
             idle = self.trial(self.zero, count=len(trial.returns))
             if idle.plain_mean > trial.plain_mean:
                 offer, trial = self.zero, idle
+        trial, remark = without_runaways(trial)
         error = 2 * trial.standard_error
         resolution = 2 * error + trial.rounding
         verdict = Verdict("best_known", trial.mean, trial.mean, error, trial.swing, resolution)
-        return self._oracle(Offer(offer.name, offer.policy), verdict)
+        return self._oracle(Offer(offer.name, offer.policy), verdict._replace(remark=remark))
 
     def _oracle(self, offer: Offer, verdict: Verdict) -> Oracle:
         return Oracle(self._system, self._beta, offer, verdict, self._zero_policy_action)

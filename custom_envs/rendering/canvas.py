@@ -38,7 +38,7 @@ class Canvas:
         axes["s"].tick_params(labelbottom=False)
         axes["a"].set_xlabel("time")
         self._figure.align_ylabels()
-        self._figure.text(0.09, 0.94, type(system).__name__.removesuffix("Env"), color=INK)
+        self._figure.text(0.15, 0.94, type(system).__name__.removesuffix("Env"), color=INK)
         self._clock = self._figure.text(0.98, 0.94, "", color=INK, ha="right", animated=True)
         self._limits: list[float] = []
 

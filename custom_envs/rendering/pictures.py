@@ -117,6 +117,7 @@ class Coordinates(Picture):
         self._axes.set(xlim=(0.5, d + 0.5), ylim=(-reach, reach))
         self._axes.set(xlabel="coordinate", ylabel="s, scaled" if is_scaled else "s")
         self._axes.locator_params(axis="x", integer=True)
+        self._axes.locator_params(axis="y", nbins=4)
 
     def show(self, states: Array, effort: Array) -> Sequence[Artist]:
         state = (states[-1] - self._centre) / self._scale

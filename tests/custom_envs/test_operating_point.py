@@ -178,3 +178,12 @@ def test_a_plants_yardstick_is_at_least_as_good_as_a_clipped_lqr(
     ours = evaluate_policy(env, shared_oracle(env).policy).returns
     theirs = evaluate_policy(env, lambda s, t: nominal - (s - point) @ K.T).returns
     assert ours.mean() >= theirs.mean()
+
+
+@pytest.mark.slow
+def test_the_reactors_yardstick_is_what_a_usual_evaluation_sees(shared_oracle):
+    env = gym.make("CSTR-v0")
+    oracle = shared_oracle(env)
+    usual = np.median([evaluate_policy(env, oracle.policy, seed=1000 * k).mean for k in range(9)])
+    assert oracle.expected_return == pytest.approx(usual, rel=0.1)
+    assert "as rare runaways" in oracle.remark
