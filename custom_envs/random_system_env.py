@@ -196,7 +196,7 @@ class RandomSystemEnv(ControlAffineEnv):
         u = self._units.own_actions(action)
         dt = self.dt / self._time_unit
         _, least, h = self._plant.best_step(z, dt, self._gamma)
-        exploring = self._exploration_cost(np.vecdot(h, h, axis=1))
+        exploring = self._exploration_cost(np.vecdot(h.mT, h.mT))
         q = (np.vecdot(z, z) - least) / dt - exploring + self._constant_cost
         rate: Array = -(q + np.vecdot(u, self._plant.R * u))
         return rate * self._reward_unit / self._time_unit

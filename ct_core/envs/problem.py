@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import json
+import textwrap
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -204,7 +205,8 @@ def with_env_file_read(args: ArgsT) -> ArgsT:
 
 
 def _no_such_keyword(spec: EnvSpec, keyword: str, known: Iterable[str]) -> str:
-    return f"{spec.id} has no keyword {keyword!r}; it has {' '.join(known)}"
+    listed = textwrap.shorten(" ".join(known), 180, placeholder=" and more")
+    return f"{spec.id} has no keyword {keyword!r}; it has {listed}"
 
 
 def _check_keywords(spec: EnvSpec, keywords: Iterable[str]) -> None:

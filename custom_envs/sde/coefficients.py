@@ -89,7 +89,7 @@ def check_times(system: ControlAffineSystem) -> None:
     rows = max(
         1, MAX_CHECKED_ENTRIES // (system.state_dim * (system.state_dim + system.action_dim))
     )
-    for name in system.functions_of_time.intersection(_functions_of(system)):
+    for name in (name for name in _functions_of(system) if name in system.functions_of_time):
         steps = np.arange(system.steps) + (name in AFTER_A_STEP)
         steps = steps[-1:] if name == "terminal_reward" else steps
         for part in np.array_split(steps, math.ceil(len(steps) / rows)):

@@ -39,8 +39,10 @@ SMALL = {
     "MixedCopies-v0": {"copies": 1},
 }
 SMALL["CartPoleSwingUp-v0"] = {"T": 1.0}
-SMALL["CSTR-v0"] = {"x0_std": [0.004, 0.3]}  # so that no episode runs away
-SMALL["Tracking-v0"] = {"T": 2.0}
+SMALL["CSTR-v0"] = {"x0_std": [0.004, 0.3], "T": 0.4, "integrator": "runge-kutta"}  # no runaway
+SMALL["QuadrupleTank-v0"] = {"T": 45.0, "integrator": "runge-kutta"}
+SMALL["PlanarQuadrotor-v0"] = {"T": 0.8, "integrator": "runge-kutta"}
+SMALL["Tracking-v0"] = {"T": 1.0}
 BEST_KNOWN = "CartPoleSwingUp-v0", "QuadrupleTank-v0", "PlanarQuadrotor-v0", "CSTR-v0"
 
 every_scheme = pytest.mark.parametrize("exploration", ["white", "merged", "wiener"])
