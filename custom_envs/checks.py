@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import unicodedata
 from numbers import Integral, Real
 from typing import Any
 
@@ -126,7 +127,8 @@ def names(name: str, value: Any, size: int) -> tuple[str, ...]:
     if len(labels) != size:
         raise ValueError(f"{name} must have {size} name{'s' * (size > 1)}, got {len(labels)}")
     for label in labels:
-        if not (isinstance(label, str) and label.strip() and label.isprintable()):
+        is_text = isinstance(label, str) and label.strip()
+        if not is_text or "Cc" in map(unicodedata.category, label):  # a control character
             raise ValueError(f"{name} must hold text of one line, got {brief(label)}")
     if len(set(labels)) < size:
         raise ValueError(f"{name} has the same name twice")

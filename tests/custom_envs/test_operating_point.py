@@ -78,7 +78,9 @@ def test_a_wrapper_that_rescales_the_action_has_a_nominal_action_of_its_own():
 
 
 def test_a_name_is_drawn_as_text():
-    env = gym.make("LQRd-v1", state_dim=2, state_names=[r"$\nope$", "_y"], render_mode="rgb_array")
+    env = gym.make(
+        "LQRd-v1", state_dim=2, state_names=[r"$\nope$", "_y\xa0(°C)"], render_mode="rgb_array"
+    )
     env.reset(seed=0)
     assert env.render().shape == (384, 768, 3)
 

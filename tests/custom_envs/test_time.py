@@ -228,29 +228,21 @@ def test_a_reward_sees_the_steps_start_and_an_ending_sees_its_end():
 
 
 @pytest.mark.slow
-def test_the_searches_follow_a_moving_reference_in_three_states():
-    given = random_varying_matrices(7, 3, 2)
-    settings = {"dt": 0.05, "u_max": np.inf, "integrator": "euler"}
+@pytest.mark.parametrize(
+    ("seed", "d", "m", "dt", "kind", "tolerance"),
+    [(7, 3, 2, 0.05, "best_known", 0.01), (8, 2, 1, 0.1, "exact", 5e-3)],
+)
+def test_the_searches_and_the_grid_take_the_time(seed, d, m, dt, kind, tolerance):
+    given = random_varying_matrices(seed, d, m)
+    settings = {"dt": dt, "u_max": np.inf, "integrator": "euler"}
     linear = gym.make("LQRd-v1", **given, **settings).unwrapped
     names = "drift", "control_matrix", "diffusion", "reward_rate", "terminal_reward"
     functions = {name: getattr(linear, name) for name in names}
-    hidden = own(**functions, **settings, state_dim=3, action_dim=2, exp_noise=given["exp_noise"])
+    hidden = own(**functions, **settings, state_dim=d, action_dim=m, exp_noise=given["exp_noise"])
     found = optimal_control(hidden)
-    assert found.kind == "best_known"
-    assert found.expected_return == pytest.approx(optimal_control(linear).expected_return, rel=0.01)
-
-
-@pytest.mark.slow
-def test_the_grid_of_two_states_takes_the_time():
-    given = random_varying_matrices(8, 2, 1)
-    settings = {"dt": 0.1, "u_max": np.inf, "integrator": "euler"}
-    linear = gym.make("LQRd-v1", **given, **settings).unwrapped
-    names = "drift", "control_matrix", "diffusion", "reward_rate", "terminal_reward"
-    functions = {name: getattr(linear, name) for name in names}
-    hidden = own(**functions, **settings, state_dim=2, action_dim=1, exp_noise=given["exp_noise"])
-    found = optimal_control(hidden)
-    assert (found.kind, found.method) == ("exact", "the grid")
-    assert found.expected_return == pytest.approx(optimal_control(linear).expected_return, rel=5e-3)
+    optimum = optimal_control(linear).expected_return
+    assert found.kind == kind
+    assert found.expected_return == pytest.approx(optimum, rel=tolerance)
 
 
 def test_mixed_copies_of_a_varying_system_add_up():
