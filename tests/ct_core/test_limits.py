@@ -101,6 +101,6 @@ def test_training_and_sweeps_import_nothing_that_windows_lacks(root):
             assert not (ours and name in ("resource", "fcntl", "pwd", "grp", "termios"))
             return original(name, globals, *rest, **more)
         builtins.__import__ = guarded
-        import ct_ac_linearized, ct_studies.sweep.command, ct_studies.measurement
+        import ct_ac_linearized, ct_studies.sweep.command, ct_studies.command
     """
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

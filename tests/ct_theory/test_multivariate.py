@@ -41,7 +41,7 @@ def test_with_small_fresh_noise_it_matches_monte_carlo(exploration):
     step = second_step(Args(integrator="euler", width=16, learning_rate=2e-4, **flags))
     predicted, sampled = (
         step.law(MultivariateOneStepLaw, kernel="own").fresh_noise(),
-        step.fresh_noise(300),
+        step.fresh_noise(5000),
     )
     assert errors(predicted.mean, sampled.mean).max() < 0.1
     assert errors(predicted.variance, sampled.variance).max() < 0.25
