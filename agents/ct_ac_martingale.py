@@ -7,11 +7,10 @@ the covariation of the exploration noise b with the increments e of the value's 
     A_k    = sum_{j >= k} exp(-(beta + lambda) (t_j - t_k)) e_j
     grad J = E sum_k exp(-beta t_k) grad pi(s_k, t_k)' b_k A_k dt / exp_noise^2
 
-Each update plays a batch of episodes, fits the critic to v + A, and moves the actor along its
-natural gradient. The step is a fraction of each action's own size, so no setting depends on the
-units of the reward, the state or the action. It shrinks while the gradient is mostly noise, and is
-taken back if it does harm. Where the env explores too little, the agent adds a dither to b.
-docs/ct_ac_martingale.md has the derivation.
+The first few updates probe the plant for its units, and all that follows is in those. Each later
+one plays a batch of episodes, fits the critic to v + A, and moves the actor along its natural
+gradient by a share of each action's own size. The safeguards stand between the method and `update`,
+and a flag turns each one off. docs/ct_ac_martingale.md has the derivation, and what each is worth.
 """
 
 import math
@@ -24,6 +23,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import avg_pool2d
 
 import ct_core
 from ct_core.nets import Weights, least_squares, ratio
@@ -32,14 +32,47 @@ from custom_envs import Traits
 
 AGENT = Path(globals().get("__file__", "notebook")).stem  # so a copy has its own name
 
-RESTART_FACTOR = 100  # the critic starts afresh when the rewards have shrunk so many times
-FEWEST_FOR_WEIGHTS = 16  # episodes in a batch; fewer cannot give each step a weight of its own
+# The networks
+LEAST_STATE_WEIGHT = 0.01  # the factor on the state's weights in the most linear unit
+SHARPEST_TIME_WEIGHT = 30  # such a unit responds for about a thirtieth of an episode
+SHARP_EVERY = 2
+SHARP_GAIN = 0.5
+# The step
+FEWEST_FITTED = 8  # episodes on the grid that the fits visit
+STEP_SAMPLES = 48  # a size at one step is an RMS over this many values, from its neighbours too
+LEAST_SHARE = 0.03  # of a usual size: no noise and no spread counts as less
+MEAN_WEIGHT = 0.03  # of the episodes' mean in the critic's fit: the gradient needs only differences
+NOISE_POWER = 0.3  # with which the noise at a step holds the actor back there
+LEAST_RIDGE = 1e-4  # this and the next are added to the correlations of the inputs
+LEAST_CRITIC_RIDGE = 0.01
+RIDGE_BATCH = 4
+# Taking back
+HARM_ERRORS = 6  # a return has collapsed if it falls by so many standard errors
+HARM_SHARE = 0.2  # and by this share of itself
+ASTRAY_ERRORS = 4  # below the first return
+GAIN_ERRORS = 8  # above it
+ERROR_RENEWAL = 0.2  # the weight of each batch in the usual standard error
 MEMORY = 0.75  # the share of the recent steps that is still recent after an update
-FASTEST = 1.5  # the pace, which multiplies the step
-SLOWEST_AFTER_A_GAIN = 0.7
-DITHER = 0.2  # the most noise over an episode, as a share of the action
-CALM = 0.08  # advantages below this share of the return leave room for more noise
+SETBACK = 0.4  # the fall of the log of the pace after harm
 UNKNOWN = -1e38  # a return that any other beats
+# The pace, which multiplies the step
+PACE_RATE = 0.05  # the change of its log for each standard error of agreement
+PACE_DOUBT = 0.05  # the agreement, in standard errors, that keeps it level
+LARGEST_AGREEMENT = 3
+SLOWEST = 1e-3
+SLOWEST_AFTER_A_GAIN = 0.7
+FASTEST = 1.5
+LEAST_PACE_RATIO = 0.1  # of the slower of its two parts to the faster
+# The dither
+LEAST_NOISE = 0.07  # as a share of the push; like the next, it is the noise's mean over an episode
+MOST_NOISE = 0.2  # as a share of the action
+CALM = 0.08  # advantages below this share of the return leave room for more noise
+DITHER_RISE = 1.1
+DITHER_FALL = 0.8
+DITHER_SEED = 0.01  # the share of its ceiling that a rise adds, so that it can leave 0
+# The critic
+TRUSTED_SHARE = 0.75  # of a continuing problem's episodes: enough follows to tell their values
+RESTART_FACTOR = 100  # it starts afresh when the rewards have shrunk so many times
 
 WHAT_TO_TRY = (
     "Its gradient was mostly noise: no batch did clearly better than the first. If control can "
@@ -71,8 +104,8 @@ class Args(ct_core.CommonArgs):
     """episodes per seed for each update; None means episodes / 400, from 4 (or 16) to 64"""
     momentum: float | None = None
     """the share of the last gradient that is kept; None means 1 - batch size / 8, at least 0"""
-    trace_decay: float | None = None
-    """lambda T: at 0 the gradient is unbiased; more leans on the critic; None means 3 or 5"""
+    trace_decay: float | None = 3.0
+    """lambda T: at 0 the gradient is unbiased, and more leans on the critic"""
     damping: float = 0.1
     """mu over the curvature along the gradient; more is nearer to a plain gradient step"""
     actor_iterations: int = 5
@@ -83,6 +116,20 @@ class Args(ct_core.CommonArgs):
     """the share of the way to each batch's fit that the critic moves"""
     fit_points: int = 1024
     """the most points of a batch that the conjugate-gradient steps visit"""
+    probes: int | None = None
+    """the first updates, which find the plant's units; None means updates / 10, from 1 to 6"""
+    take_back: bool = True
+    """undo the recent steps if the return collapses"""
+    adapt_pace: bool = True
+    """shorten the step while the gradient is mostly noise"""
+    dither: bool = True
+    """add noise to the action where the env's own is weak"""
+    restart_critic: bool = True
+    """start the critic afresh once the rewards have shrunk a hundredfold"""
+    weigh_steps: bool = True
+    """give each step of an episode its own size of action, and less say if it is noisy"""
+    whiten: bool = True
+    """precondition both fits by the covariance of the inputs"""
     infinite_width: bool = False
     """train the limit of infinite width, in place of a network of --width units"""
     nodes: int = 8192
@@ -96,6 +143,7 @@ class Args(ct_core.CommonArgs):
     def validate(self) -> None:
         super().validate()
         self.check_integer("batch_size", 2, 2**16)  # an episode's baseline comes from the others
+        self.check_integer("probes", 1, 1000)
         self.check_number("trace_decay")
         self.check_number("damping", positive=True)
         self.check_integer("actor_iterations", 1, 1000)
@@ -112,20 +160,20 @@ class Args(ct_core.CommonArgs):
         return self.filled_in(
             episodes=episodes,
             batch_size=batch_size,
+            probes=min(max(updates // 10, 1), 6),
             learning_rate=min(2.3 / math.sqrt(updates), 0.5),
             momentum=max(1 - batch_size / 8, 0.0),  # so that a step rests on 8 episodes or more
         )
 
     def for_foreign_env(self, requested: set[str]) -> Self:
         """Such an env starts at random, and a small batch cannot tell its starts from its noise."""
-        usual = min(max((self.episodes or 0) // 400, FEWEST_FOR_WEIGHTS), 64)
+        usual = min(max((self.episodes or 0) // 400, 16), 64)
         return super().for_foreign_env(requested).filled_in(batch_size=usual)
 
     def with_critic_defaults(self, state_dim: int, continuing: bool) -> Self:
-        is_plain = self.episodes_per_update < FEWEST_FOR_WEIGHTS and not continuing
         # A long fit would follow the noise of many dimensions, or its own errors beyond T.
         iterations = 8 if continuing else min(max(120 // (state_dim + 2), 8), 20)
-        return self.filled_in(trace_decay=5.0 if is_plain else 3.0, critic_iterations=iterations)
+        return self.filled_in(critic_iterations=iterations)
 
     def hidden_units(self, outputs: int) -> int:
         return self.nodes * outputs if self.infinite_width else self.width
@@ -160,8 +208,13 @@ def check_env(env: gym.Env[Any, Any]) -> None:
             raise ValueError(f"each step's info must hold {key!r}, in the shape of the action")
 
 
+def spread(first: float, last: float, count: int) -> Tensor:
+    """Factors in a geometric series."""
+    return torch.logspace(math.log10(first), math.log10(last), count, device="cpu")
+
+
 class TangentNetwork(ct_core.Network):
-    """f(x) = n^(-1/2) sum_k C_k (D_k.x) tanh'(W_k.x), with x = (s, t, 1) / units, for each seed.
+    """f(x) = n^(-1/2) sum_k C_k (D_k.x) tanh'(W_k.x), with x = (s, t, 1) in `units`, for each seed.
 
     This is equation 7 less its value at D = 0: it starts as the zero function, and is linear in D.
     Without the constant input it would be odd in x. With F the Jacobian of the outputs in D,
@@ -171,10 +224,11 @@ class TangentNetwork(ct_core.Network):
     includes_initial_function = False
     first_layer: Tensor  # W, (seeds, d + 2, n)
     head: Tensor  # C, (seeds, outputs, n)
-    units: Tensor  # (seeds, 1, d + 2)
-    clock: Tensor  # (seeds, 1, 1): 0 for a continuing problem, in which the time does not matter
 
-    def __init__(self, args: Args, name: str, d: int, outputs: int, seeds: Sequence[int]) -> None:
+    def __init__(
+        self, args: Args, name: str, sizes: ct_core.Sizes, outputs: int, seeds: Sequence[int]
+    ) -> None:
+        d = sizes.state_dim
         n = args.hidden_units(outputs)
         super().__init__(n)
         if args.infinite_width:  # the limit has a quadrature's nodes in place of draws
@@ -186,16 +240,21 @@ class TangentNetwork(ct_core.Network):
                 seeds, f"{name} C", lambda g: g.uniform(-1, 1, (outputs, n))
             )
         W[:, :d] /= math.sqrt(d)
-        W[:, :d, : n // 2] *= torch.logspace(-2, 0, n // 2, device="cpu")  # nearly linear in s
+        W[:, :d, : n // 2] *= spread(LEAST_STATE_WEIGHT, 1, n // 2)  # nearly linear in s
+        # Every other unit responds around a time of its own, so that a policy can turn often.
+        sharp = W[..., 1::SHARP_EVERY]
+        centres = torch.special.ndtr(sharp[:, -1])
+        sharp[:, -2] = SHARPEST_TIME_WEIGHT ** torch.special.ndtr(sharp[:, -2])
+        sharp[:, -1] = -sharp[:, -2] * centres
+        C[..., 1::SHARP_EVERY] *= sharp[:, -2:-1] ** SHARP_GAIN
         self.register_buffer("first_layer", W)
         self.register_buffer("head", C)
-        self.register_buffer("units", W.new_ones(len(seeds), 1, d + 2))
-        self.register_buffer("clock", W.new_ones(len(seeds), 1, 1))
+        self.units = ct_core.Units(sizes, len(seeds))
         self.displacement = nn.Parameter(torch.zeros_like(W))
 
     def inputs(self, states: Tensor, times: Tensor) -> Tensor:
-        times = times.expand(states.shape[:-1])[..., None]
-        return torch.cat([states, times * self.clock, torch.ones_like(times)], dim=-1) / self.units
+        times = self.units.scaled_times(times.expand(states.shape[:-1])[..., None])
+        return torch.cat([self.units.scaled_states(states), times, torch.ones_like(times)], dim=-1)
 
     def forward(self, x: Tensor) -> Tensor:
         """(seeds, points, inputs) -> (seeds, points, outputs)."""
@@ -217,15 +276,16 @@ class Actor(TangentNetwork):
     setbacks: Tensor
 
     def __init__(self, args: Args, sizes: ct_core.Sizes, seeds: Sequence[int]) -> None:
-        super().__init__(args, "actor", *sizes, seeds)
+        super().__init__(args, "actor", sizes, sizes.action_dim, seeds)
+        zeros = self.head.new_zeros(len(seeds), 1, 1)
         self.register_buffer("gradient_sum", torch.zeros_like(self.first_layer))
         self.register_buffer("recent_steps", torch.zeros_like(self.first_layer))
-        self.register_buffer("log_pace", self.clock.new_zeros(len(seeds), 1, 2))
-        self.register_buffer("dither", self.clock.new_zeros(len(seeds), 1, sizes.action_dim))
-        self.register_buffer("last_return", torch.full_like(self.clock, UNKNOWN))
-        self.register_buffer("usual_error", torch.zeros_like(self.clock))
-        self.register_buffer("return_to_beat", torch.full_like(self.clock, UNKNOWN))
-        self.register_buffer("setbacks", torch.zeros_like(self.clock))
+        self.register_buffer("log_pace", zeros.repeat(1, 1, 2))
+        self.register_buffer("dither", zeros.repeat(1, 1, sizes.action_dim))
+        self.register_buffer("last_return", zeros + UNKNOWN)
+        self.register_buffer("usual_error", zeros.clone())
+        self.register_buffer("return_to_beat", zeros + UNKNOWN)
+        self.register_buffer("setbacks", zeros.clone())
 
     def has_gained(self) -> Tensor:
         """Whether a batch has clearly beaten the first."""
@@ -238,48 +298,56 @@ class Critic(TangentNetwork):
     largest_rewards: Tensor  # (seeds, 1, 1): a batch's mean abs(reward), since the last restart
 
     def __init__(self, args: Args, sizes: ct_core.Sizes, seeds: Sequence[int]) -> None:
-        super().__init__(args, "critic", sizes.state_dim, 1, seeds)
+        super().__init__(args, "critic", sizes, 1, seeds)
         self.register_buffer("largest_rewards", self.head.new_zeros(len(seeds), 1, 1))
 
-    def restart_if_stale(self, rewards: Tensor) -> None:
-        """Once a runaway is tamed, what is left of its huge values would swamp the new slopes."""
-        size = rewards.abs().flatten(1).mean(dim=1)[:, None, None]
-        stale = (size > 0) & (size * RESTART_FACTOR < self.largest_rewards)
-        self.displacement.masked_fill_(stale, 0)
-        self.largest_rewards.copy_(torch.where(stale, size, size.maximum(self.largest_rewards)))
+    def in_plant_units(self, outputs: Tensor) -> Tensor:
+        return self.units.reward * outputs
 
 
 NETWORKS = {"actor": Actor, "critic": Critic}
 
 
 class Batch(NamedTuple):
-    """The episodes of one update. The last axis of `rewards` and of `played` has length 1."""
+    """The episodes of one update. All but the states are in the networks' units.
+
+    The last axis of `rewards` and of `played` has length 1.
+    """
 
     states: Tensor  # (seeds, episodes, steps, d), each before its step
-    actions: Tensor  # (seeds, episodes, steps, m), before the clip
+    actions: Tensor  # (seeds, episodes, steps, m), after the clip
     rewards: Tensor
-    noise: Tensor  # b
-    reward_slopes: Tensor  # dr/da
+    noise: Tensor  # b, and the dither: all the noise that reached the plant
+    cost_of_noise: Tensor  # dr/da.b dt, which the env does not charge
+    is_clipped: Tensor  # for each component of the actor's own action
     played: Tensor  # 0 after an episode that ended early
-    dither: Tensor  # c, the agent's own noise, which is added before the clip
     last_states: Tensor  # (seeds, episodes, 1, d)
 
 
 def rollout(envs: ct_core.EnvBatch, actor: Actor, draws: Tensor) -> Batch:
     """Play a batch. The dither comes from `draws`, standard normals in the shape of its actions."""
-    dither = draws * actor.dither[:, None] / math.sqrt(envs.dt)
+    units = actor.units
+    push = units.push[:, None]
+    reward_unit = units.reward[:, None]
+    dither = draws * push * actor.dither[:, None] / math.sqrt(envs.dt)
     states, actions, last_states = envs.play_dithered(actor, dither)
-    noise = envs.info("exploration_noise")
+    rewards = envs.rewards()[..., None]
+    b = envs.info("exploration_noise")
+    cost_of_noise = torch.zeros_like(rewards)
+    if not envs.noise_precedes_clip:
+        slopes = envs.info("reward_action_gradient")
+        cost_of_noise = (slopes * b).sum(dim=-1, keepdim=True) * envs.dt
+        sent = actions + dither
+        b = b * (sent == envs.clip(sent))  # it comes after the clip, and tells nothing beyond it
+    clipped = envs.clip(actions)
     return Batch(
         states=states,
-        actions=actions,
-        rewards=envs.rewards()[..., None],
-        noise=noise,
-        reward_slopes=0 * noise
-        if envs.noise_precedes_clip
-        else envs.info("reward_action_gradient"),
+        actions=(clipped - units.nominal[:, None]) / push,
+        rewards=rewards / reward_unit,
+        noise=(b + dither) / push,
+        cost_of_noise=cost_of_noise / reward_unit,
+        is_clipped=(clipped != actions).float(),
         played=envs.played()[..., None],
-        dither=dither,
         last_states=last_states[:, :, None],
     )
 
@@ -294,23 +362,14 @@ def centred(tensor: Tensor) -> Tensor:
     return tensor - tensor.mean(dim=1, keepdim=True)
 
 
-def size_by_step(tensor: Tensor) -> Tensor:
-    """The RMS over the episodes and the neighbouring steps, (seeds, 1, steps, size)."""
-    squares = tensor.square().mean(dim=1, keepdim=True)
-    padded = torch.cat([squares[:, :, :1], squares, squares[:, :, -1:]], dim=2)
-    return ((padded[:, :, :-2] + 2 * squares + padded[:, :, 2:]) / 4).sqrt()
+def env_noise(actor: Actor, envs: ct_core.EnvBatch) -> Tensor:
+    """exp_noise in the actor's units, (seeds, 1, m)."""
+    return envs.exp_noise / actor.units.push
 
 
-def set_units(network: TangentNetwork, batch: Batch, envs: ct_core.EnvBatch) -> None:
-    """Measure time by T, and states by their RMS early on, before an unstable system runs away."""
-    early = batch.states[:, :, : len(envs.times) // 4 + 2].double()
-    own = early.flatten(1, 2).square().mean(dim=1, keepdim=True).sqrt()
-    own += early[:, :, 0].std(dim=1, keepdim=True) / 2  # a random start has tails to cover
-    # Coordinates share a unit within limits, as a velocity that starts at rest will grow.
-    size = torch.where(own > 0, rms(own).clamp(own / 2, own * 6), rms(own))
-    network.units[..., :-2] = torch.where(size > 0, size, 1)
-    network.units[..., -2] = envs.horizon
-    network.clock.fill_(not envs.continuing)
+def noise_variance(actor: Actor, envs: ct_core.EnvBatch) -> Tensor:
+    """Of the env's noise and the dither together, per unit of time."""
+    return env_noise(actor, envs) ** 2 + actor.dither**2
 
 
 def advantages(batch: Batch, values: Tensor, dt: float, args: Args) -> Tensor:
@@ -318,8 +377,7 @@ def advantages(batch: Batch, values: Tensor, dt: float, args: Args) -> Tensor:
     assert args.trace_decay is not None
     steps = values.shape[2]
     discount = math.exp(-args.beta * dt)
-    cost_of_noise = (batch.reward_slopes * batch.noise).sum(dim=-1, keepdim=True) * dt
-    sums = batch.rewards + cost_of_noise - values
+    sums = batch.rewards + batch.cost_of_noise - values
     sums[:, :, :-1] += discount * values[:, :, 1:]
     decay = discount * math.exp(-args.trace_decay / steps)
     # Doubling: after each pass, entry k sums twice as many of the increments that follow it.
@@ -337,84 +395,181 @@ def value_ahead(critic: Critic, batch: Batch, envs: ct_core.EnvBatch, beta: floa
     worst, best = held.flatten(1).aminmax(dim=1)
     value = critic.output(x).clamp(worst[:, None, None], best[:, None, None])
     # Beyond its data any value fits the critic, even one by which a runaway pays.
-    seen = batch.states[:, :, : 3 * len(envs.times) // 4 + 1] / critic.units[:, None, :, :-2]
-    farthest = seen.norm(dim=-1).amax((1, 2))[:, None, None]
+    seen = batch.states[:, :, : int(TRUSTED_SHARE * len(envs.times)) + 1].flatten(1, 2)
+    farthest = critic.units.scaled_states(seen).norm(dim=-1).amax(dim=1)[:, None, None]
     is_new = x[..., :-2].norm(dim=-1, keepdim=True) > farthest
     value = torch.where(is_new, held[:, :, -1], value)
     return math.exp(-beta * envs.dt) * value * ~envs.terminated[..., None]
 
 
 def action_gradient(
-    batch: Batch, advantage: Tensor, envs: ct_core.EnvBatch, beta: float, dither: Tensor
+    batch: Batch, advantage: Tensor, envs: ct_core.EnvBatch, beta: float, variance: Tensor
 ) -> Tensor:
     """Estimates dJ/da_k at each step, so that grad J = F' action_gradient."""
     # Less the mean of the other episodes, which know nothing of this one's noise; over N.
     surprise = centred(advantage) / (advantage.shape[1] - 1)
-    weight = torch.exp(-beta * envs.times)[:, None] * envs.dt / (envs.exp_noise**2 + dither**2)
-    sent = batch.actions + batch.dither  # a b that comes after the clip tells nothing beyond it
-    is_felt = (sent == envs.clip(sent)) | envs.noise_precedes_clip
-    return weight * surprise * (batch.noise * is_felt + batch.dither)
+    weight = torch.exp(-beta * envs.times)[:, None] * envs.dt / variance[:, None]
+    return weight * surprise * batch.noise
 
 
-def adapt_dither(
-    actor: Actor, batch: Batch, advantage: Tensor, envs: ct_core.EnvBatch, remaining: float
-) -> None:
-    """Top up the env's noise to a fading share of the action, unless the returns get noisy."""
-    squares = envs.clip(batch.actions).square().mean(dim=(1, 2))[:, None]
-    wanted = (DITHER * remaining) ** 2 * squares * envs.horizon
-    ceiling = (wanted - envs.exp_noise**2).clamp(min=0).sqrt()
-    usual_return = batch.rewards.sum(dim=2).abs().mean(dim=1, keepdim=True)
-    is_calm = advantage.abs().mean(dim=(1, 2))[:, None] < CALM * usual_return
-    dither = torch.where(is_calm, 1.1 * actor.dither + 0.01 * ceiling, 0.8 * actor.dither)
-    actor.dither.copy_(dither.minimum(ceiling))
+class Grid(NamedTuple):
+    """The points that the fits visit. Neighbouring steps say much the same, so it skips some."""
+
+    episodes: slice
+    steps: slice
+
+    @classmethod
+    def of(cls, batch: Batch, update: int, points: int) -> Self:
+        _, episodes, steps, _ = batch.states.shape
+        count = min(episodes, max(FEWEST_FITTED, points // steps))
+        stride = min(math.ceil(count * steps / points), steps)
+        return cls(slice(count), slice(update % stride, None, stride))
+
+    def pick(self, tensor: Tensor) -> Tensor:
+        """The part of a (seeds, episodes or 1, steps, size) tensor that lies on the grid."""
+        return tensor[:, self.episodes, self.steps]
 
 
-def take_back_harm(actor: Actor, batch: Batch, envs: ct_core.EnvBatch, beta: float) -> Batch:
-    """Undo the recent steps of a seed whose return has collapsed, and blank its batch."""
-    returns = (batch.rewards[..., 0] * torch.exp(-beta * envs.times)).sum(dim=2, keepdim=True)
+def fit_critic(critic: Critic, x: Tensor, advantage: Tensor, weights: Weights, args: Args) -> None:
+    """Move v part of the way to the weighted least-squares fit of v + A."""
+    assert args.critic_iterations is not None
+    (target,) = critic.weight_gradient(x, weights.times(advantage))
+    inverse = whitening(x, weights, args, outputs=1, least_ridge=LEAST_CRITIC_RIDGE)
+    change = least_squares(critic, x, target, 0.0, args.critic_iterations, weights, inverse)
+    critic.displacement.add_(args.critic_step * change)
+
+
+def step_actor(
+    actor: Actor,
+    x: Tensor,
+    gradient: Tensor,
+    share: Tensor,
+    scales: Weights,
+    weights: Weights,
+    args: Args,
+) -> Tensor:
+    """Move along (F'WF + mu)^-1 gradient, until the actions times `scales` have moved by `share`.
+
+    Returns how the actions at x have changed.
+    """
+    assert args.momentum is not None
+    gradient = actor.gradient_sum.mul_(args.momentum).add_(gradient)
+    gradient = ratio(gradient, gradient.abs().amax(dim=(1, 2), keepdim=True))
+    inverse = whitening(x, weights, args, outputs=actor.head.shape[1], least_ridge=LEAST_RIDGE)
+    natural = least_squares(
+        actor, x, gradient, args.damping, args.actor_iterations, weights, inverse
+    )
+    moves = actor.weight_derivative(x, [natural])
+    length = ratio(share, rms(scales.times(moves)))
+    actor.displacement.add_(length * natural)
+    actor.recent_steps.mul_(MEMORY).add_(length * natural)
+    return length * moves
+
+
+def take_back_harm(actor: Actor, batch: Batch, envs: ct_core.EnvBatch, args: Args) -> Batch:
+    """Safeguard: undo the recent steps of a seed whose return has collapsed, and blank its batch.
+
+    One step too many makes a stiff plant unstable, and a runaway's gradient does not lead back.
+    """
+    returns = (batch.rewards[..., 0] * torch.exp(-args.beta * envs.times)).sum(dim=2, keepdim=True)
     mean = returns.mean(dim=1, keepdim=True)
     error = returns.double().std(dim=1, keepdim=True).to(mean) / math.sqrt(returns.shape[1])
     last = actor.last_return
     usual = actor.usual_error
-    lowest_harmless = last - 6 * usual - 0.2 * last.abs()
+    lowest_harmless = last - HARM_ERRORS * usual - HARM_SHARE * last.abs()
     is_last_known = last > UNKNOWN / 2
     harmed = is_last_known & ~(mean >= lowest_harmless)  # so a NaN is harm
     # Until a batch has beaten the first, the zero policy is the best that is known.
-    astray = mean < actor.return_to_beat - 4 * usual.maximum(error)
+    astray = mean < actor.return_to_beat - ASTRAY_ERRORS * usual.maximum(error)
     harmed |= astray
-    blended = torch.where(usual > 0, usual.lerp(error, 0.2), error)
+    blended = torch.where(usual > 0, usual.lerp(error, ERROR_RENEWAL), error)
     usual.copy_(torch.where(harmed, usual, blended))
     last.copy_(torch.where(harmed, UNKNOWN, mean.clamp(min=UNKNOWN)))
-    if envs.update == 0:
+    if envs.update == args.probes:
         actor.return_to_beat.copy_(last)
-    actor.return_to_beat.masked_fill_(last - 8 * usual > actor.return_to_beat, UNKNOWN)
+    actor.return_to_beat.masked_fill_(last - GAIN_ERRORS * usual > actor.return_to_beat, UNKNOWN)
     if not harmed.any():
         return batch
     actor.displacement.sub_(harmed * actor.recent_steps)
     actor.displacement.masked_fill_(astray, 0)
-    actor.log_pace.sub_(0.4 * harmed + 0.2 * astray)
+    actor.log_pace.sub_(SETBACK * harmed)
     actor.setbacks.add_(harmed)
     actor.recent_steps.masked_fill_(harmed, 0)
     actor.gradient_sum.masked_fill_(harmed, 0)
     return Batch(*(part.masked_fill(harmed[..., None], 0) for part in batch))
 
 
-def adapt_pace(actor: Actor, x: Tensor, slopes: Tensor) -> Tensor:
-    """Speed up where this batch's gradient agrees with the recent steps, and else slow down."""
+def adapt_pace(actor: Actor, x: Tensor, slopes: Tensor) -> None:
+    """Safeguard: speed up if this batch's gradient agrees with the recent steps, and else slow down.
+
+    A step has a set length, so where the gradient is noise the actor would wander ever farther.
+    """
     moves = actor.weight_derivative(x, [actor.recent_steps]).view_as(slopes)
     parts = moves.mean(dim=1, keepdim=True), centred(moves)
     gains = torch.stack([(part * slopes).sum(dim=(2, 3)) for part in parts], -1).double()
     z = ratio(gains.sum(dim=1, keepdim=True), gains.norm(dim=1, keepdim=True)).nan_to_num()
+    agreement = z.clamp(-LARGEST_AGREEMENT, LARGEST_AGREEMENT) - PACE_DOUBT
     # Near an optimum successive gradients disagree, and a learner that has gained must not stall.
     is_slow = actor.log_pace.amax(dim=-1, keepdim=True) < math.log(SLOWEST_AFTER_A_GAIN)
     hurry = is_slow & actor.has_gained()
-    actor.log_pace.add_(0.05 * (z.clamp(-3, 3) - 0.05 + hurry))
-    actor.log_pace.clamp_(-7, math.log(FASTEST))
-    return actor.log_pace.exp()
+    actor.log_pace.add_(PACE_RATE * (agreement + hurry))
+    actor.log_pace.clamp_(math.log(SLOWEST), math.log(FASTEST))
 
 
-def whitening(x: Tensor, weights: Weights, ridge: float) -> Tensor:
-    """The inverse of x'Wx, for (seeds, points, inputs). `ridge` is added to its correlations."""
+def topped_up(actor: Actor, envs: ct_core.EnvBatch, mean_noise: Tensor | float) -> Tensor:
+    """The dither with which all the noise has this RMS, as a mean over an episode."""
+    return (mean_noise**2 * envs.horizon - env_noise(actor, envs) ** 2).clamp(min=0).sqrt()
+
+
+def adapt_dither(
+    actor: Actor, batch: Batch, advantage: Tensor, envs: ct_core.EnvBatch, args: Args
+) -> None:
+    """Safeguard: top up the env's noise to a share of the action, unless the returns get noisy.
+
+    The gradient is the effect of the noise, and a weak one drowns in the plant's own. Until the
+    agent has gained, the dither stays at its least, as its cost would be taken for harm.
+    """
+    size = batch.actions.square().mean(dim=(1, 2))[:, None].sqrt()
+    ceiling = topped_up(actor, envs, MOST_NOISE * remaining(envs, args) * size)
+    usual_return = batch.rewards.sum(dim=2).abs().mean(dim=1, keepdim=True)
+    is_calm = advantage.abs().mean(dim=(1, 2))[:, None] < CALM * usual_return
+    raised = DITHER_RISE * actor.dither + DITHER_SEED * ceiling
+    dither = torch.where(is_calm & actor.has_gained(), raised, DITHER_FALL * actor.dither)
+    actor.dither.copy_(dither.minimum(ceiling).maximum(topped_up(actor, envs, LEAST_NOISE)))
+
+
+def restart_critic_if_stale(critic: Critic, batch: Batch) -> None:
+    """Safeguard: once a runaway is tamed, what is left of its values would swamp the new slopes."""
+    size = batch.rewards.abs().flatten(1).mean(dim=1)[:, None, None]
+    largest = critic.largest_rewards
+    stale = (size > 0) & (size * RESTART_FACTOR < largest)
+    critic.displacement.masked_fill_(stale, 0)
+    largest.copy_(torch.where(stale, size, size.maximum(largest)))
+
+
+def size_by_step(tensor: Tensor, args: Args) -> Tensor:
+    """Safeguard: the RMS over the episodes and the nearest steps, (seeds, 1, steps, size).
+
+    With one size for a whole episode, its first steps' large costs and actions drown the rest.
+    """
+    squares = tensor.square().mean(dim=1, keepdim=True)
+    if not args.weigh_steps:
+        return squares.mean(dim=2, keepdim=True).sqrt().expand_as(squares)
+    reach = math.ceil(STEP_SAMPLES / tensor.shape[1]) // 2
+    window = 2 * reach + 1, 1
+    return avg_pool2d(squares, window, 1, (reach, 0), count_include_pad=False).sqrt()
+
+
+def whitening(
+    x: Tensor, weights: Weights, args: Args, outputs: int, least_ridge: float
+) -> Tensor | None:
+    """Safeguard: the inverse of x'Wx, as a few conjugate-gradient steps miss x's weak directions.
+
+    With more episodes and fewer outputs, a fit can trust weaker ones, and the ridge is smaller.
+    """
+    if not args.whiten:
+        return None
+    ridge = max((max(RIDGE_BATCH, outputs**2 / 4) / args.episodes_per_update) ** 3, least_ridge)
     roots = Weights(*(weight.mean(dim=-1, keepdim=True).sqrt() for weight in weights))
     weighted = roots.times(x)
     moments = weighted.double().mT @ weighted.double()
@@ -425,49 +580,38 @@ def whitening(x: Tensor, weights: Weights, ridge: float) -> Tensor:
     return scale * inverse * scale.mT
 
 
-def fit_critic(
-    critic: Critic, x: Tensor, advantage: Tensor, args: Args, weights: Weights | None
-) -> None:
-    """Move v part of the way to the weighted least-squares fit of v + A."""
-    assert args.critic_iterations is not None
-    (target,) = critic.weight_gradient(x, weights.times(advantage) if weights else advantage)
-    inverse = whitening(x, weights, max(ridge(args, 1), 0.01)) if weights else None
-    change = least_squares(critic, x, target, 0.0, args.critic_iterations, weights, inverse)
-    critic.displacement.add_(args.critic_step * change)
+def relative_noise(advantage: Tensor, args: Args) -> Tensor:
+    """How much A differs between the episodes at each step, beside the other steps."""
+    largest = advantage.abs().amax(dim=(1, 2), keepdim=True)  # or the squares might overflow
+    noise = size_by_step(ratio(centred(advantage), largest), args)
+    return ratio(noise, rms(noise)[..., None]) + LEAST_SHARE
 
 
-def step_actor(
-    actor: Actor,
-    x: Tensor,
-    gradient: Tensor,
-    change: Tensor,
-    args: Args,
-    scales: Weights | None,
-    weights: Weights | None,
-) -> None:
-    """Move along (F'WF + mu)^-1 gradient, until the actions times `scales` move by `change`."""
-    assert args.momentum is not None
-    gradient = actor.gradient_sum.mul_(args.momentum).add_(gradient)
-    gradient = ratio(gradient, gradient.abs().amax(dim=(1, 2), keepdim=True))
-    inverse = whitening(x, weights, ridge(args, actor.head.shape[1])) if weights else None
-    natural = least_squares(
-        actor, x, gradient, args.damping, args.actor_iterations, weights, inverse
-    )
-    moves = actor.weight_derivative(x, [natural])
-    step = ratio(change, rms(scales.times(moves) if scales else moves)) * natural
-    actor.displacement.add_(step)
-    actor.recent_steps.mul_(MEMORY).add_(step)
+def action_scales(actor: Actor, batch: Batch, envs: ct_core.EnvBatch, args: Args) -> Weights:
+    """1 over the size of the episodes' mean action at each step, and of how they differ from it."""
+
+    def size_of(actions: Tensor) -> Tensor:
+        squares = size_by_step(actions * batch.played, args).square()
+        return ((squares + squares.mean(dim=2, keepdim=True)) / 2).sqrt()
+
+    # While the policy is zero, the noise's mean over an episode gives an action its size.
+    least = (noise_variance(actor, envs) / envs.horizon).sqrt()[:, None]
+    size = size_of(batch.actions)
+    # Where the episodes hardly differ, a difference in their actions would be a huge gain.
+    difference = size_of(centred(batch.actions)) + LEAST_SHARE * size
+    return Weights(1 / (size + least), 1 / (difference + least))
 
 
-def action_size(actions: Tensor) -> Tensor:
-    """Of each component at each step: half from that step, and half from the whole episode."""
-    squares = size_by_step(actions).square()
-    return ((squares + squares.mean(dim=2, keepdim=True)) / 2).sqrt()
+def actor_weights(scales: Weights, noise: Tensor, pace: Tensor) -> Weights:
+    """W, which holds the actor back where the action is small, A is noisy or the pace is low."""
+    relative_pace = (pace / pace.amax(dim=-1, keepdim=True)).clamp(min=LEAST_PACE_RATIO)
+    reluctance = noise**NOISE_POWER / relative_pace[:, None]
+    return Weights(scales.of_mean * reluctance[..., :1], scales.of_difference * reluctance[..., 1:])
 
 
-def ridge(args: Args, outputs: int) -> float:
-    """With more episodes and fewer outputs, a fit can trust weaker directions of the state."""
-    return max((max(4, outputs**2 / 4) / args.episodes_per_update) ** 3, 1e-4)
+def remaining(envs: ct_core.EnvBatch, args: Args) -> float:
+    """The share of the updates that is still to come."""
+    return 1 - envs.update / args.updates
 
 
 @torch.no_grad()
@@ -475,73 +619,52 @@ def update(
     actor: Actor, critic: Critic, batch: Batch, envs: ct_core.EnvBatch, args: Args
 ) -> dict[str, Tensor]:
     """One step of both networks. Returns the metrics to log."""
-    if envs.update == 0:  # both are still zero, so new units change neither
-        set_units(actor, batch, envs)
-        set_units(critic, batch, envs)
-    batch = take_back_harm(actor, batch, envs, args.beta)
-    critic.restart_if_stale(batch.rewards)
+    assert args.learning_rate is not None
     _, episodes, steps, state_dim = batch.states.shape
     args = args.with_critic_defaults(state_dim, envs.continuing)
+    if args.take_back:
+        batch = take_back_harm(actor, batch, envs, args)
+    if args.restart_critic:
+        restart_critic_if_stale(critic, batch)
+
+    # The advantages.
     points = batch.states.flatten(1, 2), envs.times.repeat(episodes)
     played = batch.played.flatten(1, 2)  # both networks are 0 at x = 0
     actor_x = actor.inputs(*points) * played
     critic_x = critic.inputs(*points) * played
     if envs.continuing:  # the value of what follows T joins the last reward
         batch.rewards[:, :, -1] += value_ahead(critic, batch, envs, args.beta)
-
     values = critic.output(critic_x).view_as(batch.rewards)
     advantage = advantages(batch, values, envs.dt, args)
-    slopes = action_gradient(batch, advantage, envs, args.beta, actor.dither[:, None])
+
+    # The gradient.
+    slopes = action_gradient(batch, advantage, envs, args.beta, noise_variance(actor, envs))
     (gradient,) = actor.weight_gradient(actor_x, slopes.flatten(1, 2))
-    pace = adapt_pace(actor, actor_x, slopes)
+    if args.adapt_pace:
+        adapt_pace(actor, actor_x, slopes)
+
+    # The critic's fit.
+    grid = Grid.of(batch, envs.update, args.fit_points)
+    noise = grid.pick(relative_noise(advantage, args))
+    x = grid.pick(critic_x.unflatten(1, (episodes, steps))).flatten(1, 2)
+    targets = grid.pick(advantage).flatten(1, 2)
+    fit_critic(critic, x, targets, Weights(MEAN_WEIGHT / noise, 1 / noise), args)
+
+    # The actor's step.
+    pace = actor.log_pace.exp()
     fastest = pace.amax(dim=-1, keepdim=True)
-    assert args.learning_rate is not None
-    remaining = 1 - envs.update / args.updates
-    change = args.learning_rate * remaining * fastest
-
-    # The solves visit a grid of episodes and steps, as neighbouring steps say much the same.
-    count = min(episodes, max(8, args.fit_points // steps))
-    stride = min(math.ceil(count * steps / args.fit_points), steps)
-
-    def sampled(tensor: Tensor) -> Tensor:
-        by_step = tensor if tensor.ndim == 4 else tensor.unflatten(1, (episodes, steps))
-        return by_step[:, :count, envs.update % stride :: stride]
-
-    # Steps with little noise get more say, or the first ones' large costs would drown them.
-    largest = advantage.abs().amax(dim=(1, 2), keepdim=True)
-    noise = size_by_step(ratio(centred(advantage), largest))
-    noise = sampled(ratio(noise, rms(noise)[..., None]) + 0.03)
-    # The gradient needs only how v differs between episodes, so its mean gets little weight.
-    x = sampled(critic_x).flatten(1, 2)
-    targets = sampled(advantage).flatten(1, 2)
-    is_small = episodes < FEWEST_FOR_WEIGHTS
-    weights = None if is_small and not envs.continuing else Weights(0.03 / noise, 1 / noise)
-    fit_critic(critic, x, targets, args, weights)
-
-    # While the policy is zero, the noise's mean over an episode gives an action its size.
-    least = envs.exp_noise / math.sqrt(envs.horizon)
-    clipped = envs.clip(batch.actions)
-    overall = change * (rms(clipped) + (least.mean() if isinstance(least, Tensor) else least))
-    x = sampled(actor_x).flatten(1, 2)
-    if is_small:
-        step_actor(actor, x, gradient, overall, args, scales=None, weights=None)
-    else:
-        size = sampled(action_size(clipped * batch.played))
-        spread = sampled(action_size(centred(clipped) * batch.played))
-        # Where the episodes hardly differ, a difference in their actions would be a huge gain.
-        scales = Weights(1 / (size + least), 1 / (spread + 0.03 * size + least))
-        reluctance = noise**0.3 / (pace / fastest).clamp(min=0.1)[:, None]
-        weights = Weights(
-            scales.of_mean * reluctance[..., :1], scales.of_difference * reluctance[..., 1:]
-        )
-        step_actor(actor, x, gradient, change, args, scales, weights)
-        adapt_dither(actor, batch, advantage, envs, remaining)
+    share = args.learning_rate * remaining(envs, args) * fastest
+    scales = Weights(*map(grid.pick, action_scales(actor, batch, envs, args)))
+    x = grid.pick(actor_x.unflatten(1, (episodes, steps))).flatten(1, 2)
+    moves = step_actor(actor, x, gradient, share, scales, actor_weights(scales, noise, pace), args)
+    if args.dither:
+        adapt_dither(actor, batch, advantage, envs, args)
     return {
-        "value_error": advantage.abs(),
-        "action_step": overall,
-        "clipped_fraction": (clipped != batch.actions).float(),
+        "value_error": advantage.abs() * critic.units.reward[:, None],
+        "action_step": rms(moves * actor.units.push),
+        "clipped_fraction": batch.is_clipped,
         "pace": fastest,
-        "dither": actor.dither,
+        "dither": actor.dither * actor.units.push,
     }
 
 
@@ -562,8 +685,13 @@ def advice(actor: Actor) -> str:
 def train(args: Args) -> list[ct_core.Result]:
     """Train `args.num_seeds` seeds as one batch. Returns each one's result."""
     with ct_core.Run(args, AGENT, networks=NETWORKS, check_env=check_env) as run:
+        assert run.args.probes is not None
         while run.training:
             with run.next_update():
+                if run.envs.update < run.args.probes:
+                    ct_core.probe(run.networks, run.envs, run.generators, run.args.probes)
+                    run.actor.dither.copy_(run.args.dither * topped_up(run.actor, run.envs, LEAST_NOISE))
+                    continue
                 batch = rollout(run.envs, run.actor, dither_draws(run))
                 metrics = update(run.actor, run.critic, batch, run.envs, run.args)
                 run.log(**metrics)

@@ -15,7 +15,7 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -28,7 +28,7 @@ from scipy import linalg
 from torch import Tensor, nn
 
 import ct_core
-from ct_core.envs import check_known_rewards
+from ct_core.envs import check_known_rewards, first_push
 from custom_envs import Traits
 from custom_envs.checks import Array
 
@@ -40,6 +40,11 @@ LEAST_LOG_ODDS = 8  # for a target's optional features
 EVIDENCE_ITERATIONS = 10
 RIDGES = 1e-5, 1e-3, 0.1  # of a network's fit, for targets from exact to noisy
 SMALLEST_SMOOTHING_RIDGE = 0.05
+RUNAWAY = 30
+FREE_SIZE = 200
+ACTOR_CURVED = 0.1
+STATE_WEIGHTS = 0.3, 2.5
+TIME_WEIGHTS = 0.3, 50
 PLANS = 16  # action sequences that a search optimises side by side
 COST_OF_EXPLORING = 0.3  # as a share of the return
 MAX_REAL_STEPS = 100_000
@@ -131,15 +136,15 @@ def usual_size(values: Array) -> Array:
     return np.asarray(np.median(np.abs(values), axis=0) + 1e-3 * size_of(values))
 
 
-def embedded(states: Array, periods: Array) -> Array:
-    """(..., d) states, with each angle's sine in its place and its cosine at the end."""
+def embedded(states: Array, units: ct_core.Units, periods: Array) -> Array:
+    """(..., d) states in `units`, with each angle's sine in its place and its cosine at the end."""
+    x = units.scaled_states(states)
     (angles,) = (periods < np.inf).nonzero()
     if not angles.size:
-        return states
+        return x
     phases = states[..., angles] * (2 * np.pi / periods[angles])
-    inputs = np.concatenate([states, np.cos(phases)], axis=-1)
-    inputs[..., angles] = np.sin(phases)
-    return inputs
+    x[..., angles] = np.sin(phases)
+    return np.concatenate([x, np.cos(phases)], axis=-1)
 
 
 class Posterior(NamedTuple):
@@ -148,7 +153,7 @@ class Posterior(NamedTuple):
     kept: NDArray[np.intp]  # (p,)
     mean: Array  # (p, d)
     roots: Array  # (d, p, p): times its transpose, each is a covariance
-    noise: Array  # (d, d): the symmetric root of the covariance of the residuals
+    noise: Array  # (d, d): its transpose times itself is the covariance of the residuals
 
 
 def regress(features: Array, targets: Array, required: int) -> Posterior:
@@ -175,8 +180,9 @@ def regress(features: Array, targets: Array, required: int) -> Posterior:
         means[rows, j] = mean * units
         roots[j][np.ix_(rows, rows)] = root * units[:, None]
     residuals = (targets - features[:, kept] @ means) / np.sqrt([spare for *_, spare in fits])
+    residuals /= sizes  # or the small coordinates would be lost in the rounding of the large
     variances, axes = np.linalg.eigh(residuals.T @ residuals)
-    return Posterior(kept, means, roots, axes * np.sqrt(variances.clip(0)) @ axes.T)
+    return Posterior(kept, means, roots, axes * np.sqrt(variances.clip(0)) @ axes.T * sizes)
 
 
 def wants_more(x: Array, targets: Array, required: int) -> NDArray[np.bool_]:
@@ -236,7 +242,11 @@ def fit_target(
 
 
 class ArrayModule(nn.Module):
-    """A module whose state is its NumPy attributes. Unlike buffers, these may change in shape."""
+    """Its state is its `units` and its NumPy attributes, which may change in shape."""
+
+    def __init__(self, sizes: ct_core.Sizes) -> None:
+        super().__init__()
+        self.units = ct_core.Units(sizes)
 
     def get_extra_state(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
@@ -250,12 +260,13 @@ class ArrayModule(nn.Module):
 class Model(ArrayModule):
     """g(s) + h(s) u = features(s, u) weights, with a Gaussian posterior for each output's weights.
 
-    The features are 1, u and s, and sigmoids of a few coordinates each, half of them times a u_j.
+    The features are 1, u and s in `units`, and sigmoids of a few coordinates, half of them times a
+    u_j. All else is in the plant's own units.
     `states`, `inputs` and `rates` are the real steps' s, a + b and (s' - s) / dt.
     """
 
     def __init__(self, args: Args, sizes: ct_core.Sizes, seeds: Sequence[int]) -> None:
-        super().__init__()
+        super().__init__(sizes)
         d, m = sizes
         self.seed = seeds[0]
         self.candidates = args.features
@@ -272,12 +283,13 @@ class Model(ArrayModule):
         self.sigma = np.zeros((d, d))
 
     def features(self, states: Array, inputs: Array) -> Array:
-        x = embedded(states, self.periods)
-        linear = np.concatenate([np.ones((*states.shape[:-1], 1)), inputs, x], axis=-1)
-        units = x @ self.first_layer[1:] + self.first_layer[0]
-        units /= np.sqrt(1 + units * units)
-        units *= linear.take(self.factors, axis=-1)
-        return np.concatenate([linear, units], axis=-1)
+        x = embedded(states, self.units, self.periods)
+        u = self.units.scaled_actions(inputs)
+        linear = np.concatenate([np.ones((*states.shape[:-1], 1)), u, x], axis=-1)
+        sigmoids = x @ self.first_layer[1:] + self.first_layer[0]
+        sigmoids /= np.sqrt(1 + sigmoids * sigmoids)
+        sigmoids *= linear.take(self.factors, axis=-1)
+        return np.concatenate([linear, sigmoids], axis=-1)
 
     def drift(self, states: ArrayLike) -> Array:
         """The learned g(s): (N, d) -> (N, d)."""
@@ -297,11 +309,13 @@ class Model(ArrayModule):
         errors = (self.roots @ normals).T
         return np.asarray(self.weights + np.concatenate([errors, -errors])[:count])
 
-    def learn(self, states: Array, inputs: Array, envs: ct_core.EnvBatch) -> dict[str, float]:
-        """Add an episode, and fit all the data. Returns the old fit's error on the episode."""
+    def learn(self, states: Array, inputs: Array, envs: ct_core.EnvBatch) -> tuple[Array, Array]:
+        """Add an episode, and fit all the data.
+
+        Returns the old fit's RMS error on the episode and the new fit's noise, for each coordinate.
+        """
         rates = envs.known_rewards.wrapped(np.diff(states, axis=0)) / envs.dt
         misses = rates - self.features(states[:-1], inputs) @ self.weights
-        error = np.linalg.norm(misses) / math.sqrt(len(rates))
         self.periods = envs.known_rewards.periods
         self.starts = np.vstack([self.starts, states[0]])
         self.states = np.vstack([self.states, states[:-1]])
@@ -312,7 +326,8 @@ class Model(ArrayModule):
         features = self.features(self.states, self.inputs)
         linear = features.shape[1] - self.candidates
         # A runaway's states are huge, and so are their rounding errors.
-        excess = np.abs(self.states) / usual_size(self.states) / 30
+        x = self.units.scaled_states(self.states)
+        excess = np.abs(x) / usual_size(x) / RUNAWAY
         trust = 1 / np.median(excess, axis=1, keepdims=True).clip(1)
         posterior = regress(trust * features, trust * self.rates, linear)
         sigmoids = posterior.kept[linear:] - linear
@@ -320,13 +335,13 @@ class Model(ArrayModule):
         self.factors = self.factors[sigmoids]
         self.weights = posterior.mean
         self.roots = posterior.roots
-        self.sigma = posterior.noise * math.sqrt(envs.dt)
-        return {"model_error": float(error), "model_noise": float(np.linalg.norm(posterior.noise))}
+        self.sigma = posterior.noise.T * math.sqrt(envs.dt)
+        return np.sqrt(np.square(misses).mean(axis=0)), np.linalg.norm(posterior.noise, axis=0)
 
     def _draw_candidates(self) -> None:
         """Sigmoids of one to three coordinates each, spread over the states that were seen."""
         rng = np.random.default_rng(self.seed)
-        x = embedded(self.states, self.periods)
+        x = embedded(self.states, self.units, self.periods)
         shape = x.shape[1], self.candidates
         mean = x.mean(axis=0)[:, None]
         spread = size_of(x - mean.T)[:, None]
@@ -339,38 +354,35 @@ class Model(ArrayModule):
 
 
 class KernelNetwork(ArrayModule):
-    """f_j(x) = n^(-1/2) sum_k C_k (D_kj.x) tanh'(W_k.x), with x = (s, t, 1) in a batch's units.
+    """f_j(x) = n^(-1/2) sum_k C_k (D_kj.x) tanh'(W_k.x), with x = (s, t, 1) in `units`.
 
     Each output is a two-layer network, linearized in its first layer and less its value at D = 0.
     Half of the W_k ignore s, so those units are linear in it. They have C_k = 1, and the others
     have C_k = `curved`. With a small one, a fit is as linear as it can be, and extrapolates well.
     """
 
-    def __init__(self, width: int, state_dim: int, outputs: int, curved: float) -> None:
-        super().__init__()
-        self.periods = np.full(state_dim, np.inf)
-        self.shift = np.zeros(state_dim)
-        self.units = np.ones(state_dim + 1)
-        self.first_layer = np.zeros((state_dim + 2, width), np.float32)
+    def __init__(self, width: int, sizes: ct_core.Sizes, outputs: int, curved: float) -> None:
+        super().__init__(sizes)
+        self.periods = np.full(sizes.state_dim, np.inf)
+        self.first_layer = np.zeros((sizes.state_dim + 2, width), np.float32)
         self.head = np.where(np.arange(width) % 2, curved, 1) / math.sqrt(width)
-        self.displacement = np.zeros((width, state_dim + 2, outputs))
+        self.displacement = np.zeros((width, sizes.state_dim + 2, outputs))
 
     @property
     def is_blank(self) -> bool:
         """Whether it is the zero function that it was built as, and awaits `restart`."""
         return not self.first_layer.any()
 
-    def restart(self, states: Array, periods: Array, horizon: float, rng: Generator) -> None:
-        """Become 0, with new hidden units for these states. An infinite horizon drops the time."""
+    def restart(self, states: Array, periods: Array, rng: Generator) -> None:
+        """Become 0, with new hidden units that lie among these states."""
         n, _, outputs = self.displacement.shape
-        x = embedded(states, periods)
-        d = x.shape[-1]
-        x = x.reshape(-1, d)
         self.periods = periods
-        self.shift = x.mean(axis=0)
-        self.units = np.append(size_of(x - self.shift), horizon)
-        of_state = rng.normal(size=(d, n)) * np.logspace(-0.5, 0.4, n) * (np.arange(n) % 2)
-        of_time = rng.permutation(np.logspace(-0.5, 1.7, n)) * (horizon < np.inf)
+        visited = states.reshape(-1, len(periods))
+        self.units.origin.copy_(torch.from_numpy(visited.mean(axis=0)))
+        self.units.size.copy_(torch.from_numpy(size_of(visited - visited.mean(axis=0))))
+        d = len(periods) + np.isfinite(periods).sum()
+        of_state = rng.normal(size=(d, n)) * np.geomspace(*STATE_WEIGHTS, n) * (np.arange(n) % 2)
+        of_time = rng.permutation(np.geomspace(*TIME_WEIGHTS, n)) * bool(self.units.latest)
         bias = rng.normal(size=n) / 2 - of_time * rng.uniform(0, 1, n)
         self.first_layer = np.vstack([of_state / math.sqrt(d), of_time, bias]).astype(np.float32)
         self.displacement = np.zeros((n, d + 2, outputs))
@@ -381,9 +393,6 @@ class KernelNetwork(ArrayModule):
         weights = self.displacement if variants is None else variants
         gains = slopes @ weights.reshape(*weights.shape[:-2], -1)
         return np.asarray(x[..., None, :] @ gains.reshape(*x.shape, -1))[..., 0, :]
-
-    def predict(self, states: Tensor, times: Tensor) -> Tensor:
-        return torch.from_numpy(self.output(states.double().numpy(), times.double().numpy()))
 
     def changes(
         self, points: tuple[Array, Array, Array, Array], ridges: Sequence[float], centres: int
@@ -427,20 +436,43 @@ class KernelNetwork(ArrayModule):
     def _layer(self, states: Array, times: Array | float) -> tuple[Array, Array]:
         """x, and each unit's slope times its C_k / sqrt(n)."""
         x = np.ones((*states.shape[:-1], len(self.first_layer)))
-        x[..., :-2] = embedded(states, self.periods) - self.shift
-        x[..., -2] = times
-        x[..., :-1] /= self.units
-        units = x.reshape(-1, x.shape[-1]).astype(np.float32) @ self.first_layer  # a quicker tanh
-        np.tanh(units, out=units)
-        slopes = (1 - np.square(units, out=units)) * self.head
+        x[..., :-2] = embedded(states, self.units, self.periods)
+        x[..., -2] = self.units.scaled_times(np.asarray(times))
+        hidden = x.reshape(-1, x.shape[-1]).astype(np.float32) @ self.first_layer  # a quicker tanh
+        np.tanh(hidden, out=hidden)
+        slopes = (1 - np.square(hidden, out=hidden)) * self.head
         return x, slopes.reshape(*x.shape[:-1], len(self.head))
 
 
-NETWORKS: dict[str, Any] = {
-    "actor": lambda args, sizes: KernelNetwork(args.width, sizes[0], sizes[1], curved=0.1),
-    "critic": lambda args, sizes: KernelNetwork(args.width, sizes.state_dim, 1, curved=1.0),
-    "model": Model,
-}
+class Actor(KernelNetwork):
+    """The policy. While it is blank, it holds the nominal action."""
+
+    def __init__(self, args: Args, sizes: ct_core.Sizes) -> None:
+        super().__init__(args.width, sizes, sizes.action_dim, curved=ACTOR_CURVED)
+
+    def act(self, states: Array, times: Array | float, variants: Array | None = None) -> Array:
+        """`output`, in the plant's units."""
+        return self.units.plant_actions(self.output(states, times, variants))
+
+    def predict(self, states: Tensor, times: Tensor) -> Tensor:
+        return torch.from_numpy(self.act(states.double().numpy(), times.double().numpy()))
+
+
+class Critic(KernelNetwork):
+    """The value estimate v(s, t)."""
+
+    def __init__(self, args: Args, sizes: ct_core.Sizes) -> None:
+        super().__init__(args.width, sizes, 1, curved=1.0)
+
+    def value(self, states: Array, times: Array | float) -> Array:
+        """`output`, in the plant's units and without its last axis."""
+        return self.units.reward.item() * self.output(states, times)[..., 0]
+
+    def predict(self, states: Tensor, times: Tensor) -> Tensor:
+        return torch.from_numpy(self.value(states.double().numpy(), times.double().numpy()))
+
+
+NETWORKS: dict[str, Any] = {"actor": Actor, "critic": Critic, "model": Model}
 Controller = Callable[[Array, int], Array]  # from the states and the step's number to the actions
 Reward = Callable[[Array], Array]  # of z = (s, a)
 
@@ -486,10 +518,20 @@ class World:
         self.discount = math.exp(-args.beta * self.dt)
         self.discounts = np.exp(-args.beta * self.times)
         self.noise = np.asarray(envs.exp_noise, float) / math.sqrt(self.dt)  # of b
+        self.nominal = envs.u_nominal.double().numpy()
+        self.first_push = first_push(envs).double().numpy()
         self.weights = model.weights[None]  # the models of the paths that were played last
 
     def terminal(self, z: Array) -> Array:
         return self.rewards.terminal(z) * (self.model.terminates and self.horizon < np.inf)
+
+    @cached_property
+    def sizes(self) -> Array:
+        """How far each coordinate of z = (s, a) usually lies from its origin in the real steps."""
+        model = self.model
+        offsets = model.states - model.units.origin.numpy(), model.inputs - self.nominal
+        limits = np.append(model.periods, self.rewards.widths)
+        return np.minimum(usual_size(np.hstack(offsets)), limits)
 
     def play(
         self, controller: Controller, variants: int = 1, noisy: bool = True, shake: Any = 0
@@ -503,7 +545,7 @@ class World:
         count = self.paths if noisy else PLANS
         self.weights = model.draw(count, self.rng) if noisy else model.weights[None]
         normal = self.rng.normal(size=(self.steps + 1, count, self.d + self.m)) * noisy
-        kicks = math.sqrt(self.dt) * normal[..., : self.d] @ model.sigma
+        kicks = math.sqrt(self.dt) * normal[..., : self.d] @ model.sigma.T
         pushes = (self.noise + shake) * normal[..., self.d :]
         offsets = rewards.wrapped(model.starts - model.starts[-1])
         spread = offsets.std(axis=0) * math.sqrt((len(offsets) + 1) / max(len(offsets) - 1, 1))
@@ -527,8 +569,7 @@ class World:
         model = self.model
         rewards = self.rewards
         z = np.concatenate([paths.states[:, :-1], rewards.clip(paths.actions)], axis=-1)
-        sizes = usual_size(np.hstack([model.states, model.inputs]))
-        sizes = np.minimum(sizes, np.append(model.periods, rewards.widths))
+        sizes = self.sizes
 
         def ahead(z: Array) -> Array:
             rates = model.features(z[..., : self.d], z[..., self.d :]) @ self.weights
@@ -546,7 +587,7 @@ class World:
 
     def gradient(self, reward: Reward, z: Array, sizes: Array) -> Array:
         """By forward differences. `sizes` has a usual size of each coordinate of z."""
-        steps = self._inwards(z, 1e-7 * (sizes + np.abs(z)))
+        steps = self._inwards(z, 1e-7 * sizes + 1e-9 * np.abs(z))
         values = reward(z)
         moved = z.copy()
         slopes = []
@@ -626,37 +667,38 @@ def newton_step(world: World, paths: Simulated, near: Expansion) -> tuple[Array,
     return changes, gains, np.minimum(stiffness, 10 * np.median(stiffness, axis=0))
 
 
-def value_ahead(world: World, critic: KernelNetwork, states: Array) -> Array:
+def value_ahead(world: World, critic: Critic, states: Array) -> Array:
     """The discounted value of (paths, steps, d) states that follow each step."""
-    values = world.discount * critic.output(states, world.times + world.dt)[..., 0]
+    values = world.discount * critic.value(states, world.times + world.dt)
     if world.horizon < np.inf:
         values[:, -1] = world.terminal(states[:, -1])
     return values
 
 
-def fit_critic(world: World, critic: KernelNetwork, paths: Simulated, near: Expansion) -> None:
+def fit_critic(world: World, critic: Critic, paths: Simulated, near: Expansion) -> None:
     """Move v towards TD(lambda) returns. Each step's noise is averaged with its opposite."""
-    now = critic.output(paths.states[:, :-1], world.times)[..., 0]
+    now = critic.value(paths.states[:, :-1], world.times)
     after = paths.states[:, 1:]
     opposite = 2 * near.expected - after
     ahead = (value_ahead(world, critic, after) + value_ahead(world, critic, opposite)) / 2
     errors = world.rewards.rate(near.z, world.times) * world.dt + ahead - now
     for k in reversed(range(world.steps - 1)):
         errors[:, k] += world.discount * math.exp(-2 / world.steps) * errors[:, k + 1]
-    critic.displacement += 0.7 * world.fit(critic, paths, errors[..., None], 1, RIDGES[-1:])[0]
+    targets = errors[..., None] / critic.units.reward.item()
+    critic.displacement += 0.7 * world.fit(critic, paths, targets, 1, RIDGES[-1:])[0]
 
 
-def critic_step(world: World, critic: KernelNetwork, near: Expansion) -> Array:
+def critic_step(world: World, critic: Critic, near: Expansion) -> Array:
     """A change of the actions' own size, up the critic's slope, which averages over the noise."""
     d = world.d
     value = partial(value_ahead, world, critic)
     pushes = np.moveaxis(near.jacobians[..., d:] * near.sizes[d:], -1, 0)
     rises = np.stack([value(near.expected + p) - value(near.expected - p) for p in pushes], -1)
     gradient = rises / 2 - near.slopes[..., d:] * near.sizes[d:]
-    return np.asarray(gradient / size_of(gradient.reshape(-1, 1)) * size_of(near.z[..., d:]))
+    return np.asarray(gradient / size_of(gradient.reshape(-1, 1)) * size_of(near.z[..., d:] - world.nominal))
 
 
-def improve(world: World, actor: KernelNetwork, critic: KernelNetwork) -> None:
+def improve(world: World, actor: Actor, critic: Critic) -> None:
     """Fit the actor to the proposed steps, and take the best, for as long as fresh paths gain."""
     rewards = world.rewards
     variants = actor.displacement[None]
@@ -667,10 +709,10 @@ def improve(world: World, actor: KernelNetwork, critic: KernelNetwork) -> None:
         margin = rewards.widths / 8
         targets = wanted.clip(rewards.low - margin, rewards.high + margin) - paths.actions
         targets[rewards.clip(wanted) == rewards.clip(paths.actions)] = 0  # beyond the same bound
-        return world.fit(actor, paths, targets, weights, ridges)
+        return world.fit(actor, paths, targets / actor.units.push.numpy(), weights, ridges)
 
     def each(states: Array, k: int) -> Array:
-        return actor.output(states, world.times[k], variants)
+        return actor.act(states, world.times[k], variants)
 
     for iteration in range(world.args.iterations + 1):
         tried = world.play(each, len(variants))
@@ -697,13 +739,20 @@ def action_size(world: World, states: Array) -> Array:
     """For each action, what costs about as much as these states do, within its bounds."""
     rewards = world.rewards
     most = rewards.widths / 3
-    least = np.minimum(np.where(world.noise > 0, world.noise, 1), most)
-    z = np.column_stack([states, rewards.clip(np.zeros((len(states), world.m)))])
-    rate = partial(rewards.rate, t=0.0)
-    cost = np.median(np.abs(rate(z)) + np.abs(world.terminal(z)) / world.horizon)
-    prices = world.curvature(rate, z[:1], np.append(size_of(states), least)).diagonal()
-    size = np.minimum(np.sqrt(2 * cost / prices[world.d :] / world.m), most)
-    return np.asarray(np.where(size < np.inf, size, 3 * least).clip(least, most))
+    least = np.minimum(world.first_push, most)
+    z = np.column_stack([states, np.tile(world.nominal, (len(states), 1))])
+    rate = partial(rewards.rate, t=np.linspace(0, world.times[-1], 8)[:, None])
+    at_each_time = np.tile(z, (8, 1, 1))
+    cost = np.median(np.abs(rate(at_each_time)).mean(0) + np.abs(world.terminal(z)) / world.horizon)
+    size = least * FREE_SIZE
+    for _ in range(3):
+        towards_room = np.where(rewards.high - world.nominal >= world.nominal - rewards.low, 1, -1)
+        moves = np.diag(np.append(np.zeros(world.d), np.minimum(size, most) * towards_room))[world.d :]
+        near, half, far = (rewards.rate(z[0] + share * moves, 0.0) for share in (0, 0.5, 1))
+        bends = 2 * np.abs(near - 2 * half + far)
+        is_priced = bends > 1e-10 * np.abs(near)
+        size = np.where(is_priced, np.minimum(size, most) * np.sqrt(cost / bends / world.m), size)
+    return np.asarray(size.clip(least, most))
 
 
 def random_actions(world: World, size: Array, count: int) -> Array:
@@ -713,7 +762,7 @@ def random_actions(world: World, size: Array, count: int) -> Array:
     return np.take_along_axis(levels, jumps.cumsum(axis=1), axis=1)
 
 
-def exploration(world: World, actor: KernelNetwork, start: Array) -> Array:
+def exploration(world: World, actor: Actor, start: Array) -> Array:
     """What to add to the actor in a real episode, (steps, m): as much as the model can afford."""
     size = action_size(world, np.vstack([start, world.model.states]))
     extras = random_actions(world, size, world.paths)
@@ -723,7 +772,7 @@ def exploration(world: World, actor: KernelNetwork, start: Array) -> Array:
 
     def exploring(states: Array, k: int) -> Array:
         return np.asarray(
-            actor.output(states, world.times[k]) + shares[:, None, None] * extras[:, k]
+            actor.act(states, world.times[k]) + shares[:, None, None] * extras[:, k]
         )
 
     returns = np.median(world.play(exploring, len(shares)).returns, axis=1)
@@ -745,12 +794,13 @@ def following(world: World, plans: Simulated, shares: Any) -> Controller:
     return controller
 
 
-def search(world: World, actor: KernelNetwork) -> Controller | None:
+def search(world: World, actor: Actor) -> Controller | None:
     """Optimise random actions in the mean model. Returns the best plan, if it beats the actor."""
-    own = world.play(lambda s, k: actor.output(s, world.times[k]), noisy=False).chosen((0, 0))
-    guesses = random_actions(world, action_size(world, world.model.states), PLANS)
+    own = world.play(lambda s, k: actor.act(s, world.times[k]), noisy=False).chosen((0, 0))
+    size = action_size(world, world.model.states)
+    guesses = world.nominal + random_actions(world, size, PLANS)
     guesses[0] = own.actions
-    guesses[1] = 0
+    guesses[1] = world.nominal
     plans = world.play(lambda _, k: guesses[:, k], noisy=False).chosen(0)
     if plans.returns.max() == -np.inf:
         return None
@@ -767,24 +817,27 @@ def search(world: World, actor: KernelNetwork) -> Controller | None:
     return following(world, best, 0) if is_better else None
 
 
-def update(world: World, actor: KernelNetwork, critic: KernelNetwork, may_search: bool) -> float:
+def update(world: World, actor: Actor, critic: Critic, may_search: bool) -> float:
     """Improve the actor, and a rival that imitates a new plan. Keep the best, or the zero policy.
 
     Returns what the model predicts that it will earn.
     """
     sizes = ct_core.Sizes(world.d, world.m)
-    blank = [NETWORKS[name](world.args, sizes) for name in ("actor", "critic")]
+    blank = [Actor(world.args, sizes), Critic(world.args, sizes)]
+    for network in blank:
+        network.units.load_state_dict(world.model.units.state_dict())
     rivals = [] if actor.is_blank else [[actor, critic]]
     plan = search(world, actor) if may_search or actor.is_blank else None
     if plan is not None or actor.is_blank:
         shake = 0.1 * action_size(world, world.model.states)
-        paths = world.play(plan or (lambda *_: np.zeros(world.m)), shake=shake).chosen(0)
+        paths = world.play(plan or (lambda *_: world.nominal), shake=shake).chosen(0)
         paths = paths.chosen(paths.returns > np.quantile(paths.returns, 0.2, method="lower"))
         if len(paths.returns):
             rival = copy.deepcopy(blank)
             for network in rival:
-                network.restart(paths.states, world.model.periods, world.horizon, world.rng)
-            rival[0].displacement = world.fit(rival[0], paths, paths.actions, 1, RIDGES[:1])[0]
+                network.restart(paths.states, world.model.periods, world.rng)
+            targets = rival[0].units.scaled_actions(paths.actions)
+            rival[0].displacement = world.fit(rival[0], paths, targets, 1, RIDGES[:1])[0]
             rivals.append(rival)
     for rival in rivals:
         improve(world, *rival)
@@ -792,7 +845,7 @@ def update(world: World, actor: KernelNetwork, critic: KernelNetwork, may_search
 
     def each(states: Array, k: int) -> Array:
         pairs = zip(rivals, states, strict=True)
-        return np.stack([rival[0].output(s, world.times[k]) for rival, s in pairs])
+        return np.stack([rival[0].act(s, world.times[k]) for rival, s in pairs])
 
     returns = world.play(each, len(rivals)).returns
     best = int(returns.mean(axis=1).argmax())
@@ -808,11 +861,13 @@ def update(world: World, actor: KernelNetwork, critic: KernelNetwork, may_search
 def rollout(run: ct_core.Run[Args], worlds: list[World]) -> tuple[Array, Array]:
     """A real episode of each seed: its states, (seeds, steps + 1, d), and its inputs a + b."""
     envs = run.envs
+    for actor in run.actor:
+        actor.units.nominal.copy_(envs.u_nominal) if envs.update == 0 else None
     states = [envs.reset()[:, 0].double().numpy()]
     extras = np.array([exploration(*own) for own in zip(worlds, run.actor, states[0], strict=True)])
     actions = []
     for k, time in enumerate(envs.times.tolist()):
-        own = [actor.output(s, time) for actor, s in zip(run.actor, states[-1], strict=True)]
+        own = [actor.act(s, time) for actor, s in zip(run.actor, states[-1], strict=True)]
         actions.append(envs.clip(torch.tensor(own + extras[:, k], dtype=torch.float32)))
         states.append(envs.advance(actions[-1][:, None])[:, 0].double().numpy())
     if not envs.played().all():
@@ -820,6 +875,9 @@ def rollout(run: ct_core.Run[Args], worlds: list[World]) -> tuple[Array, Array]:
             "an episode ended before T, and this agent's model has no exits"
         )
     inputs = torch.stack(actions, 1).double() + envs.info("exploration_noise")[:, 0]
+    if envs.update == 0:
+        push = torch.tensor(np.array([size_of(own - worlds[0].nominal) for own in inputs.numpy()]))
+        ct_core.set_units(run.networks, envs, torch.tensor(np.stack(states, 1))[:, None], push[:, None])
     return np.stack(states, 1), inputs.numpy()
 
 
@@ -833,11 +891,19 @@ def play_round(run: ct_core.Run[Args]) -> list[dict[str, float]]:
     rows = []
     for i, world in enumerate(worlds):
         world.model.terminates = envs.terminated[i, 0].numpy()
-        row = world.model.learn(states[i], inputs[i], envs)
+        error, noise = world.model.learn(states[i], inputs[i], envs)
+        size = world.sizes[: world.d]
+        is_surprised = np.linalg.norm(error / size) > 1.5 * np.linalg.norm(noise / size)
         # Search after a surprise, and in rounds 1, 2, 4, 8 and so on.
-        is_due = row["model_error"] > 1.5 * row["model_noise"] or (envs.update + 1).bit_count() == 1
-        row["predicted_return"] = update(world, run.actor[i], run.critic[i], is_due)
-        rows.append(row)
+        is_due = is_surprised or (envs.update + 1).bit_count() == 1
+        predicted = update(world, run.actor[i], run.critic[i], is_due)
+        rows.append(
+            {
+                "model_error": float(np.linalg.norm(error)),
+                "model_noise": float(np.linalg.norm(noise)),
+                "predicted_return": predicted,
+            }
+        )
     return rows
 
 

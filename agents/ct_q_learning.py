@@ -36,6 +36,16 @@ OFF_POLICY_DECAY = 20.0  # how much faster a trace fades where the behaviour was
 STEPS_PER_DRAW = 20  # gradient steps on one draw from the buffer
 FEWEST_STRETCHES = 8  # in a draw
 Q_RATE = 8.0  # the unit of q is that of v times this, over the usual length of an episode
+STRETCH = 10.0  # an action's unit, over the push that matters if it is held for a whole episode
+BUMPS = 32  # inputs that each respond around one time, so that a policy can turn often
+BUMP_GAIN = 1.0
+LEAST_CURVATURE = 1e-4
+FIRST_CAUTION = 1.0
+CAUTION_SHARE = 0.625  # of the budget, over which the caution falls to 0
+RARER_BURSTS = 10  # where all of a batch has ended early, as a burst would end its episode too
+RESCALING = 0.02  # the share of the way to each draw's values that the critic's scale moves
+FEWEST_STEPS = 5  # in an episode, for q to do without the last one
+ADAM_BETAS = 0.9, 0.99
 MAX_BUFFER_VALUES = 2**26
 WHAT_TO_TRY = "Try more --episodes or --gradient-steps, or bounds nearer to the useful actions."
 
@@ -61,15 +71,17 @@ class Args(ct_core.CommonArgs):
     replay_episodes: int | None = None
     """the buffer holds as many steps as so many whole episodes; None means episodes / 4, or 100"""
     noise: float = 0.5
-    """the first spread of the noise on each action, as a share of half its range"""
+    """the first spread of the noise on each action, in the action's unit"""
     burst_share: float = 0.5
     """the first share of the time that goes to bursts, in which a random action is held"""
     burst_rate: float = 20.0
     """1 / the mean length in time of a burst, times the usual length of an episode"""
     trace_decay: float = 4.5
     """the rate lambda at which later increments fade, times the usual length of an episode"""
-    action_limit: float = 10.0
+    action_limit: float = math.inf
     """the bound on an action that the env leaves unbounded"""
+    probes: int | None = None
+    """the first updates, which find the plant's units; None means updates / 10, from 1 to 6"""
 
     @property
     def episodes_per_update(self) -> int:
@@ -82,8 +94,10 @@ class Args(ct_core.CommonArgs):
             self.check_integer(name, 1, 2**16)
         self.check_integer("replay_episodes", 1, 10**9)
         self.check_number("burst_share", at_most=1)
-        for name in ("learning_rate", "noise", "burst_rate", "trace_decay", "action_limit"):
+        for name in ("learning_rate", "noise", "burst_rate", "trace_decay"):
             self.check_number(name, positive=True)
+        self.check_number("action_limit", positive=True, finite=False)
+        self.check_integer("probes", 1, 1000)
         if self.cuda or self.learning_rate is None:
             raise ValueError("this agent needs a --learning-rate, and does not take --cuda")
 
@@ -93,6 +107,7 @@ class Args(ct_core.CommonArgs):
         return self.filled_in(
             episodes=episodes,
             batch_size=batch_size,
+            probes=min(max(episodes // batch_size // 10, 1), 6),
             gradient_steps=min(max(2000 * batch_size // episodes, 60), 200),
             minibatch=min(max(episodes // 40, 128), 1024),
             replay_episodes=max(episodes // 4, 100),
@@ -103,17 +118,17 @@ class Args(ct_core.CommonArgs):
 
 
 class Perceptron(nn.Module):
-    """Two hidden layers on (s, t), in the units that the first episodes set. It starts at 0."""
+    """Two hidden layers on (s, t), in the units that the probes find. It starts at 0."""
 
-    shift: Tensor
-    unit: Tensor
     frequency: Tensor  # 2 pi / period for an angle, and else 0
-    clock: Tensor  # 1 / T, or 0 for a continuing problem
 
-    def __init__(self, d: int, width: int, outputs: int) -> None:
+    def __init__(self, sizes: ct_core.Sizes, width: int, outputs: int) -> None:
         super().__init__()
+        d = sizes.state_dim
+        first = nn.Linear(2 * d + 1, width)
+        first.weight = nn.Parameter(pad(first.weight, (0, BUMPS)))  # the bumps start unheard
         self.layers = nn.Sequential(
-            nn.Linear(2 * d + 1, width),
+            first,
             nn.ReLU(),
             nn.Linear(width, width),
             nn.ReLU(),
@@ -121,51 +136,42 @@ class Perceptron(nn.Module):
         )
         for weight in self.layers[-1].parameters():
             nn.init.zeros_(weight)
-        self.register_buffer("shift", torch.zeros(d))
-        self.register_buffer("unit", torch.ones(d))
+        self.units = ct_core.Units(sizes)
         self.register_buffer("frequency", torch.zeros(d))
-        self.register_buffer("clock", torch.zeros(()))
-
-    def set_units(self, states: Tensor, envs: ct_core.EnvBatch) -> None:
-        self.shift.copy_(states.median(dim=0).values)
-        spread = (states - self.shift).abs().mean(dim=0)
-        self.unit.copy_(torch.where(spread > 0, 1.25 * spread, 1))
-        self.frequency.copy_(2 * math.pi / envs.periods)
-        self.clock.fill_((not envs.continuing) / envs.horizon)
 
     def inputs(self, states: Tensor, times: Tensor) -> Tensor:
         """asinh keeps a runaway's inputs small, and an angle becomes its sine and its cosine."""
         phases = states * self.frequency
         is_angle = self.frequency > 0
-        x = torch.where(is_angle, phases.sin(), ((states - self.shift) / self.unit).asinh())
-        clock = (3 * self.clock * times - 1.5).expand(*states.shape[:-1], 1)
+        x = torch.where(is_angle, phases.sin(), self.units.scaled_states(states).asinh())
+        t = self.units.scaled_times(times)
+        bumps = BUMP_GAIN * (1 - (t * (BUMPS - 1) - torch.arange(BUMPS)).abs()).relu()
+        clock = torch.cat([3 * t - 1.5, bumps], dim=-1).expand(*states.shape[:-1], -1)
         return torch.cat([x, phases.cos() * is_angle, clock], dim=-1)
 
 
 class Actor(Perceptron):
-    """q = slope.u - curvature.u^2 / 2, less its maximum, for u: the action scaled to [-1, 1]."""
+    """q = slope.u - curvature.u^2 / 2, less its maximum, for u: the action in `units`."""
 
-    centre: Tensor
-    half_range: Tensor
+    bounds: Tensor  # of u, (2, m)
     caution: Tensor  # added to the curvature early on, when a policy that jumps would mislead v
 
     def __init__(self, args: Args, sizes: ct_core.Sizes) -> None:
-        super().__init__(sizes.state_dim, args.width, 2 * sizes.action_dim + 1)
-        self.register_buffer("centre", torch.zeros(sizes.action_dim))
-        self.register_buffer("half_range", torch.ones(sizes.action_dim))
-        self.register_buffer("caution", torch.ones(()))
+        super().__init__(sizes, args.width, 2 * sizes.action_dim + 1)
+        self.register_buffer("bounds", torch.zeros(2, sizes.action_dim))
+        self.register_buffer("caution", torch.tensor(FIRST_CAUTION))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The slope, the curvature, and the part of e that does not depend on the noise."""
-        slope, curvature, rest = self.layers(x).split(len(self.centre), dim=-1)
-        return slope, softplus(curvature) + 1e-4, rest
+        slope, curvature, rest = self.layers(x).split(self.bounds.shape[1], dim=-1)
+        return slope, softplus(curvature) + LEAST_CURVATURE, rest
 
     def peak(self, x: Tensor) -> Tensor:
         slope, curvature, _ = self.forward(x)
-        return (slope / (curvature + self.caution)).clamp(-1, 1)
+        return (slope / (curvature + self.caution)).clamp(*self.bounds)
 
     def predict(self, states: Tensor, times: Tensor) -> Tensor:
-        return self.centre + self.half_range * self.peak(self.inputs(states, times[:, None]))
+        return self.units.plant_actions(self.peak(self.inputs(states, times[:, None])))
 
 
 class Critic(Perceptron):
@@ -175,7 +181,7 @@ class Critic(Perceptron):
     scale: Tensor
 
     def __init__(self, args: Args, sizes: ct_core.Sizes) -> None:
-        super().__init__(sizes.state_dim, args.width, 1)
+        super().__init__(sizes, args.width, 1)
         self.register_buffer("mean", torch.zeros(()))
         self.register_buffer("scale", torch.ones(()))
 
@@ -183,7 +189,7 @@ class Critic(Perceptron):
         return self.mean.addcmul(self.scale, self.layers(x))
 
     def predict(self, states: Tensor, times: Tensor) -> Tensor:
-        return self.forward(self.inputs(states, times[:, None]))
+        return self.units.reward * self.forward(self.inputs(states, times[:, None]))
 
     def rescale(self, values: Tensor, share: float) -> None:
         """Move the mean and the scale towards those of `values`, and leave v as it is."""
@@ -202,7 +208,10 @@ NETWORKS = {"actor": Actor, "critic": Critic}
 
 
 class Steps(NamedTuple):
-    """Played steps, in order. Each part is (..., size), and the last four have size 1."""
+    """Played steps, in order. Each part is (..., size), and the last four have size 1.
+
+    The actions and the rewards are in the networks' units.
+    """
 
     states: Tensor
     next_states: Tensor
@@ -216,7 +225,7 @@ class Steps(NamedTuple):
 
 
 def plan_exploration(
-    envs: ct_core.EnvBatch, args: Args, durations: list[float], generator: Generator
+    envs: ct_core.EnvBatch, args: Args, bounds: Tensor, durations: list[float], generator: Generator
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Random actions that are held, their pull, and the noise's levels: (steps, episodes, size).
 
@@ -225,15 +234,16 @@ def plan_exploration(
     shape = len(envs.times), args.episodes_per_update, len(envs.bounds[0])
     remaining = 1 - envs.update / args.updates
     duration = durations[-1] if durations else envs.horizon
-    share = args.burst_share * remaining**2 if envs.update else 1
+    share = args.burst_share * remaining**2 if durations else 1
     if min(durations, default=duration) < envs.horizon - envs.dt / 2:
-        share /= 10  # where all of a batch has ended early, a burst would end its episode too
+        share /= RARER_BURSTS
     change_draws, burst_draws = torch.rand(2, *shape[:2], 1, generator=generator)
     changes = change_draws < args.burst_rate * envs.dt / duration
     steps = torch.arange(len(envs.times))[:, None, None]
     began = (changes * steps).cummax(dim=0).values  # the step of the last change
     uniform = torch.rand(shape, generator=generator)
-    held = 2 * uniform.gather(0, began.expand(shape)) - 1
+    low, high = bounds.clamp(-1, 1)
+    held = low.lerp(high, uniform.gather(0, began.expand(shape)))
     is_burst = burst_draws.gather(0, began) < share
     pulls = torch.where(is_burst, 1, DRIFT * remaining)
     levels = LEVELS[torch.randint(len(LEVELS), shape, generator=generator)]
@@ -245,14 +255,11 @@ def rollout(run: ct_core.Run[Args], durations: list[list[float]]) -> list[Steps]
     """Play a batch of episodes. Returns each seed's steps."""
     envs = run.envs
     actors = list(run.actor)
-    low, high = torch.from_numpy(finite_bounds(*envs.bounds, run.args.action_limit))
-    centre = (low + high) / 2
-    half_range = (high - low) / 2
-    for actor in actors:
-        actor.centre.copy_(centre)
-        actor.half_range.copy_(half_range)
-    each = zip(durations, run.generators, strict=True)
-    plans = [plan_exploration(envs, run.args, own, generator) for own, generator in each]
+    low, high = run.actor.bounds[:, :, None].unbind(dim=1)  # (seeds, 1, m), as are the next
+    nominal = torch.stack([actor.units.nominal[None] for actor in actors])
+    push = torch.stack([actor.units.push[None] for actor in actors])
+    each = zip(run.actor.bounds, durations, run.generators, strict=True)
+    plans = [plan_exploration(envs, run.args, *own) for own in each]
     held, pulls, levels = (torch.stack(parts, dim=1) for parts in zip(*plans, strict=True))
     spread = run.args.noise * (1 - (1 - LAST_NOISE) * envs.update / run.args.updates)
 
@@ -262,14 +269,16 @@ def rollout(run: ct_core.Run[Args], durations: list[list[float]]) -> list[Steps]
     for time, target, pull, noise in zip(envs.times, held, pulls, spread * levels, strict=True):
         peaks = [a.peak(a.inputs(s, time)) for a, s in zip(actors, states[-1], strict=True)]
         aims.append(torch.stack(peaks).lerp(target, pull))
-        actions.append((aims[-1] + noise).clamp(-1, 1))
-        states.append(envs.advance(centre.addcmul(half_range, actions[-1])))
+        actions.append((aims[-1] + noise).clamp(low, high))
+        states.append(envs.advance(envs.clip(nominal + push * actions[-1])))
         if envs.ended:
             break
 
     s = torch.stack(states, dim=2)
     u = torch.stack(actions, dim=2)
-    possible = (torch.stack(aims, dim=2)[..., None] + spread * LEVELS).clamp(-1, 1)
+    possible = torch.stack(aims, dim=2)[..., None] + spread * LEVELS
+    possible = possible.clamp(low[:, None, ..., None], high[:, None, ..., None])
+    reward_unit = torch.stack([actor.units.reward[None, None] for actor in actors])
     played = envs.played().bool()
     is_last = played & ~pad(played[..., 1:], (0, 1))
     is_final = is_last & (envs.terminated[..., None] | (not envs.continuing))
@@ -280,7 +289,7 @@ def rollout(run: ct_core.Run[Args], durations: list[list[float]]) -> list[Steps]
         surprises=u - possible.mean(-1),
         square_surprises=u**2 - (possible**2).mean(-1),
         times=envs.times[: u.shape[2]].expand_as(played)[..., None],
-        rewards=envs.rewards()[..., None],
+        rewards=envs.rewards()[..., None] / reward_unit,
         is_last=is_last[..., None].float(),
         is_final=is_final[..., None].float(),
     )
@@ -306,7 +315,7 @@ class Learner:
         self.actor: Actor = networks["actor"]
         self.critic: Critic = networks["critic"]
         weights = [*self.actor.parameters(), *self.critic.parameters()]
-        self.optimizer = torch.optim.Adam(weights, betas=(0.9, 0.99), fused=True)
+        self.optimizer = torch.optim.Adam(weights, betas=ADAM_BETAS, fused=True)
         self.buffer: list[Tensor] = []
         self.durations: list[float] = []  # of the longest episode in each batch
 
@@ -323,8 +332,6 @@ class Learner:
     def store(self, new: Steps, envs: ct_core.EnvBatch, args: Args) -> None:
         assert args.replay_episodes is not None
         if not self.buffer:
-            self.actor.set_units(new.states, envs)
-            self.critic.set_units(new.states, envs)
             decays = math.exp(-args.beta * envs.dt) * (1 - new.is_last)
             self.critic.rescale(fading_sums(new.rewards[None], decays[None]), share=1)
             self.buffer = [part[:0] for part in new]
@@ -367,9 +374,10 @@ class Learner:
         best = Steps(*self.buffer).rewards.max()
         left = 1 / (1 - discount) if envs.continuing else (envs.horizon - steps.times) / dt
         wanted = wanted.minimum(best.maximum(best * left))
-        critic.rescale(wanted, share=0.02)
+        critic.rescale(wanted, share=RESCALING)
         # A terminal reward is no rate: divided by dt, its error would swamp all the other steps.
-        counts = (steps.times < envs.horizon - 1.5 * dt) | envs.continuing | (len(envs.times) < 5)
+        counts = steps.times < envs.horizon - 1.5 * dt
+        counts |= envs.continuing or len(envs.times) < FEWEST_STEPS
         q_targets = gains / dt / q_unit
         value_targets = (wanted - critic.mean) / critic.scale
         parts = x, steps.surprises, steps.square_surprises, q_targets, counts.float(), value_targets
@@ -381,7 +389,8 @@ class Learner:
         assert args.gradient_steps is not None
         assert args.minibatch is not None
         self.optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - envs.update / args.updates)
-        self.actor.caution.fill_(max(1 - 1.6 * (envs.update + 1) / args.updates, 0))
+        progress = (envs.update + 1) / args.updates
+        self.actor.caution.fill_(FIRST_CAUTION * max(1 - progress / CAUTION_SHARE, 0))
         totals = torch.zeros(2)
         for step in range(args.gradient_steps):
             if step % STEPS_PER_DRAW == 0:
@@ -399,12 +408,30 @@ class Learner:
         return totals / args.gradient_steps
 
 
+def probe(run: ct_core.Run[Args]) -> None:
+    """One of the first updates, which tell the networks about the plant's units."""
+    envs = run.envs
+    assert run.args.probes is not None
+    ct_core.probe(run.networks, envs, run.generators, run.args.probes, STRETCH)
+    bounds = torch.stack(envs.bounds)
+    if run.args.action_limit < math.inf:
+        bounds = torch.from_numpy(finite_bounds(*envs.bounds, run.args.action_limit))
+    for actor in run.actor:
+        actor.bounds.copy_(actor.units.scaled_actions(bounds))
+    for network in (*run.actor, *run.critic):
+        network.frequency.copy_(2 * math.pi / envs.periods)
+
+
 def train(args: Args) -> list[ct_core.Result]:
     """Train `args.num_seeds` seeds, which share their env steps. Returns each one's result."""
     with ct_core.Run(args, AGENT, networks=NETWORKS) as run:
         learners = run.keep("learner", Learner)
+        assert run.args.probes is not None
         while run.training:
             with run.next_update():
+                if run.envs.update < run.args.probes:
+                    probe(run)
+                    continue
                 batches = rollout(run, [learner.durations for learner in learners])
                 losses = []
                 seeds = zip(learners, batches, run.generators, strict=True)

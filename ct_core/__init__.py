@@ -5,9 +5,9 @@ is the linearized layer's interface, behind which the fused kernels sit.
 """
 
 from ct_core.cli import exit_status_for_errors, main
-from ct_core.envs import EnvBatch, trust
+from ct_core.envs import EnvBatch, probe, set_units, trust
 from ct_core.flags import CommonArgs, Sizes, parse_flags
-from ct_core.nets import Network, PerSeed, value_and_slope
+from ct_core.nets import Network, PerSeed, Units, value_and_slope
 from ct_core.record import Recorder
 from ct_core.result import Result, load_run, load_runs
 from ct_core.run import Run, observing
@@ -26,6 +26,7 @@ __all__ = [
     "Sizes",
     "StorageError",
     "Summary",
+    "Units",
     "exit_status_for_errors",
     "initial_weights",
     "load_critic",
@@ -35,6 +36,8 @@ __all__ = [
     "main",
     "observing",
     "parse_flags",
+    "probe",
+    "set_units",
     "trust",
     "value_and_slope",
 ]

@@ -5,6 +5,7 @@ from ct_core.envs.env_id import env_source
 from ct_core.envs.fingerprints import are_alike, fingerprint, short_name
 from ct_core.envs.known_rewards import KnownRewards, check_known_rewards
 from ct_core.envs.memory import check_limits, check_room, is_out_of_memory, too_large
+from ct_core.envs.probing import first_push, probe, set_units
 from ct_core.envs.problem import Problem, finite_bounds, make_problem, with_env_file_read
 from ct_core.envs.reopening import (
     ChangedProblemError,
@@ -27,9 +28,12 @@ __all__ = [
     "env_source",
     "fingerprint",
     "finite_bounds",
+    "first_push",
     "is_out_of_memory",
     "make_problem",
     "note_as_named",
+    "probe",
+    "set_units",
     "short_name",
     "stored_problem",
     "too_large",

@@ -37,6 +37,7 @@ class EnvBatch:
     info of 0, and `played` tells its real steps from those.
 
     Attributes:
+        copies: The episodes that each seed plays at once.
         dt: The time step.
         horizon: The length in time of an episode that does not end early.
         times: The time at which each step begins, of shape (steps,).
@@ -53,7 +54,7 @@ class EnvBatch:
     ) -> None:
         self._problem = problem
         self._seeds = seeds
-        self._copies = copies
+        self.copies = copies
         self._count = len(seeds) * copies
         self._device = device
         self._on_cpu = device.type == "cpu"
@@ -112,15 +113,18 @@ class EnvBatch:
         """(..., m) actions, brought into the action space."""
         return actions.clamp(*self.bounds)
 
-    def reset(self, *, same_noise: bool = False) -> Tensor:
+    def reset(self, *, same_noise: bool = False, twins: int = 1) -> Tensor:
         """The first states, of shape (seeds, copies, d).
 
         Each rollout has fresh noise. `same_noise` repeats that of the last one in this update.
+        Each group of so many `twins` among a seed's copies shares one start and one noise.
         """
         if self._is_begun and self._step:
             self._earlier.append((self._outcomes()[0], self._envs.lengths))
             self._rollout += not same_noise
-        seeds = episode_seeds(self._seeds, self._update, self._copies, self._rollout)
+        seeds = episode_seeds(self._seeds, self._update, self.copies, self._rollout)
+        if twins > 1:
+            seeds = [seeds[row - row % self.copies % twins] for row in range(self._count)]
         self._step = 0
         self._known = None
         self._is_begun = True
@@ -159,7 +163,7 @@ class EnvBatch:
         """The next states, (seeds, copies) rewards, and info: arrays with seeds x copies rows."""
         states = self.advance(actions)
         (rewards,), info = self._envs.outcomes(self._step - 1)
-        by_seed = self._tensor(rewards.reshape(-1, self._copies))
+        by_seed = self._tensor(rewards.reshape(-1, self.copies))
         return states, by_seed, {key: values[0] for key, values in info.items()}
 
     def rewards(self) -> Tensor:
@@ -173,7 +177,7 @@ class EnvBatch:
     def played(self) -> Tensor:
         """1 for each step that an episode took, and 0 after its end: (seeds, copies, steps)."""
         if not self._envs.may_end_early:
-            return self.times.new_ones(len(self._seeds), self._copies, self._step)
+            return self.times.new_ones(len(self._seeds), self.copies, self._step)
         return self._by_episode(np.arange(self._step)[:, None] < self._envs.lengths)[..., 0]
 
     @property
@@ -208,17 +212,17 @@ class EnvBatch:
                 first, *others = (self._returns(rewards, rate) for rewards, _ in rollouts)
                 means[name] = sum(others, first) / count if others else first
         if self._envs.may_end_early:
-            by_seed = np.reshape([steps for _, steps in rollouts], (count, -1, self._copies))
+            by_seed = np.reshape([steps for _, steps in rollouts], (count, -1, self.copies))
             means["episodic_length"] = by_seed.mean(axis=(0, 2))
-        return Played(count * self._copies, means)
+        return Played(count * self.copies, means)
 
     @np.errstate(all="ignore")
     def mean_by_seed(self, values: Array) -> Array:
         """The mean of (seeds, ...) `values`. If they are by step, only played steps count."""
         seeds = len(self._seeds)
-        steps = seeds, self._copies, self._step
+        steps = seeds, self.copies, self._step
         by_step = values.shape[:3] == steps or (
-            self._copies == 1 and values.shape[:2] == steps[::2]
+            self.copies == 1 and values.shape[:2] == steps[::2]
         )
         if not (self._envs.may_end_early and by_step) or (played := self.played()).all():
             return _row_means(values.reshape(seeds, -1))
@@ -233,10 +237,10 @@ class EnvBatch:
         by_episode = np.ascontiguousarray(rewards.T)  # so a row sums alike in any batch
         if beta:
             by_episode = by_episode * np.exp(-beta * self._times[: len(rewards)])
-        return _row_means(np.add.reduce(by_episode, 1).reshape(-1, self._copies))
+        return _row_means(np.add.reduce(by_episode, 1).reshape(-1, self.copies))
 
     def _by_copy(self, flags: NDArray[np.bool_]) -> Tensor:
-        return torch.tensor(flags.reshape(-1, self._copies), device=self._device)
+        return torch.tensor(flags.reshape(-1, self.copies), device=self._device)
 
     def _play(
         self, actor: Network | PerSeed, dither: Tensor | None
@@ -262,7 +266,7 @@ class EnvBatch:
     ) -> tuple[Tensor, Tensor, Tensor] | None:
         """None, with nothing changed, unless the kernel gives what the loop would.
 
-        The kernel takes the actor's inputs to be the state over its `units`, and then functions of
+        The kernel takes the actor's inputs to be the state in its `units`, and then functions of
         the time. Its episodes count only if `inputs` gives just that at every one of their states.
         """
         envs = self._envs
@@ -271,16 +275,13 @@ class EnvBatch:
         seeds, copies, d = start.shape
         inputs = actor.get_buffer("first_layer").shape[1]
         kernels = actor.kernels_for(torch.Size([seeds, copies, inputs]))
-        if kernels is None or inputs < d or not actor.keeps("output"):
+        if kernels is None or inputs < d or not actor.keeps("output", "in_plant_units"):
             return None
         steps = len(self.times)
         scaled = None
-        if dither is not None or inputs > d or "units" in actor._buffers:
-            scaled = Scaled(
-                units=actor._buffers.get("units", start.new_ones(())),  # type: ignore[arg-type]
-                at_zero=actor.inputs(start.new_zeros(seeds, steps, d), self.times),
-                dither=start.new_zeros(()) if dither is None else dither,
-            )
+        if dither is not None or inputs > d or hasattr(actor, "units"):
+            at_zero = actor.inputs(start.new_zeros(seeds, steps, d), self.times)
+            scaled = Scaled.of(actor, d, at_zero, dither)
         path, actions = kernels.closed_loop(envs.affine_steps(), scaled)
         states = self._tensor(path[:, :-1].reshape(seeds, copies, steps, d))
 
@@ -290,7 +291,7 @@ class EnvBatch:
             if not self._has_said_why and states.isfinite().all():
                 self._has_said_why = True
                 say(
-                    f"Playing step by step: {type(actor).__name__}.inputs is not the state over "
+                    f"Playing step by step: {type(actor).__name__}.inputs is not the state in "
                     "its units, followed by functions of the time."
                 )
             return None
@@ -305,10 +306,10 @@ class EnvBatch:
         return self._known
 
     def _states(self, states: NDArray[Any]) -> Tensor:
-        return self._tensor(states.reshape(len(self._seeds), self._copies, -1))
+        return self._tensor(states.reshape(len(self._seeds), self.copies, -1))
 
     def _by_episode(self, by_step: NDArray[Any]) -> Tensor:
-        shape = len(self._seeds), self._copies, len(by_step), -1
+        shape = len(self._seeds), self.copies, len(by_step), -1
         return self._tensor(by_step.swapaxes(0, 1).reshape(shape))
 
     def _tensor(self, array: NDArray[Any]) -> Tensor:

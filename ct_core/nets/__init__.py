@@ -4,6 +4,7 @@ from ct_core.nets.least_squares import Weights, least_squares, ratio
 from ct_core.nets.modules import Builder, StateFunction, as_function, batch_policy, build, reader
 from ct_core.nets.network import Network, Scaled, State, share_seed, value_and_slope
 from ct_core.nets.per_seed import PerSeed
+from ct_core.nets.units import Units
 
 __all__ = [
     "Builder",
@@ -12,6 +13,7 @@ __all__ = [
     "Scaled",
     "State",
     "StateFunction",
+    "Units",
     "Weights",
     "as_function",
     "batch_policy",

@@ -72,7 +72,7 @@ def batch_policy(actor: Network | PerSeed, sizes: Sizes) -> Callable[[Tensor, Te
     def policy(states: Tensor, time: Tensor) -> Tensor:
         x = actor.inputs(states, time)
         kernels = None if has_own_output else kernels_for(x.shape)
-        return (kernels or actor).output(x)
+        return actor.in_plant_units((kernels or actor).output(x))
 
     return policy
 
@@ -93,7 +93,7 @@ def reader(
     Raises a ValueError if none gives (N, outputs), or if two do and disagree.
     """
     if isinstance(network, Network):
-        return lambda states, times: network.output(network.inputs(states[None], times[None]))[0]
+        return partial(_of_one_seed, network)
     readings: list[_Reading] = [
         lambda s, t: network(torch.column_stack([s, t])),
         lambda s, _: network(s),
@@ -120,6 +120,10 @@ def reader(
     if len(fitting) > 1 and not torch.equal(*fitting.values()):
         raise ValueError(f"it takes states both with and without the time: {remedy}")
     return next(iter(fitting))
+
+
+def _of_one_seed(network: Network, states: Tensor, times: Tensor) -> Tensor:
+    return network.in_plant_units(network.output(network.inputs(states[None], times[None])))[0]
 
 
 @torch.no_grad()

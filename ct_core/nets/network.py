@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from types import MethodType
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from ct_core.nets.units import Units
 from ct_core.support import say
 from custom_envs.checks import Array
 from custom_envs.sde import AffineSteps
@@ -27,16 +28,30 @@ INITIAL_FUNCTION = ("initial_layer", "initial_head")
 class Scaled(NamedTuple):
     """What a closed loop needs for an actor whose inputs are more than the plain state."""
 
-    units: Tensor  # (seeds, 1, inputs), by which the states are divided
+    origin: Tensor  # (seeds, 1, d), as is the next
+    size: Tensor
+    nominal: Tensor  # (seeds, 1, m), as is the next
+    push: Tensor
     at_zero: Tensor  # (seeds, steps, inputs): x at s = 0
     dither: Tensor  # (seeds, copies, steps, m), added to the actions before the clip
 
+    @classmethod
+    def of(cls, actor: "Network", d: int, at_zero: Tensor, dither: Tensor | None) -> Self:
+        """The actor's `units` may be a `Units`, a tensor that divides its inputs, or missing."""
+        zero = at_zero.new_zeros(1, 1, 1)
+        one = zero + 1
+        dither = zero if dither is None else dither
+        units = getattr(actor, "units", None)
+        if isinstance(units, Units):
+            return cls(units.origin, units.size, units.nominal, units.push, at_zero, dither)
+        size = (one * units)[..., :d] if isinstance(units, Tensor) else one
+        return cls(zero, size, zero, one, at_zero, dither)
+
     def inputs(self, states: Tensor) -> Tensor:
         """x as the closed loop forms it, at (seeds, copies, steps, d) states."""
-        seeds, copies, _, d = states.shape
-        units = self.units.expand(seeds, 1, self.at_zero.shape[-1])[:, None, :, :d]
+        _, copies, _, d = states.shape
         others = self.at_zero[:, None, :, d:].expand(-1, copies, -1, -1)
-        return torch.cat([states / units, others], dim=-1)
+        return torch.cat([(states - self.origin[:, None]) / self.size[:, None], others], dim=-1)
 
 
 class Backend(Protocol):
@@ -100,6 +115,14 @@ class Network(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """f(x): (seeds, points, inputs) -> (seeds, points, outputs)."""
         raise NotImplementedError
+
+    def in_plant_units(self, outputs: Tensor) -> Tensor:
+        """The actions that (seeds, points, m) outputs stand for, by the network's `Units` if any.
+
+        A network whose outputs are no actions, such as a critic, overrides this.
+        """
+        units = self._modules.get("units")
+        return units.plant_actions(outputs) if isinstance(units, Units) else outputs
 
     def output(self, x: Tensor) -> Tensor:
         """f(x), without a graph."""

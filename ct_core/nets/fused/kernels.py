@@ -101,7 +101,7 @@ class Loop(NamedTuple):
     shared: Shape | None
     state_dim: int
     copies: int
-    is_scaled: bool  # whether the arguments `units`, `others` and `dither` are read
+    is_scaled: bool  # whether the arguments from `origin` on are read
     is_varying: bool  # whether F and G have a matrix for each step
 
 
@@ -123,14 +123,17 @@ def closed_loop(
     shared_W: Floats,
     shared_D: Floats,
     shared_C: Floats,
-    units: Floats,
+    origin: Floats,
+    size: Floats,
+    nominal: Floats,
+    push: Floats,
     others: Floats,
     dither: Floats,
 ) -> None:
-    """Iterate a_k = f(x_k) and s_{k+1} = s_k F_k + clip(a_k + dither_k) G_k + offset_k.
+    """Iterate a_k = nominal + push f(x_k) and s' = s F_k + clip(a_k + dither_k) G_k + offset_k.
 
-    x_k is s_k / `units`, and then the remaining entries of `others[k]`. Paths are (seeds, copies,
-    steps, size). One seed plays to the end before the next, so its weights stay in cache.
+    x_k is (s - origin) / size, and then the remaining entries of `others[k]`. Paths are (seeds,
+    copies, steps, entries). One seed plays to the end before the next, so its weights stay cached.
     """
     shape, d, m = loop.layer, loop.state_dim, loop.layer.outputs
     states, offsets = (
@@ -138,7 +141,9 @@ def closed_loop(
         for array, length in ((states, steps + 1), (offsets, steps))
     )
     actions, dither = (array.part(seed, loop.copies, steps, m) for array in (actions, dither))
-    units, others = units.part(seed, shape.inputs), others.part(seed, steps, shape.inputs)
+    origin, size = (array.part(seed, d) for array in (origin, size))
+    nominal, push = (array.part(seed, m) for array in (nominal, push))
+    others = others.part(seed, steps, shape.inputs)
     x, out, extra = (
         scratch(shape.block, shape.inputs),
         scratch(shape.block, m),
@@ -170,7 +175,7 @@ def closed_loop(
             for row in span(count):
                 for i in span(d):
                     state = states[first + row, k, i].to(SINGLE)
-                    x[row, i] = state / units[i] if loop.is_scaled else state
+                    x[row, i] = (state - origin[i]) / size[i] if loop.is_scaled else state
                 for i in range(d, shape.inputs):
                     x[row, i] = others[k, i]
             evaluate(shape, k, count, out, W, D, C)
@@ -179,6 +184,8 @@ def closed_loop(
             for row in span(count):
                 for j in span(m):
                     action = out[row, j] if loop.shared is None else out[row, j] + extra[row, 0]
+                    if loop.is_scaled:
+                        action = nominal[j] + push[j] * action
                     actions[first + row, k, j] = action
                     applied[j] = action + dither[first + row, k, j] if loop.is_scaled else action
                 step(first + row, k)

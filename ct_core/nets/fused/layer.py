@@ -93,9 +93,10 @@ class Operands(NamedTuple):
         F, G, offsets, low, high = (np.ascontiguousarray(x, np.float64) for x in steps[1:])
         *paths, noise = (array.reshape(seeds, copies, -1) for array in (states, actions, offsets))
         arrays = *paths, F, G, noise, low, high
-        tensors, rest = list(map(torch.from_numpy, arrays)), list(self[1:])  # unread if not scaled
+        tensors = list(map(torch.from_numpy, arrays))
+        rest = [self.W] * len(Scaled._fields)  # unread if not scaled
         if scaled is not None:
-            sizes = (1, inputs), (count, inputs), (copies, count, m)
+            sizes = (1, d), (1, d), (1, m), (1, m), (count, inputs), (copies, count, m)
             rest = [
                 _plain(tensor.expand(seeds, *size)).view(seeds, size[0], -1)
                 for tensor, size in zip(scaled, sizes, strict=True)
