@@ -71,6 +71,7 @@ DITHER_RISE = 1.1
 DITHER_FALL = 0.8
 DITHER_SEED = 0.01  # the share of its ceiling that a rise adds, so that it can leave 0
 # The critic
+TRACE_DECAY = 3.0
 TRUSTED_SHARE = 0.75  # of a continuing problem's episodes: enough follows to tell their values
 RESTART_FACTOR = 100  # it starts afresh when the rewards have shrunk so many times
 
@@ -104,8 +105,8 @@ class Args(ct_core.CommonArgs):
     """episodes per seed for each update; None means episodes / 400, from 4 (or 16) to 64"""
     momentum: float | None = None
     """the share of the last gradient that is kept; None means 1 - batch size / 8, at least 0"""
-    trace_decay: float | None = 3.0
-    """lambda T: at 0 the gradient is unbiased, and more leans on the critic"""
+    trace_decay: float | None = None
+    """lambda T: at 0 the gradient is unbiased, and more leans on the critic; None means 3"""
     damping: float = 0.1
     """mu over the curvature along the gradient; more is nearer to a plain gradient step"""
     actor_iterations: int = 5
@@ -160,6 +161,7 @@ class Args(ct_core.CommonArgs):
         return self.filled_in(
             episodes=episodes,
             batch_size=batch_size,
+            trace_decay=TRACE_DECAY,
             probes=min(max(updates // 10, 1), 6),
             learning_rate=min(2.3 / math.sqrt(updates), 0.5),
             momentum=max(1 - batch_size / 8, 0.0),  # so that a step rests on 8 episodes or more
@@ -500,7 +502,7 @@ def take_back_harm(actor: Actor, batch: Batch, envs: ct_core.EnvBatch, args: Arg
 
 
 def adapt_pace(actor: Actor, x: Tensor, slopes: Tensor) -> None:
-    """Safeguard: speed up if this batch's gradient agrees with the recent steps, and else slow down.
+    """Safeguard: speed up if the gradient agrees with the recent steps, and else slow down.
 
     A step has a set length, so where the gradient is noise the actor would wander ever farther.
     """
@@ -690,7 +692,9 @@ def train(args: Args) -> list[ct_core.Result]:
             with run.next_update():
                 if run.envs.update < run.args.probes:
                     ct_core.probe(run.networks, run.envs, run.generators, run.args.probes)
-                    run.actor.dither.copy_(run.args.dither * topped_up(run.actor, run.envs, LEAST_NOISE))
+                    run.actor.dither.copy_(
+                        run.args.dither * topped_up(run.actor, run.envs, LEAST_NOISE)
+                    )
                     continue
                 batch = rollout(run.envs, run.actor, dither_draws(run))
                 metrics = update(run.actor, run.critic, batch, run.envs, run.args)

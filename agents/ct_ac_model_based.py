@@ -11,13 +11,12 @@ its actions, the critic's slope proposes another, and fresh paths decide between
 knows the reward functions, and never the dynamics. docs/ct_ac_model_based.md has the details.
 """
 
-import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import gymnasium as gym
 import numpy as np
@@ -35,18 +34,54 @@ from custom_envs.checks import Array
 AGENT = Path(globals().get("__file__", "notebook")).stem  # so a copy has its own name
 
 EPISODES = 20
+# The regression
 LEAST_NOISE = 1e-9  # a target's unexplained share of its variance; float32 data tell little more
+FIRST_NOISE = 1e-4  # that share, before the evidence has spoken
 LEAST_LOG_ODDS = 8  # for a target's optional features
+FEWEST_SPARE_STEPS = 10  # beyond the linear features' number, for the optional ones to be tried
+SHARED_PRIORS = np.logspace(-7, 3, 21)  # those that are tried for them, over the noise
 EVIDENCE_ITERATIONS = 10
+FIRST_PRUNING = 3  # the iteration from which features are dropped
+LEAST_DETERMINED = 0.02  # the share of a weight's prior variance that the data must remove
+DOUBTFUL = 12  # a weight whose square is under so many posterior variances
+PRIOR_RANGE = 0.03, 1e3  # the least is a share of the variance of a mean of the data
+RUNAWAY = 30  # a state that is so many times its usual size gets less weight
+CENTRE_SPREAD = 1.5  # of the sigmoids, over that of the states
+COORDINATES = 1, 1, 2, 3  # how many a sigmoid reads is drawn from these
+# The networks
+ACTOR_CURVED = 0.1  # C_k of the actor's nonlinear units
+STATE_WEIGHTS = 0.3, 2.5  # the least and the largest spread of a unit's weights on the state
+TIME_WEIGHTS = 0.3, 50  # the sharpest unit responds for about a fiftieth of an episode
+WHITENING_RIDGE = 1e-3
 RIDGES = 1e-5, 1e-3, 0.1  # of a network's fit, for targets from exact to noisy
 SMALLEST_SMOOTHING_RIDGE = 0.05
-RUNAWAY = 30
-FREE_SIZE = 200
-ACTOR_CURVED = 0.1
-STATE_WEIGHTS = 0.3, 2.5
-TIME_WEIGHTS = 0.3, 50
-PLANS = 16  # action sequences that a search optimises side by side
+# A step
+CURVATURE_POINTS = 8  # at which the cost's Hessian is taken
+CURVATURE_SPAN = 0.05  # of its differences, over a usual size, so that a kink counts as a bend
+LARGEST_STIFFNESS = 10  # the most weight of one path's step in a fit, over the median path's
+TRACE_DECAY = 2  # the critic's lambda T
+CRITIC_STEP = 0.7  # the share of the way to each batch's fit that the critic moves
+SHORT_NEWTON_STEP = 0.3  # the share of a smoothed step that is tried beside the whole
+CRITIC_SHARES = 0.5, 0.12  # of the step that the critic proposes
+CLIP_MARGIN = 0.125  # of an action's range: the actor aims so far past a bound, to stay on it
+LEAST_GAIN = 1e-3  # a step that gains a smaller share of the return has failed
+FAILURES = 2  # end the steps of a round
+# Exploring
+FREE_SIZE = 200  # of an action that costs nothing, over the first guess of its push
+LARGEST_SIZE = 1 / 3  # of an action's range
+JUMPS = 8  # of random actions in an episode, and two more for each action
 COST_OF_EXPLORING = 0.3  # as a share of the return
+EXPLORING_SHARES = np.append(0.4 ** np.arange(8), 0)  # of the random actions: the first affordable
+# The search, and the choice of an actor
+SURPRISE = 1.5  # an episode's error over the model's noise, beyond which a search is due
+PLANS = 16  # action sequences that a search optimises side by side
+PLAN_SHARES = 0, 1, 0.4, 0.1  # of Newton's step
+PLAN_TOLERANCE = 1e-4  # the median gain at which a search ends
+PLAN_MARGIN = 0.02  # the share of its return by which a plan must beat the actor
+SHAKE = 0.1  # the noise around a plan that a rival imitates, over an action's size
+WORST_PATHS = 0.2  # the share that it does not imitate
+CLEAR_ERRORS = 3  # a gain on the zero policy is clear at so many standard errors
+CLEAR_SHARE = 0.8  # or on this share of the paths
 MAX_REAL_STEPS = 100_000
 MAX_JACOBIAN_ENTRIES = 2**27
 WHAT_TO_TRY = "Its model is wrong where the policy goes. Try more --episodes, or more --features."
@@ -56,12 +91,14 @@ WHAT_TO_TRY = "Its model is wrong where the policy goes. Try more --episodes, or
 class Args(ct_core.CommonArgs):
     """Train a linearized actor and critic inside a learned model. The default is 20 episodes."""
 
+    has_a_thread_per_seed: ClassVar[bool] = True
+
     exp_name: str = AGENT
     """the name of this experiment, used in the names of its run folders"""
     width: int = 256
     """the number of hidden units n of each network"""
-    threads: int | None = 1
-    """the most threads; the matrices are small, so more are seldom quicker"""
+    threads: int | None = None
+    """the most processes over which the seeds are spread; None means one per core"""
     features: int = 400
     """the nonlinear features from which the model chooses"""
     paths: int | None = None
@@ -70,6 +107,14 @@ class Args(ct_core.CommonArgs):
     """the most steps of an actor in a round; a search for a plan takes four times as many"""
     fit_points: int = 800
     """the simulated steps at which a network's kernel is formed"""
+    search: bool = True
+    """keep searching for plans that beat the actor, once there is an actor"""
+    draw_models: bool = True
+    """give each simulated path a model of its own from the posterior, and not the mean"""
+    follow_critic: bool = True
+    """in a nonlinear model, try a step up the critic's slope beside Newton's"""
+    demand_clear_gain: bool = True
+    """keep the zero policy unless an actor clearly beats it in the model"""
 
     def validate(self) -> None:
         super().validate()
@@ -190,14 +235,14 @@ def wants_more(x: Array, targets: Array, required: int) -> NDArray[np.bool_]:
     basis = linalg.orth(x[:, :required])
     optional = x[:, required:]
     spare = len(x) - basis.shape[1]
-    if spare < 10 or not optional.size:
+    if spare < FEWEST_SPARE_STEPS or not optional.size:
         return np.zeros(targets.shape[1], bool)
     rest = optional - basis @ (basis.T @ optional)
     residuals = targets - basis @ (basis.T @ targets)
     strengths, directions = np.linalg.eigh(rest.T @ rest)
     along = np.square(directions.T @ (rest.T @ residuals))
     total = np.square(residuals).sum(axis=0)
-    priors = np.logspace(-7, 3, 21)[:, None]
+    priors = SHARED_PRIORS[:, None]
     floor = LEAST_NOISE * len(targets)
     gains = 1 + priors * strengths.clip(0)
     unexplained = (total - priors / gains @ along).clip(0) + floor
@@ -214,7 +259,7 @@ def fit_target(
     """
     used = np.flatnonzero(prior)
     prior = prior[used]
-    noise = 1e-4
+    noise = FIRST_NOISE
     moments = x.T @ target
     for step in range(EVIDENCE_ITERATIONS + 1):
         spread = np.sqrt(prior)
@@ -232,10 +277,11 @@ def fit_target(
         noise = max(squares / spare, LEAST_NOISE)
         # A prior of its own would make much of a doubtful weight, so those share one.
         own_priors = np.square(mean) / determined
-        is_doubtful = (used < required) & (own_priors < 12 * variances)
+        is_doubtful = (used < required) & (own_priors < DOUBTFUL * variances)
         shared = np.square(mean) @ is_doubtful / max(determined @ is_doubtful, 1e-12)
-        prior = np.where(is_doubtful, shared, own_priors).clip(0.03 * noise / len(target), 1e3)
-        stays = (used < required) | (determined > 0.02) | (step < 3)
+        least, most = PRIOR_RANGE
+        prior = np.where(is_doubtful, shared, own_priors).clip(least * noise / len(target), most)
+        stays = (used < required) | (determined > LEAST_DETERMINED) | (step < FIRST_PRUNING)
         used = used[stays]
         prior = prior[stays]
     return used, mean, root, spare
@@ -304,7 +350,10 @@ class Model(ArrayModule):
         return np.asarray(np.stack(pushed, axis=-1) - self.drift(s)[..., None])
 
     def draw(self, count: int, rng: Generator) -> Array:
-        """(count, features, d) weights from the posterior, in opposite pairs."""
+        """Safeguard: (count, features, d) weights from the posterior, in opposite pairs.
+
+        A policy that is trained in the mean model alone exploits that model's errors.
+        """
         normals = rng.normal(size=(*self.roots.shape[:2], (count + 1) // 2))
         errors = (self.roots @ normals).T
         return np.asarray(self.weights + np.concatenate([errors, -errors])[:count])
@@ -345,9 +394,9 @@ class Model(ArrayModule):
         shape = x.shape[1], self.candidates
         mean = x.mean(axis=0)[:, None]
         spread = size_of(x - mean.T)[:, None]
-        is_used = rng.random(shape).argsort(axis=0) < rng.choice([1, 1, 2, 3], self.candidates)
+        is_used = rng.random(shape).argsort(axis=0) < rng.choice(COORDINATES, self.candidates)
         layer = is_used * rng.normal(size=shape) / spread
-        centres = mean + 1.5 * spread * rng.normal(size=shape)
+        centres = mean + CENTRE_SPREAD * spread * rng.normal(size=shape)
         self.first_layer = np.vstack([-(layer * centres).sum(axis=0), layer])
         actions = rng.integers(1, self.inputs.shape[1] + 1, self.candidates)
         self.factors = actions * (np.arange(self.candidates) % 2)
@@ -412,7 +461,7 @@ class KernelNetwork(ArrayModule):
         targets = targets * roots
         # Whitened, so that a small deviation from a large path still gets its feedback gain.
         scaled = x / size_of(x)
-        moments = scaled.T @ scaled / len(x) + 1e-3 * np.eye(x.shape[1])
+        moments = scaled.T @ scaled / len(x) + WHITENING_RIDGE * np.eye(x.shape[1])
         whitened = scaled @ np.linalg.inv(moments) / size_of(x)
 
         def gradient(duals: Array) -> Array:
@@ -473,6 +522,7 @@ class Critic(KernelNetwork):
 
 
 NETWORKS: dict[str, Any] = {"actor": Actor, "critic": Critic, "model": Model}
+Networks = tuple[Actor, Critic]
 Controller = Callable[[Array, int], Array]  # from the states and the step's number to the actions
 Reward = Callable[[Array], Array]  # of z = (s, a)
 
@@ -525,6 +575,10 @@ class World:
     def terminal(self, z: Array) -> Array:
         return self.rewards.terminal(z) * (self.model.terminates and self.horizon < np.inf)
 
+    def resting(self, _states: Array, _step: int) -> Array:
+        """The zero policy, as a controller."""
+        return self.nominal
+
     @cached_property
     def sizes(self) -> Array:
         """How far each coordinate of z = (s, a) usually lies from its origin in the real steps."""
@@ -543,7 +597,8 @@ class World:
         model = self.model
         rewards = self.rewards
         count = self.paths if noisy else PLANS
-        self.weights = model.draw(count, self.rng) if noisy else model.weights[None]
+        is_drawn = noisy and self.args.draw_models
+        self.weights = model.draw(count, self.rng) if is_drawn else model.weights[None]
         normal = self.rng.normal(size=(self.steps + 1, count, self.d + self.m)) * noisy
         kicks = math.sqrt(self.dt) * normal[..., : self.d] @ model.sigma.T
         pushes = (self.noise + shake) * normal[..., self.d :]
@@ -579,8 +634,8 @@ class World:
         steps = 1e-5 * sizes
         jacobians = np.stack([ahead(z + step) - expected for step in np.diag(steps)], -1) / steps
         slopes = -self.gradient(partial(rewards.rate, t=self.times), z, sizes) * self.dt
-        some_paths = self.rng.integers(len(z), size=8)
-        some_steps = self.rng.integers(self.steps, size=8)
+        some_paths = self.rng.integers(len(z), size=CURVATURE_POINTS)
+        some_steps = self.rng.integers(self.steps, size=CURVATURE_POINTS)
         rate_there = partial(rewards.rate, t=self.times[some_steps, None])
         curvature = self.curvature(rate_there, z[some_paths, some_steps], sizes) * self.dt
         return Expansion(z, expected, jacobians, slopes, curvature, sizes)
@@ -598,11 +653,8 @@ class World:
         return np.stack(slopes, axis=-1)
 
     def curvature(self, reward: Reward, z: Array, sizes: Array) -> Array:
-        """The mean over the points (N, d + m) of the Hessian, with its eigenvalues made positive.
-
-        The differences span a twentieth of `sizes`, so that a kink counts as a sharp bend.
-        """
-        steps = self._inwards(z, np.broadcast_to(sizes / 20, z.shape))
+        """The mean Hessian at the points (N, d + m), with its eigenvalues made positive."""
+        steps = self._inwards(z, np.broadcast_to(CURVATURE_SPAN * sizes, z.shape))
         areas = steps[:, None] * steps[..., None]
         moves = np.eye(z.shape[1] + 1, z.shape[1]) * steps[:, None]  # the last one is 0
         rows = [reward(z[:, None] + moves + move[:, None]) for move in moves.swapaxes(0, 1)]
@@ -664,7 +716,7 @@ def newton_step(world: World, paths: Simulated, near: Expansion) -> tuple[Array,
         v_s = q[:, :d] + K.swapaxes(1, 2) @ q[:, d:]
         v_ss = Q[:, :d] + K.swapaxes(1, 2) @ Q[:, d:]
         v_ss = (v_ss + v_ss.swapaxes(1, 2)) / 2
-    return changes, gains, np.minimum(stiffness, 10 * np.median(stiffness, axis=0))
+    return changes, gains, np.minimum(stiffness, LARGEST_STIFFNESS * np.median(stiffness, axis=0))
 
 
 def value_ahead(world: World, critic: Critic, states: Array) -> Array:
@@ -683,19 +735,24 @@ def fit_critic(world: World, critic: Critic, paths: Simulated, near: Expansion) 
     ahead = (value_ahead(world, critic, after) + value_ahead(world, critic, opposite)) / 2
     errors = world.rewards.rate(near.z, world.times) * world.dt + ahead - now
     for k in reversed(range(world.steps - 1)):
-        errors[:, k] += world.discount * math.exp(-2 / world.steps) * errors[:, k + 1]
+        errors[:, k] += world.discount * math.exp(-TRACE_DECAY / world.steps) * errors[:, k + 1]
     targets = errors[..., None] / critic.units.reward.item()
-    critic.displacement += 0.7 * world.fit(critic, paths, targets, 1, RIDGES[-1:])[0]
+    critic.displacement += CRITIC_STEP * world.fit(critic, paths, targets, 1, RIDGES[-1:])[0]
 
 
 def critic_step(world: World, critic: Critic, near: Expansion) -> Array:
-    """A change of the actions' own size, up the critic's slope, which averages over the noise."""
+    """Safeguard: a change of the actions' own size, up the critic's slope.
+
+    That averages over the noise. Newton's step along a path misses what a kick may bring about.
+    """
     d = world.d
     value = partial(value_ahead, world, critic)
     pushes = np.moveaxis(near.jacobians[..., d:] * near.sizes[d:], -1, 0)
     rises = np.stack([value(near.expected + p) - value(near.expected - p) for p in pushes], -1)
     gradient = rises / 2 - near.slopes[..., d:] * near.sizes[d:]
-    return np.asarray(gradient / size_of(gradient.reshape(-1, 1)) * size_of(near.z[..., d:] - world.nominal))
+    return np.asarray(
+        gradient / size_of(gradient.reshape(-1, 1)) * size_of(near.z[..., d:] - world.nominal)
+    )
 
 
 def improve(world: World, actor: Actor, critic: Critic) -> None:
@@ -706,7 +763,7 @@ def improve(world: World, actor: Actor, critic: Critic) -> None:
 
     def fitted(changes: Array, weights: Any, ridges: Sequence[float]) -> Array:
         wanted = rewards.clip(paths.actions) + changes
-        margin = rewards.widths / 8
+        margin = CLIP_MARGIN * rewards.widths
         targets = wanted.clip(rewards.low - margin, rewards.high + margin) - paths.actions
         targets[rewards.clip(wanted) == rewards.clip(paths.actions)] = 0  # beyond the same bound
         return world.fit(actor, paths, targets / actor.units.push.numpy(), weights, ridges)
@@ -720,44 +777,44 @@ def improve(world: World, actor: Actor, critic: Critic) -> None:
         best = means.argmax()
         actor.displacement = variants[best]
         paths = tried.chosen(best)
-        has_gained = means[best] - means[0] > 1e-3 * abs(means[best])
+        has_gained = means[best] - means[0] > LEAST_GAIN * abs(means[best])
         failures += iteration > 0 and not has_gained
-        if failures == 2 or iteration == world.args.iterations or means[best] == -np.inf:
+        if failures == FAILURES or iteration == world.args.iterations or means[best] == -np.inf:
             return
         near = world.expand(paths)
         changes, _, stiffness = newton_step(world, paths, near)
         steps = fitted(changes, stiffness, RIDGES)
-        steps = np.concatenate([0 * steps[:1], steps, 0.3 * steps[1:]])
+        steps = np.concatenate([0 * steps[:1], steps, SHORT_NEWTON_STEP * steps[1:]])
         fit_critic(world, critic, paths, near)
-        if len(world.model.weights) > 1 + world.m + world.d:  # in a linear model Newton is exact
+        is_linear = len(world.model.weights) == 1 + world.m + world.d  # and then Newton is exact
+        if world.args.follow_critic and not is_linear:
             step = fitted(critic_step(world, critic, near), 1, RIDGES[-1:])
-            steps = np.concatenate([steps, 0.5 * step, 0.12 * step])
+            steps = np.concatenate([steps, *(share * step for share in CRITIC_SHARES)])
         variants = actor.displacement + steps
 
 
 def action_size(world: World, states: Array) -> Array:
     """For each action, what costs about as much as these states do, within its bounds."""
     rewards = world.rewards
-    most = rewards.widths / 3
-    least = np.minimum(world.first_push, most)
     z = np.column_stack([states, np.tile(world.nominal, (len(states), 1))])
-    rate = partial(rewards.rate, t=np.linspace(0, world.times[-1], 8)[:, None])
-    at_each_time = np.tile(z, (8, 1, 1))
-    cost = np.median(np.abs(rate(at_each_time)).mean(0) + np.abs(world.terminal(z)) / world.horizon)
-    size = least * FREE_SIZE
-    for _ in range(3):
-        towards_room = np.where(rewards.high - world.nominal >= world.nominal - rewards.low, 1, -1)
-        moves = np.diag(np.append(np.zeros(world.d), np.minimum(size, most) * towards_room))[world.d :]
-        near, half, far = (rewards.rate(z[0] + share * moves, 0.0) for share in (0, 0.5, 1))
-        bends = 2 * np.abs(near - 2 * half + far)
-        is_priced = bends > 1e-10 * np.abs(near)
-        size = np.where(is_priced, np.minimum(size, most) * np.sqrt(cost / bends / world.m), size)
-    return np.asarray(size.clip(least, most))
+    times = np.linspace(0, world.times[-1], CURVATURE_POINTS)[:, None]  # a reference may start at s
+    running = np.abs(rewards.rate(np.tile(z, (len(times), 1, 1)), times)).mean(axis=0)
+    cost = np.median(running + np.abs(world.terminal(z)) / world.horizon)
+
+    most = LARGEST_SIZE * rewards.widths
+    trial = np.minimum(FREE_SIZE * world.first_push, most)
+    towards_room = np.where(rewards.high - world.nominal >= world.nominal - rewards.low, 1, -1)
+    moves = np.column_stack([np.zeros((world.m, world.d)), np.diag(towards_room * trial)])
+    near, half, far = (rewards.rate(z[0] + share * moves, 0.0) for share in (0, 0.5, 1))
+    price = 2 * np.abs(near - 2 * half + far)  # of the trial action, without any linear term
+    is_priced = price > 1e-13 * np.abs(near)  # beyond the rounding
+    size = np.where(is_priced, trial * np.sqrt(cost / price / world.m), trial)
+    return np.asarray(size.clip(np.minimum(world.first_push, most), most))
 
 
 def random_actions(world: World, size: Array, count: int) -> Array:
-    """(count, steps, m) actions that jump ten times in an episode, and more if m is large."""
-    jumps = world.rng.random((count, world.steps, 1)) < (8 + 2 * world.m) / world.steps
+    """(count, steps, m) actions of this size around 0, which jump now and then."""
+    jumps = world.rng.random((count, world.steps, 1)) < (JUMPS + 2 * world.m) / world.steps
     levels = size * world.rng.normal(size=(count, world.steps + 1, world.m))
     return np.take_along_axis(levels, jumps.cumsum(axis=1), axis=1)
 
@@ -768,16 +825,14 @@ def exploration(world: World, actor: Actor, start: Array) -> Array:
     extras = random_actions(world, size, world.paths)
     if not len(world.model.starts):
         return np.asarray(extras[0])
-    shares = np.append(0.4 ** np.arange(8), 0)
 
     def exploring(states: Array, k: int) -> Array:
-        return np.asarray(
-            actor.act(states, world.times[k]) + shares[:, None, None] * extras[:, k]
-        )
+        added = EXPLORING_SHARES[:, None, None] * extras[:, k]
+        return np.asarray(actor.act(states, world.times[k]) + added)
 
-    returns = np.median(world.play(exploring, len(shares)).returns, axis=1)
+    returns = np.median(world.play(exploring, len(EXPLORING_SHARES)).returns, axis=1)
     is_affordable = returns >= returns[-1] - COST_OF_EXPLORING * abs(returns[-1])
-    return np.asarray(shares[is_affordable.argmax()] * extras[0])
+    return np.asarray(EXPLORING_SHARES[is_affordable.argmax()] * extras[0])
 
 
 def following(world: World, plans: Simulated, shares: Any) -> Controller:
@@ -795,7 +850,10 @@ def following(world: World, plans: Simulated, shares: Any) -> Controller:
 
 
 def search(world: World, actor: Actor) -> Controller | None:
-    """Optimise random actions in the mean model. Returns the best plan, if it beats the actor."""
+    """Safeguard: optimise random actions in the mean model, as steps keep to a poor local optimum.
+
+    Returns the best plan, if it beats the actor.
+    """
     own = world.play(lambda s, k: actor.act(s, world.times[k]), noisy=False).chosen((0, 0))
     size = action_size(world, world.model.states)
     guesses = world.nominal + random_actions(world, size, PLANS)
@@ -804,17 +862,65 @@ def search(world: World, actor: Actor) -> Controller | None:
     plans = world.play(lambda _, k: guesses[:, k], noisy=False).chosen(0)
     if plans.returns.max() == -np.inf:
         return None
-    shares = np.array([0, 1, 0.4, 0.1])[:, None, None]
+    shares = np.array(PLAN_SHARES)[:, None, None]
     each = np.arange(PLANS)
     for _ in range(4 * world.args.iterations):
         before = plans.chosen(np.where(plans.returns > -np.inf, each, plans.returns.argmax()))
         tried = world.play(following(world, before, shares), len(shares), noisy=False)
         plans = tried.chosen((tried.returns.argmax(axis=0), each))
-        if not np.median((plans.returns - before.returns) / np.abs(plans.returns)) > 1e-4:
+        if not np.median((plans.returns - before.returns) / np.abs(plans.returns)) > PLAN_TOLERANCE:
             break
     best = plans.chosen([plans.returns.argmax()])
-    is_better = best.returns[0] - own.returns > 0.02 * abs(best.returns[0])
+    is_better = best.returns[0] - own.returns > PLAN_MARGIN * abs(best.returns[0])
     return following(world, best, 0) if is_better else None
+
+
+def blank_networks(world: World) -> Networks:
+    """The zero policy and its critic, in the model's units."""
+    sizes = ct_core.Sizes(world.d, world.m)
+    networks = Actor(world.args, sizes), Critic(world.args, sizes)
+    for network in networks:
+        network.units.load_state_dict(world.model.units.state_dict())
+    return networks
+
+
+def imitating(world: World, plan: Controller) -> Networks | None:
+    """New networks whose actor acts as the plan does near its path. None if all paths overflow."""
+    shake = SHAKE * action_size(world, world.model.states)
+    paths = world.play(plan, shake=shake).chosen(0)
+    paths = paths.chosen(paths.returns > np.quantile(paths.returns, WORST_PATHS, method="lower"))
+    if not len(paths.returns):
+        return None
+    actor, critic = networks = blank_networks(world)
+    for network in networks:
+        network.restart(paths.states, world.model.periods, world.rng)
+    targets = actor.units.scaled_actions(paths.actions)
+    actor.displacement = world.fit(actor, paths, targets, 1, RIDGES[:1])[0]
+    return actor, critic
+
+
+def choose(world: World, rivals: list[Networks]) -> tuple[Networks, float]:
+    """The best of the rivals, or the zero policy, and what it earns in the model."""
+    rivals = [blank_networks(world), *rivals]
+
+    def each(states: Array, k: int) -> Array:
+        pairs = zip(rivals, states, strict=True)
+        return np.stack([actor.act(s, world.times[k]) for (actor, _), s in pairs])
+
+    returns = world.play(each, len(rivals)).returns
+    best = int(returns.mean(axis=1).argmax())
+    if world.args.demand_clear_gain and not is_clear(returns[best] - returns[0]):
+        best = 0
+    return rivals[best], float(returns[best].mean())
+
+
+def is_clear(gains: Array) -> bool:
+    """Safeguard: where control barely helps, a small gain in the model is a loss in the plant.
+
+    A gain is clear in the mean or, where a runaway's tail swamps that, on most of the paths.
+    """
+    error = gains.std() / math.sqrt(len(gains))
+    return bool(gains.mean() > CLEAR_ERRORS * error or (gains > 0).mean() > CLEAR_SHARE)
 
 
 def update(world: World, actor: Actor, critic: Critic, may_search: bool) -> float:
@@ -822,47 +928,23 @@ def update(world: World, actor: Actor, critic: Critic, may_search: bool) -> floa
 
     Returns what the model predicts that it will earn.
     """
-    sizes = ct_core.Sizes(world.d, world.m)
-    blank = [Actor(world.args, sizes), Critic(world.args, sizes)]
-    for network in blank:
-        network.units.load_state_dict(world.model.units.state_dict())
-    rivals = [] if actor.is_blank else [[actor, critic]]
-    plan = search(world, actor) if may_search or actor.is_blank else None
-    if plan is not None or actor.is_blank:
-        shake = 0.1 * action_size(world, world.model.states)
-        paths = world.play(plan or (lambda *_: world.nominal), shake=shake).chosen(0)
-        paths = paths.chosen(paths.returns > np.quantile(paths.returns, 0.2, method="lower"))
-        if len(paths.returns):
-            rival = copy.deepcopy(blank)
-            for network in rival:
-                network.restart(paths.states, world.model.periods, world.rng)
-            targets = rival[0].units.scaled_actions(paths.actions)
-            rival[0].displacement = world.fit(rival[0], paths, targets, 1, RIDGES[:1])[0]
-            rivals.append(rival)
+    rivals = [] if actor.is_blank else [(actor, critic)]
+    plan = search(world, actor) if actor.is_blank or (may_search and world.args.search) else None
+    if plan is None and actor.is_blank:
+        plan = world.resting
+    if plan is not None and (rival := imitating(world, plan)) is not None:
+        rivals.append(rival)
     for rival in rivals:
         improve(world, *rival)
-    rivals.insert(0, blank)
-
-    def each(states: Array, k: int) -> Array:
-        pairs = zip(rivals, states, strict=True)
-        return np.stack([rival[0].act(s, world.times[k]) for rival, s in pairs])
-
-    returns = world.play(each, len(rivals)).returns
-    best = int(returns.mean(axis=1).argmax())
-    gains = returns[best] - returns[0]
-    # A gain must be clear, in the mean or, where a runaway's tail swamps that, on most paths.
-    is_clear = gains.mean() > 3 * gains.std() / math.sqrt(len(gains)) or (gains > 0).mean() > 0.8
-    best = best if is_clear else 0
-    for network, winner in zip((actor, critic), rivals[best], strict=True):
-        network.load_state_dict(winner.state_dict())
-    return float(returns[best].mean())
+    winner, predicted_return = choose(world, rivals)
+    for network, best in zip((actor, critic), winner, strict=True):
+        network.load_state_dict(best.state_dict())
+    return predicted_return
 
 
 def rollout(run: ct_core.Run[Args], worlds: list[World]) -> tuple[Array, Array]:
     """A real episode of each seed: its states, (seeds, steps + 1, d), and its inputs a + b."""
     envs = run.envs
-    for actor in run.actor:
-        actor.units.nominal.copy_(envs.u_nominal) if envs.update == 0 else None
     states = [envs.reset()[:, 0].double().numpy()]
     extras = np.array([exploration(*own) for own in zip(worlds, run.actor, states[0], strict=True)])
     actions = []
@@ -875,10 +957,17 @@ def rollout(run: ct_core.Run[Args], worlds: list[World]) -> tuple[Array, Array]:
             "an episode ended before T, and this agent's model has no exits"
         )
     inputs = torch.stack(actions, 1).double() + envs.info("exploration_noise")[:, 0]
-    if envs.update == 0:
-        push = torch.tensor(np.array([size_of(own - worlds[0].nominal) for own in inputs.numpy()]))
-        ct_core.set_units(run.networks, envs, torch.tensor(np.stack(states, 1))[:, None], push[:, None])
     return np.stack(states, 1), inputs.numpy()
+
+
+def first_rollout(run: ct_core.Run[Args], worlds: list[World]) -> tuple[Array, Array]:
+    """`rollout` around the nominal action. The episode sets the units of the model and networks."""
+    for actor in run.actor:
+        actor.units.nominal.copy_(run.envs.u_nominal)
+    states, inputs = rollout(run, worlds)
+    push = np.array([size_of(own - worlds[0].nominal) for own in inputs])
+    ct_core.set_units(run.networks, run.envs, *(torch.tensor(x)[:, None] for x in (states, push)))
+    return states, inputs
 
 
 def play_round(run: ct_core.Run[Args]) -> list[dict[str, float]]:
@@ -887,33 +976,37 @@ def play_round(run: ct_core.Run[Args]) -> list[dict[str, float]]:
     rngs = [np.random.default_rng(generator.initial_seed()) for generator in run.generators]
     pairs = zip(run.networks["model"], rngs, strict=True)
     worlds = [World(model, envs, run.args, rng) for model, rng in pairs]
-    states, inputs = rollout(run, worlds)
+    states, inputs = (rollout if envs.update else first_rollout)(run, worlds)
     rows = []
     for i, world in enumerate(worlds):
         world.model.terminates = envs.terminated[i, 0].numpy()
         error, noise = world.model.learn(states[i], inputs[i], envs)
         size = world.sizes[: world.d]
-        is_surprised = np.linalg.norm(error / size) > 1.5 * np.linalg.norm(noise / size)
+        is_surprised = np.linalg.norm(error / size) > SURPRISE * np.linalg.norm(noise / size)
         # Search after a surprise, and in rounds 1, 2, 4, 8 and so on.
-        is_due = is_surprised or (envs.update + 1).bit_count() == 1
-        predicted = update(world, run.actor[i], run.critic[i], is_due)
+        is_due = bool(is_surprised) or (envs.update + 1).bit_count() == 1
         rows.append(
             {
                 "model_error": float(np.linalg.norm(error)),
                 "model_noise": float(np.linalg.norm(noise)),
-                "predicted_return": predicted,
+                "predicted_return": update(world, run.actor[i], run.critic[i], is_due),
             }
         )
     return rows
 
 
+def learn(run: ct_core.Run[Args]) -> None:
+    """Train the seeds of `run`, round by round."""
+    while run.training:
+        with run.next_update(), np.errstate(all="ignore"):  # a simulated path may overflow
+            rows = play_round(run)
+            run.log(**{name: np.array([row[name] for row in rows]) for name in rows[0]})
+
+
 def train(args: Args) -> list[ct_core.Result]:
-    """Train `args.num_seeds` seeds, round by round. Returns each one's result."""
+    """Train `args.num_seeds` seeds, spread over the cores. Returns each one's result."""
     with ct_core.Run(args, AGENT, networks=NETWORKS, check_env=partial(check_env, args)) as run:
-        while run.training:
-            with run.next_update(), np.errstate(all="ignore"):  # a simulated path may overflow
-                rows = play_round(run)
-                run.log(**{name: np.array([row[name] for row in rows]) for name in rows[0]})
+        run.share_out(learn)
         return run.finish(if_worse_than_zero=WHAT_TO_TRY)
 
 

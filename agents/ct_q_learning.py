@@ -17,7 +17,7 @@ docs/ct_q_learning.md has the details.
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Generator, Tensor, nn
@@ -32,18 +32,18 @@ AGENT = Path(globals().get("__file__", "notebook")).stem  # so a copy has its ow
 LEVELS = torch.special.ndtri((torch.arange(16) + 0.5) / 16)
 LAST_NOISE = 0.5  # the share of the first noise that is left at the end
 DRIFT = 0.3  # between bursts, the first share of the way from the peak to the held action
+RARER_BURSTS = 10  # where all of a batch has ended early, as a burst would end its episode too
+STRETCH = 15.0  # an action's unit, over the push that matters if it is held for a whole episode
+BUMPS = 32  # inputs that each respond around one time, so that a policy can turn often
+Q_RATE = 8.0  # the unit of q is that of v times this, over the usual length of an episode
+LEAST_CURVATURE = 1e-4
+FIRST_CAUTION = 1.0  # this and the next are curvatures, in the unit of q
+LAST_CAUTION = 0.05
+CAUTION_SHARE = 0.625  # of the budget, over which the caution falls
 OFF_POLICY_DECAY = 20.0  # how much faster a trace fades where the behaviour was not the policy
+RESCALING = 0.02  # the share of the way to each draw's values that the critic's scale moves
 STEPS_PER_DRAW = 20  # gradient steps on one draw from the buffer
 FEWEST_STRETCHES = 8  # in a draw
-Q_RATE = 8.0  # the unit of q is that of v times this, over the usual length of an episode
-STRETCH = 10.0  # an action's unit, over the push that matters if it is held for a whole episode
-BUMPS = 32  # inputs that each respond around one time, so that a policy can turn often
-BUMP_GAIN = 1.0
-LEAST_CURVATURE = 1e-4
-FIRST_CAUTION = 1.0
-CAUTION_SHARE = 0.625  # of the budget, over which the caution falls to 0
-RARER_BURSTS = 10  # where all of a batch has ended early, as a burst would end its episode too
-RESCALING = 0.02  # the share of the way to each draw's values that the critic's scale moves
 FEWEST_STEPS = 5  # in an episode, for q to do without the last one
 ADAM_BETAS = 0.9, 0.99
 MAX_BUFFER_VALUES = 2**26
@@ -54,14 +54,16 @@ WHAT_TO_TRY = "Try more --episodes or --gradient-steps, or bounds nearer to the 
 class Args(ct_core.CommonArgs):
     """Train q-learning in continuous time. No default depends on dt; the budget's is 1,000."""
 
+    has_a_thread_per_seed: ClassVar[bool] = True
+
     exp_name: str = AGENT
     """the name of this experiment, used in the names of its run folders"""
     width: int = 64
     """the units in each of the two hidden layers"""
     learning_rate: float | None = 3e-3
     """Adam's first step, which falls linearly to 0"""
-    threads: int | None = 1
-    """the most threads; the networks are small, so more are seldom quicker"""
+    threads: int | None = None
+    """the most processes over which the seeds are spread; None means one per core"""
     batch_size: int | None = None
     """episodes per seed for each update; None means episodes / 80, between 4 and 512"""
     gradient_steps: int | None = None
@@ -76,12 +78,18 @@ class Args(ct_core.CommonArgs):
     """the first share of the time that goes to bursts, in which a random action is held"""
     burst_rate: float = 20.0
     """1 / the mean length in time of a burst, times the usual length of an episode"""
-    trace_decay: float = 4.5
+    trace_decay: float = 8.0
     """the rate lambda at which later increments fade, times the usual length of an episode"""
     action_limit: float = math.inf
     """the bound on an action that the env leaves unbounded"""
     probes: int | None = None
     """the first updates, which find the plant's units; None means updates / 10, from 1 to 6"""
+    caution: bool = True
+    """keep the policy nearer to the nominal action than the peak of q is"""
+    cap_values: bool = True
+    """let no target of v exceed the best stored reward, kept up to the end"""
+    cut_traces: bool = True
+    """fade the later increments faster where the stored action is far from the policy's"""
 
     @property
     def episodes_per_update(self) -> int:
@@ -145,7 +153,7 @@ class Perceptron(nn.Module):
         is_angle = self.frequency > 0
         x = torch.where(is_angle, phases.sin(), self.units.scaled_states(states).asinh())
         t = self.units.scaled_times(times)
-        bumps = BUMP_GAIN * (1 - (t * (BUMPS - 1) - torch.arange(BUMPS)).abs()).relu()
+        bumps = (1 - (t * (BUMPS - 1) - torch.arange(BUMPS)).abs()).relu()
         clock = torch.cat([3 * t - 1.5, bumps], dim=-1).expand(*states.shape[:-1], -1)
         return torch.cat([x, phases.cos() * is_angle, clock], dim=-1)
 
@@ -154,12 +162,12 @@ class Actor(Perceptron):
     """q = slope.u - curvature.u^2 / 2, less its maximum, for u: the action in `units`."""
 
     bounds: Tensor  # of u, (2, m)
-    caution: Tensor  # added to the curvature early on, when a policy that jumps would mislead v
+    caution: Tensor  # added to the curvature when the peak is found
 
     def __init__(self, args: Args, sizes: ct_core.Sizes) -> None:
         super().__init__(sizes, args.width, 2 * sizes.action_dim + 1)
         self.register_buffer("bounds", torch.zeros(2, sizes.action_dim))
-        self.register_buffer("caution", torch.tensor(FIRST_CAUTION))
+        self.register_buffer("caution", torch.zeros(()))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The slope, the curvature, and the part of e that does not depend on the noise."""
@@ -245,7 +253,7 @@ def plan_exploration(
     low, high = bounds.clamp(-1, 1)
     held = low.lerp(high, uniform.gather(0, began.expand(shape)))
     is_burst = burst_draws.gather(0, began) < share
-    pulls = torch.where(is_burst, 1, DRIFT * remaining)
+    pulls = torch.where(is_burst, 1, DRIFT * remaining**2)
     levels = LEVELS[torch.randint(len(LEVELS), shape, generator=generator)]
     return held, pulls, levels
 
@@ -308,6 +316,27 @@ def fading_sums(increments: Tensor, decays: Tensor) -> Tensor:
     return sums
 
 
+def caution(envs: ct_core.EnvBatch, args: Args) -> float:
+    """Safeguard: where the curvature is near 0, an error of the slope puts the peak anywhere.
+
+    A policy that jumps between the bounds misleads v, and may make the plant run away.
+    """
+    progress = (envs.update + 1) / args.updates
+    return max(FIRST_CAUTION * (1 - progress / CAUTION_SHARE), LAST_CAUTION)
+
+
+def trace_cut(steps: Steps, peak: Tensor) -> Tensor:
+    """Safeguard: the factor on lambda. Far from the policy's action, q is least to be trusted."""
+    astray = (steps.actions - steps.surprises - peak).square().mean(-1, keepdim=True)
+    return 1 + OFF_POLICY_DECAY * astray.roll(-1, dims=1)
+
+
+def value_cap(steps: Steps, best_reward: Tensor, envs: ct_core.EnvBatch, discount: float) -> Tensor:
+    """Safeguard: a noisy q peaks too high, but no value exceeds the best reward, kept up."""
+    left = 1 / (1 - discount) if envs.continuing else (envs.horizon - steps.times) / envs.dt
+    return best_reward.maximum(best_reward * left)
+
+
 class Learner:
     """One seed's networks, optimizer and replay buffer."""
 
@@ -366,14 +395,13 @@ class Learner:
         peak = self.actor.peak(x)
         q = q_unit * (slope * (u - peak) - curvature / 2 * (u**2 - peak**2)).sum(-1, keepdim=True)
 
-        astray = (u - steps.surprises - peak).square().mean(-1, keepdim=True).roll(-1, dims=1)
-        rates = args.trace_decay / self.durations[-1] * (1 + OFF_POLICY_DECAY * astray)
-        decays = discount * (1 - steps.is_last) * torch.exp(-rates * dt)
+        rate = args.trace_decay / self.durations[-1]
+        cut = trace_cut(steps, peak) if args.cut_traces else torch.ones_like(gains)
+        decays = discount * (1 - steps.is_last) * torch.exp(-rate * cut * dt)
         wanted = values + fading_sums(gains - q * dt, decays)
-        # The peak of a noisy q is too high. But no value exceeds the best reward, kept up.
-        best = Steps(*self.buffer).rewards.max()
-        left = 1 / (1 - discount) if envs.continuing else (envs.horizon - steps.times) / dt
-        wanted = wanted.minimum(best.maximum(best * left))
+        if args.cap_values:
+            best_reward = Steps(*self.buffer).rewards.max()
+            wanted = wanted.minimum(value_cap(steps, best_reward, envs, discount))
         critic.rescale(wanted, share=RESCALING)
         # A terminal reward is no rate: divided by dt, its error would swamp all the other steps.
         counts = steps.times < envs.horizon - 1.5 * dt
@@ -389,8 +417,7 @@ class Learner:
         assert args.gradient_steps is not None
         assert args.minibatch is not None
         self.optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - envs.update / args.updates)
-        progress = (envs.update + 1) / args.updates
-        self.actor.caution.fill_(FIRST_CAUTION * max(1 - progress / CAUTION_SHARE, 0))
+        self.actor.caution.fill_(caution(envs, args) if args.caution else 0)
         totals = torch.zeros(2)
         for step in range(args.gradient_steps):
             if step % STEPS_PER_DRAW == 0:
@@ -422,24 +449,28 @@ def probe(run: ct_core.Run[Args]) -> None:
         network.frequency.copy_(2 * math.pi / envs.periods)
 
 
+def learn(run: ct_core.Run[Args]) -> None:
+    """Train the seeds of `run`, which share their env steps."""
+    assert run.args.probes is not None
+    learners = run.keep("learner", Learner)
+    while run.training:
+        with run.next_update():
+            if run.envs.update < run.args.probes:
+                probe(run)
+                continue
+            batches = rollout(run, [learner.durations for learner in learners])
+            losses = []
+            for learner, steps, generator in zip(learners, batches, run.generators, strict=True):
+                learner.store(steps, run.envs, run.args)
+                losses.append(learner.update(run.envs, run.args, generator))
+            q_loss, value_loss = torch.stack(losses, dim=1)
+            run.log(q_loss=q_loss, value_loss=value_loss)
+
+
 def train(args: Args) -> list[ct_core.Result]:
-    """Train `args.num_seeds` seeds, which share their env steps. Returns each one's result."""
+    """Train `args.num_seeds` seeds, spread over the cores. Returns each one's result."""
     with ct_core.Run(args, AGENT, networks=NETWORKS) as run:
-        learners = run.keep("learner", Learner)
-        assert run.args.probes is not None
-        while run.training:
-            with run.next_update():
-                if run.envs.update < run.args.probes:
-                    probe(run)
-                    continue
-                batches = rollout(run, [learner.durations for learner in learners])
-                losses = []
-                seeds = zip(learners, batches, run.generators, strict=True)
-                for learner, steps, generator in seeds:
-                    learner.store(steps, run.envs, run.args)
-                    losses.append(learner.update(run.envs, run.args, generator))
-                q_loss, value_loss = torch.stack(losses, dim=1)
-                run.log(q_loss=q_loss, value_loss=value_loss)
+        run.share_out(learn)
         return run.finish(if_worse_than_zero=WHAT_TO_TRY)
 
 

@@ -192,6 +192,16 @@ class Run(Generic[ArgsT]):
                 self.envs.mean_by_seed(values) if values.ndim else values.repeat(seeds)
             )
 
+    def share_out(self, loop: Callable[[Self], None]) -> None:
+        """Call `loop(run)` in a process for each core, each with a share of the seeds as its batch.
+
+        It is for an agent whose seeds learn one after the other. The loop has all the seeds where
+        the process cannot be forked, with `--threads 1` or `--track`, and while it is observed.
+        """
+        if self._observers:
+            return loop(self)
+        self._supervisor.share_out(partial(loop, self))
+
     def finish(self, if_worse_than_zero: str = "") -> list[Result]:
         """Checkpoint, score and report each seed. Raises KeyboardInterrupt if one is unfinished.
 

@@ -221,9 +221,7 @@ class EnvBatch:
         """The mean of (seeds, ...) `values`. If they are by step, only played steps count."""
         seeds = len(self._seeds)
         steps = seeds, self.copies, self._step
-        by_step = values.shape[:3] == steps or (
-            self.copies == 1 and values.shape[:2] == steps[::2]
-        )
+        by_step = values.shape[:3] == steps or (self.copies == 1 and values.shape[:2] == steps[::2])
         if not (self._envs.may_end_early and by_step) or (played := self.played()).all():
             return _row_means(values.reshape(seeds, -1))
         where = played.bool().numpy(force=True)[..., None]

@@ -89,7 +89,8 @@ def _corrected(push: Tensor, envs: EnvBatch) -> Tensor:
 
     rewards = envs.rewards().double()
     at_rest = rewards[:, copies - copies % group]
-    changes = (rewards - at_rest).abs().sum(dim=2)[:, None] @ pushed.double()
+    # Summed in time, as in a chaotic plant the least push moves rewards from step to step.
+    changes = (rewards - at_rest).cumsum(dim=2).abs().amax(dim=2)[:, None] @ pushed.double()
     totals = at_rest.abs().sum(dim=2)[:, None] @ pushed.double()
     # Where no reward has been seen, or none has changed, the push grows as fast as it may.
     shortfall = torch.where((totals > 0) & (changes > 0), EFFECT / m * totals / changes, math.inf)

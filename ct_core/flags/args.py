@@ -112,6 +112,8 @@ class CommonArgs(_KnowsItsGivenFlags):
 
     # Whether `ContinuousTime` adds its usual noise to an env that has none, if no flag sets it.
     needs_exploration_noise: ClassVar[bool] = False
+    # Whether a seed's work takes one thread, and `--threads` counts the processes of `share_out`.
+    has_a_thread_per_seed: ClassVar[bool] = False
 
     exp_name: str = "experiment"
     """the name of this experiment, used in the names of its run folders"""

@@ -1,5 +1,6 @@
 """One seed's progress, and its way into its CSV files, TensorBoard and wandb."""
 
+import contextlib
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -187,6 +188,13 @@ class SeedLog:
         self.summary = summary
         if self._tracker is not None:
             self._tracker.conclude(self.folder.path, summary)
+
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[None]:
+        """In this block another process trains and concludes the seed. This log writes no more."""
+        self._events = None
+        yield
+        self.summary = read_summary(self.folder)
 
     def close(self) -> None:
         if self._tracker is not None:

@@ -1,8 +1,10 @@
 """The run folders of one command, from their opening to the closing report."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import gymnasium as gym
@@ -24,8 +26,11 @@ from ct_core.support import (
     Heartbeat,
     StorageError,
     as_bad_input,
+    available_cores,
+    can_fork,
     cpu_time,
     evaluation_seed,
+    forked,
     printable,
     progress_bar,
     say,
@@ -157,8 +162,44 @@ class Supervisor(Generic[ArgsT, LearnerT]):
         text = f"Seed {log.seed} diverged after {log.update} updates: {reason}. {advice}"
         self._progress.console.out(printable(text.strip()), highlight=False)
 
+    def share_out(self, train: Callable[[], None]) -> None:
+        """Call `train` in a process for each core, on a share of the seeds, and conclude them."""
+        everyone = self.logs
+        due = [log for log in everyone if log.summary is None]
+        count = min(len(due), self.args.threads or len(due), available_cores())
+        if count < 2 or self.args.track or not can_fork():  # wandb's runs belong to one process
+            return train()
+        own, *others = (due[first::count] for first in range(count))
+
+        def train_share(logs: list[SeedLog]) -> None:
+            self._progress.disable = logs is not own
+            self.logs = logs
+            self.learner.begin(logs)
+            train()
+            self._conclude()
+
+        tasks = [partial(train_share, logs) for logs in others]
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, self, "logs", everyone)
+            loans = stack.enter_context(contextlib.ExitStack())
+            stack.enter_context(forked(tasks, self.stop))
+            for log in itertools.chain(*others):
+                loans.enter_context(log.lent())
+            train_share(own)
+
     def finish(self, if_worse_than_zero: str = "") -> list[Result]:
         """Checkpoint, score and report each seed. Raises KeyboardInterrupt if one is unfinished."""
+        self._conclude()
+        for log in self.logs:
+            if log.summary and (revised := self._scorer.revised(log.summary)) != log.summary:
+                log.conclude(revised)
+        results = [Result(log.folder.path, log.summary) for log in self.logs if log.summary]
+        print_results(results, str(self.problem), if_worse_than_zero)
+        if any(result.status == "interrupted" for result in results):
+            raise KeyboardInterrupt
+        return results
+
+    def _conclude(self) -> None:
         for member in self.learner.members:
             member.flush()
         self._seconds = wall_time() - self._clock
@@ -172,14 +213,6 @@ class Supervisor(Generic[ArgsT, LearnerT]):
                 self._score(log)
             if log.summary is None:
                 log.conclude(self._unscored(log, "interrupted"))
-        for log in self.logs:
-            if log.summary and (revised := self._scorer.revised(log.summary)) != log.summary:
-                log.conclude(revised)
-        results = [Result(log.folder.path, log.summary) for log in self.logs if log.summary]
-        print_results(results, str(self.problem), if_worse_than_zero)
-        if any(result.status == "interrupted" for result in results):
-            raise KeyboardInterrupt
-        return results
 
     def _open(
         self,
@@ -204,7 +237,7 @@ class Supervisor(Generic[ArgsT, LearnerT]):
         self._camera = Camera(problem) if args.capture_video else None
         if self._camera is not None:
             cleanup.callback(self._camera.close)
-        cleanup.enter_context(thread_limit(args.threads))
+        cleanup.enter_context(thread_limit(1 if args.has_a_thread_per_seed else args.threads))
         with waiting("Preparing the networks and the oracle"):
             self.learner = make_learner(args, problem)
             cleanup.callback(self.learner.close)

@@ -4,10 +4,16 @@ Format 1 had no scores.csv and no sources.json, and their readers take a missing
 """
 
 import contextlib
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn.functional import pad
 
+from ct_core.flags import Sizes
+from ct_core.nets import Units
 from custom_envs.sde import OPERATING_POINT
 
 Content = dict[str, Any]
@@ -25,6 +31,8 @@ _FORMER_DEFAULTS = {"beta": 0.1, "integrator": "euler"}
 def config(content: Content, version: int) -> Content:
     if version >= 3:
         return content
+    if content.get("agent") in ("ct_ac_martingale", "ct_q_learning"):
+        content = {"probes": 1} | content  # its first update set its units
     stored = content.get("env_keywords")
     # An env that was given no integrator took one Euler step, whatever its dynamics.
     step = {"integrator": "euler", "substeps": 1, "is_automatic": False}
@@ -33,13 +41,15 @@ def config(content: Content, version: int) -> Content:
 
 
 def checkpoint(content: Content, version: int) -> Content:
-    if version > 1:
-        return content
-    content = content | {"roles": ["actor", "critic"], "kept": {}}  # it had nothing else
-    if content.get("agent") != "ct_ac_martingale":
-        return content
-    with contextlib.suppress(KeyError, TypeError, AttributeError):  # its reader reports damage
-        content |= _with_newer_buffers(content["actor"], content["critic"])
+    agent = content.get("agent")
+    if version == 1:
+        content = content | {"roles": ["actor", "critic"], "kept": {}}  # it had nothing else
+    with contextlib.suppress(KeyError, TypeError, AttributeError, IndexError, RuntimeError):
+        # Its reader reports any damage.
+        if version == 1 and agent == "ct_ac_martingale":
+            content |= _with_newer_buffers(content["actor"], content["critic"])
+        if version < 3 and agent in _WITH_UNITS:
+            content = content | _WITH_UNITS[agent](content)
     return content
 
 
@@ -58,6 +68,80 @@ def _with_newer_buffers(actor: Content, critic: Content) -> Content:
         "setbacks": 0 * one,
     }
     return {"actor": newer | actor, "critic": {"clock": one} | critic}
+
+
+def _units(content: Content, seeds: int | None = None, **entries: Tensor) -> Content:
+    """The stored `Units` of a network. They change nothing but for `entries`."""
+    units = Units(Sizes(content["state_dim"], content["action_dim"]), seeds)
+    for name, values in entries.items():
+        units.get_buffer(name).copy_(values)
+    return dict(units.state_dict(prefix="units."))
+
+
+def _time(horizon: Tensor, has_clock: Tensor) -> dict[str, Tensor]:
+    """The units of a network that read t / horizon even beyond the horizon, or else no time."""
+    if has_clock:
+        return {"duration": horizon}
+    return {"latest": torch.zeros_like(horizon)}
+
+
+def _martingale_with_units(content: Content) -> Content:
+    """Its networks read (s, t clock, 1) / units."""
+    networks = {}
+    for role in ("actor", "critic"):
+        state = dict(content[role])
+        units = state.pop("units")
+        time = _time(units[..., -2:-1], state.pop("clock"))
+        networks[role] = state | _units(content, seeds=1, size=units[..., :-2], **time)
+    return networks
+
+
+def _q_learning_with_units(content: Content) -> Content:
+    """Its actions were scaled to [-1, 1], and its networks had no bumps in time."""
+    bumps = 0, 32  # the padding for their weights
+    actor = dict(content["actor"])
+    actions = {"nominal": actor.pop("centre"), "push": actor.pop("half_range")}
+    actor["bounds"] = torch.tensor([[-1.0], [1.0]]).repeat(1, content["action_dim"])
+    critic = dict(content["critic"])
+    for state in (actor, critic):
+        clock = state.pop("clock")
+        states = {"origin": state.pop("shift"), "size": state.pop("unit")}
+        state |= _units(content, **states, **actions, **_time(1 / clock, clock))
+        state["layers.0.weight"] = pad(state["layers.0.weight"], bumps)
+    moments = content["kept"].get("learner", {}).get("adam", {}).get("state", {})
+    for first_layer in moments.keys() & {0, 6}:  # each network has six tensors
+        for name in ("exp_avg", "exp_avg_sq"):
+            moments[first_layer][name] = pad(moments[first_layer][name], bumps)
+    return {"actor": actor, "critic": critic}
+
+
+def _model_based_with_units(content: Content) -> Content:
+    """Its networks shifted and scaled an angle's sine and cosine too. Now their weights do that."""
+    d = content["state_dim"]
+    migrated = {"kept": content["kept"] | {"model": content["kept"]["model"] | _units(content)}}
+    for role in ("actor", "critic"):
+        arrays = dict(content[role]["_extra_state"])
+        shift = arrays.pop("shift")["value"]
+        *scales, horizon = arrays.pop("units")["value"]
+        scale = torch.stack(scales)
+        is_angle = pad(arrays["periods"]["value"] < math.inf, (0, len(shift) - d), value=True)
+        # The old inputs are `change` times the new ones, whose last is the constant 1.
+        change = pad(torch.where(is_angle, 1 / scale, 1), (0, 2), value=1).diag()
+        change[:-2, -1] = torch.where(is_angle, -shift / scale, 0)
+        for name in ("first_layer", "displacement"):
+            weights = arrays[name]["value"]
+            arrays[name] = arrays[name] | {"value": (change.T @ weights.double()).to(weights)}
+        time = _time(horizon, horizon < math.inf)
+        units = _units(content, origin=shift[:d], size=scale[:d], **time)
+        migrated[role] = {"_extra_state": arrays} | units
+    return migrated
+
+
+_WITH_UNITS: dict[object, Callable[[Content], Content]] = {
+    "ct_ac_martingale": _martingale_with_units,
+    "ct_q_learning": _q_learning_with_units,
+    "ct_ac_model_based": _model_based_with_units,
+}
 
 
 def summary(content: Content, version: int) -> Content:

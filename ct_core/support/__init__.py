@@ -2,6 +2,7 @@
 
 from ct_core.support.clocks import cpu_time, off_the_clock, wall_time
 from ct_core.support.errors import BadInputError, StorageError, as_bad_input, writing
+from ct_core.support.forks import can_fork, forked
 from ct_core.support.process import (
     allow_open_files,
     available_cores,
@@ -27,12 +28,14 @@ __all__ = [
     "allow_open_files",
     "as_bad_input",
     "available_cores",
+    "can_fork",
     "check_path",
     "check_paths",
     "cpu_time",
     "episode_seeds",
     "evaluation_seed",
     "flag",
+    "forked",
     "initial_weights",
     "kernel_threads",
     "off_the_clock",

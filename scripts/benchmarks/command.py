@@ -11,10 +11,12 @@ from typing import Any, Literal
 import ct_ac_martingale
 import ct_ac_model_based
 from benchmarks import (
+    ablation_suite,
     env_suites,
     linearized_suites,
     martingale_suites,
     research_suite,
+    unseen_suite,
     whole_commands,
 )
 from benchmarks.martingale_suites import RACES
@@ -27,7 +29,6 @@ from custom_envs import checks
 Suite = Literal[
     "commands",
     "speed",
-    "twin",
     "scaling",
     "infinite",
     "envs",
@@ -37,6 +38,8 @@ Suite = Literal[
     "solve",
     "research",
     "model",
+    "unseen",
+    "ablation",
     "memory",
     "peers",
 ]
@@ -49,7 +52,6 @@ class Benchmark:
     suites: tuple[Suite, ...] = ("speed", "scaling", "infinite", "envs", "oracles")
     """commands: whole commands, from the start of the process to its exit;
     speed: both backends, the baseline, JAX and the floor;
-    twin: the martingale agent and its twin in JAX;
     scaling: ten times the width, seeds and steps;
     infinite: the infinite-width agent and a network of 16 times the width;
     envs: the native vector env and SyncVectorEnv; oracles: each built-in env's;
@@ -57,23 +59,25 @@ class Benchmark:
     solve: the martingale agent on each problem; memory: its peak against the number of updates;
     research: the same agent on published plants and on wider systems;
     peers: four rows of `ticks leaderboard`, for that agent, PPO and SAC;
-    model: the model-based agent, in a few episodes of each problem"""
+    model: the model-based agent, in a few episodes of each problem;
+    unseen: three agents on problems that their defaults were not tuned on;
+    ablation: those agents without each of their safeguards"""
     width: int | None = None
-    """the usual width; None means 4096 for Algorithm 1, 1024 for twin, and else 256"""
+    """the usual width; None means 4096 for Algorithm 1, and else 256"""
     num_seeds: int | None = None
-    """the usual seed count; None means 20 for Algorithm 1 and twin, 3 for peers, and else 5"""
+    """the usual seed count; None means 20 for Algorithm 1, 3 for peers, 1 for ablation, or 5"""
     problems: tuple[str, ...] = ()
-    """the rows of commands, solve, research, model and peers to measure, by name; none means all"""
+    """a suite's rows to measure, by name, or for ablation its agents; none means all"""
     cpu_cap: float = 120.0
     """the CPU seconds after which a seed in peers gives up"""
     episodes: int = 200
-    """episodes per seed in a timed run; twin makes an eighth as many updates"""
+    """episodes per seed in a timed run"""
     num_envs: int = 1024
     """copies in a timed vector env"""
     repeats: int = 3
     """timed runs of each case, taken in turns; the fastest counts"""
     plants: Path | None = None
-    """for research and model: a folder of .mat files with A, B2 or B, C1 and D12"""
+    """for research, model and ablation: a folder of .mat files with A, B2 or B, C1 and D12"""
     against: Path | None = None
     """for commands: another checkout of this project, which runs each command too"""
 
@@ -89,10 +93,6 @@ class Benchmark:
 
     def commands(self) -> Rows:
         return whole_commands.commands(self.problems, self.repeats, self.against)
-
-    def twin(self) -> Rows:
-        updates = max(1, self.episodes // 8)
-        return martingale_suites.twin(self._martingale_args(1024, 20), updates, self.repeats)
 
     def speed(self) -> Rows:
         if not (with_jax := find_spec("jax") is not None):
@@ -132,18 +132,23 @@ class Benchmark:
         chosen = {name: known[name] for name in self.problems or known}
         return research_suite.research(ct_ac_model_based.Args(**self._sizes(256, 5)), chosen, 10)
 
+    def unseen(self) -> Rows:
+        return unseen_suite.unseen(self.problems, self.num_seeds or 5)
+
+    def ablation(self) -> Rows:
+        return ablation_suite.ablation(self.problems, self.plants, self._sizes(None, 1))
+
     def memory(self) -> Rows:
         return martingale_suites.memory(self._martingale_args(256, 5), self.episodes)
 
     def peers(self) -> Rows:
         return martingale_suites.peers(self._martingale_args(128, 3), self.problems, self.cpu_cap)
 
-    def _sizes(self, width: int, num_seeds: int) -> dict[str, Any]:
+    def _sizes(self, width: int | None, num_seeds: int) -> dict[str, Any]:
         """A suite's usual sizes, unless the flags give others."""
-        given = {"width": self.width, "num_seeds": self.num_seeds}
-        return {"width": width, "num_seeds": num_seeds} | {
-            k: x for k, x in given.items() if x is not None
-        }
+        width = width if self.width is None else self.width
+        sizes = {"num_seeds": num_seeds if self.num_seeds is None else self.num_seeds}
+        return sizes if width is None else sizes | {"width": width}
 
     def _martingale_args(self, width: int, num_seeds: int) -> ct_ac_martingale.Args:
         return ct_ac_martingale.Args(**self._sizes(width, num_seeds))
@@ -161,6 +166,8 @@ class Benchmark:
             "commands": whole_commands.COMMANDS,
             "solve": TARGETS,
             "peers": RACES,
+            "unseen": unseen_suite.ROWS,
+            "ablation": ablation_suite.STUDIES,
             "research": research_suite.cases(self.plants),
             "model": research_suite.cases(self.plants, research_suite.FEW_EPISODES),
         }
@@ -171,7 +178,5 @@ class Benchmark:
             raise ValueError(f"--against {self.against}: it has no agents/ct_ac_linearized.py")
         if "commands" in self.suites and sys.platform == "win32":
             raise ValueError("--suites commands cannot measure a process on Windows")
-        if "twin" in self.suites:
-            require_extra("--suites twin", "jax", extra="jax")
         if "peers" in self.suites:
             require_extra("--suites peers", "stable_baselines3", extra="peers")

@@ -5,14 +5,21 @@ checks nothing, and serves `LQRd-v1` alone. Its derivatives and gradients are wr
 """
 
 import math
+import time
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 import ct_ac_linearized
-from benchmarks.jax_twin import JaxTwin, product
 from ct_core.envs import make_problem
+from ct_core.record import EventFile
+
+UPDATES_PER_CALL = 50  # between two visits to the logs
 
 
 class Frozen(NamedTuple):
@@ -25,10 +32,14 @@ class Frozen(NamedTuple):
 Displacements = tuple[Array, Array]  # the actor's and the critic's
 
 
-class JaxPeer(JaxTwin):
-    """The seeds in `args`, from the agent's own initial weights."""
+class JaxPeer:
+    """The seeds in `args`, from the agent's own initial weights. Arrays have the seed first.
 
-    args: ct_ac_linearized.Args
+    Attributes:
+        frozen, displacements: What an update only reads, and all that it changes.
+        draws: The shape of the standard normals of one seed's update.
+        vmap: Step the seeds together, or else one after another, which keeps a seed in cache.
+    """
 
     def __init__(self, args: ct_ac_linearized.Args, vmap: bool = True) -> None:
         problem = make_problem(args)
@@ -86,3 +97,42 @@ class JaxPeer(JaxTwin):
         return (actor_D, critic_D), jnp.stack(
             [discounts @ rates, rates.sum() * dt, abs(delta).mean()]
         )
+
+    def time_training(self, folder: Path) -> float:
+        """Seconds for `args.updates` updates of each seed, with their logs, once compiled."""
+        args = self.args
+        calls = math.ceil(args.updates / UPDATES_PER_CALL)
+        per_call = math.ceil(args.updates / calls)
+        keys = jax.random.split(jax.random.key(args.seed), (calls, args.num_seeds))
+        train = jax.jit(partial(self._train_seeds, per_call), donate_argnums=1)
+        compiled = train.lower(self.frozen, self.displacements, keys[0]).compile()
+        keys_by_call = list(keys)
+        folders = [folder / str(seed) for seed in range(args.num_seeds)]
+        for path in folders:
+            path.mkdir()
+        logs = [EventFile(path, 0, {}) for path in folders]
+
+        start = time.perf_counter()
+        for call, call_keys in enumerate(keys_by_call):
+            self.displacements, metrics = compiled(self.frozen, self.displacements, call_keys)
+            for path, log, rows in zip(folders, logs, np.asarray(metrics).tolist(), strict=True):
+                for update, row in enumerate(rows, start=call * per_call + 1):
+                    log.log(update, {"charts/episodic_return": row[1]})
+                log.flush()
+                with (path / "metrics.csv").open("a") as stream:
+                    stream.writelines(",".join(map(str, row)) + "\n" for row in rows)
+        return (time.perf_counter() - start) * args.updates / (calls * per_call)
+
+    def _train_seeds(self, updates: int, *batch: Any) -> Any:
+        def train(frozen: Any, displacements: Any, key: Array) -> Any:
+            normals = jax.random.normal(key, (updates, *self.draws))
+            return lax.scan(partial(self.episode, frozen), displacements, normals)
+
+        return jax.vmap(train)(*batch) if self.vmap else lax.map(lambda one: train(*one), batch)
+
+
+def product(x: Array, matrix: Array) -> Array:
+    """x @ matrix. XLA fuses a few multiply-adds into the loop around them, but never a dot."""
+    if len(matrix) > 4:
+        return x @ matrix
+    return jnp.asarray(sum(x[..., i, None] * row for i, row in enumerate(matrix)))

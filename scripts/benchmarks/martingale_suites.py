@@ -2,23 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
-from benchmarks.measurement import fastest, measure, measure_jax
+from benchmarks.measurement import measure
 from benchmarks.targets import TARGETS
 from ct_ac_martingale import Args
-from ct_core.envs import make_problem
 from ct_studies.leaderboard import standings
 from ct_studies.leaderboard.command import Leaderboard
 from ct_studies.output import Rows, without_a_trace
 from ct_studies.problems import PROBLEMS
 
 RACES = ("paper", "d=8", "d=32", "dt=0.002")
-TWIN_PROBLEMS: dict[str, dict[str, Any]] = {
-    "d=8": PROBLEMS["d=8"],
-    "pendulum": PROBLEMS["StochasticPendulum-v0"] | {"integrator": "euler"},  # as the twin steps
-}
 
 
 def solve(usual: Args, problems: Sequence[str]) -> Rows:
@@ -48,24 +41,6 @@ def memory(usual: Args, episodes: int) -> Rows:
     peaks = [measure(args).megabytes for args in runs]
     for args, peak in zip(runs, peaks, strict=True):
         yield f"{args.updates:,}", f"{peak:.0f}", f"{peak / peaks[0]:.2f}"
-
-
-def twin(usual: Args, updates: int, repeats: int) -> Rows:
-    """The first updates of a run at the defaults, beside the same updates in JAX."""
-    yield "problem", "implementation", "ms / seed-episode", "speed-up on the quicker JAX", "peak MB"
-    for name, flags in TWIN_PROBLEMS.items():
-        args = replace(usual, **flags, threads=1, eval_episodes=2, score_episodes=0)
-        args = args.with_defaults(make_problem(args).sizes)
-        args = replace(args, episodes=updates * args.episodes_per_update)
-        cases = {
-            "fused": partial(measure, args),
-            "JAX, vmap": partial(measure_jax, args, vmap=True),
-            "JAX, seed by seed": partial(measure_jax, args, vmap=False),
-        }
-        results = fastest(list(cases.values()), repeats)
-        of_jax = min(result.milliseconds for result in results[1:])
-        for case, (time, megabytes, _) in zip(cases, results, strict=True):
-            yield name, case, time, of_jax / time, round(megabytes)
 
 
 def peers(usual: Args, problems: Sequence[str], cpu_cap: float) -> Rows:

@@ -1,4 +1,4 @@
-"""The time and peak memory of one training run, in a process of its own."""
+"""Training runs in processes of their own: their results, time and peak memory."""
 
 import multiprocessing
 import os
@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -13,6 +14,8 @@ import torch
 import ct_ac_linearized
 from benchmarks.baseline import Baseline
 from ct_core import CommonArgs, Summary
+from ct_core.storage import import_agent
+from ct_core.support import available_cores
 from ct_studies.output import without_a_trace
 
 T = TypeVar("T")
@@ -24,12 +27,25 @@ class Measurement(NamedTuple):
     summaries: list[Summary]
 
 
+class Job(NamedTuple):
+    agent: str  # a built-in one
+    flags: dict[str, Any]
+
+
+def on_all_cores(jobs: Sequence[Job]) -> list[list[Summary]]:
+    """Each job's summaries, from a thread each. A single job has all the cores to itself."""
+    if len(jobs) == 1:
+        return [_train(jobs[0], threads=None)]
+    with ProcessPoolExecutor(available_cores(), multiprocessing.get_context("spawn")) as pool:
+        return list(pool.map(partial(_train, threads=1), jobs))
+
+
 def measure(args: CommonArgs, *, baseline: bool = False) -> Measurement:
     """Run the agent that `args` belongs to, or Algorithm 1's baseline."""
     return in_fresh_process(_measure_here, args, baseline)
 
 
-def measure_jax(args: CommonArgs, *, vmap: bool) -> Measurement:
+def measure_jax(args: ct_ac_linearized.Args, *, vmap: bool) -> Measurement:
     return in_fresh_process(_measure_jax_here, args, vmap)
 
 
@@ -52,6 +68,13 @@ def in_fresh_process(function: Callable[..., T], *arguments: Any) -> T:
         return pool.submit(function, *arguments).result()
 
 
+def _train(job: Job, threads: int | None) -> list[Summary]:
+    agent = import_agent(job.agent)
+    with without_a_trace() as folder:
+        args = agent.Args(**job.flags, threads=threads, score_episodes=0, runs_dir=folder)
+        return [result.summary for result in agent.train(args)]
+
+
 def _measure_here(args: CommonArgs, baseline: bool) -> Measurement:
     with without_a_trace() as folder:
         if baseline and isinstance(args, ct_ac_linearized.Args):
@@ -66,18 +89,16 @@ def _measure_here(args: CommonArgs, baseline: bool) -> Measurement:
     return Measurement(1000 * seconds / episodes, _peak_megabytes(), summaries)
 
 
-def _measure_jax_here(args: CommonArgs, vmap: bool) -> Measurement:
+def _measure_jax_here(args: ct_ac_linearized.Args, vmap: bool) -> Measurement:
     # XLA sizes its thread pool by the cores that it may use, and leaves AVX-512 off unless asked.
     if args.threads and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.threads])
     os.environ["XLA_FLAGS"] = "--xla_cpu_prefer_vector_width=512"
     os.environ["JAX_PLATFORMS"] = "cpu"
-    from benchmarks.jax_martingale import JaxMartingale
     from benchmarks.jax_peer import JaxPeer
 
-    make: Any = JaxPeer if isinstance(args, ct_ac_linearized.Args) else JaxMartingale
     with without_a_trace() as folder:
-        seconds = (twin := make(args, vmap)).time_training(folder)
+        seconds = (twin := JaxPeer(args, vmap)).time_training(folder)
     episodes = twin.args.updates * twin.args.episodes_per_update * args.num_seeds
     return Measurement(1000 * seconds / episodes, _peak_megabytes(), [])
 
