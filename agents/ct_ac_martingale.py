@@ -35,8 +35,7 @@ AGENT = Path(globals().get("__file__", "notebook")).stem  # so a copy has its ow
 # The networks
 LEAST_STATE_WEIGHT = 0.01  # the factor on the state's weights in the most linear unit
 SHARPEST_TIME_WEIGHT = 30  # such a unit responds for about a thirtieth of an episode
-SHARP_EVERY = 2
-SHARP_GAIN = 0.5
+SHARP_EVERY = 4  # one in so many units is of that kind; more would add noise to a small batch
 # The step
 FEWEST_FITTED = 8  # episodes on the grid that the fits visit
 STEP_SAMPLES = 48  # a size at one step is an RMS over this many values, from its neighbours too
@@ -45,7 +44,7 @@ MEAN_WEIGHT = 0.03  # of the episodes' mean in the critic's fit: the gradient ne
 NOISE_POWER = 0.3  # with which the noise at a step holds the actor back there
 LEAST_RIDGE = 1e-4  # this and the next are added to the correlations of the inputs
 LEAST_CRITIC_RIDGE = 0.01
-RIDGE_BATCH = 4
+RIDGE_BATCH = 4  # the batch size at which that ridge is 1, for up to four outputs
 # Taking back
 HARM_ERRORS = 6  # a return has collapsed if it falls by so many standard errors
 HARM_SHARE = 0.2  # and by this share of itself
@@ -243,12 +242,12 @@ class TangentNetwork(ct_core.Network):
             )
         W[:, :d] /= math.sqrt(d)
         W[:, :d, : n // 2] *= spread(LEAST_STATE_WEIGHT, 1, n // 2)  # nearly linear in s
-        # Every other unit responds around a time of its own, so that a policy can turn often.
+        # Some units respond around a time of their own, so that a policy can turn often.
         sharp = W[..., 1::SHARP_EVERY]
         centres = torch.special.ndtr(sharp[:, -1])
         sharp[:, -2] = SHARPEST_TIME_WEIGHT ** torch.special.ndtr(sharp[:, -2])
         sharp[:, -1] = -sharp[:, -2] * centres
-        C[..., 1::SHARP_EVERY] *= sharp[:, -2:-1] ** SHARP_GAIN
+        C[..., 1::SHARP_EVERY] *= sharp[:, -2:-1].sqrt()  # so that a brief unit has as much say
         self.register_buffer("first_layer", W)
         self.register_buffer("head", C)
         self.units = ct_core.Units(sizes, len(seeds))
@@ -670,6 +669,14 @@ def update(
     }
 
 
+def probe(run: ct_core.Run[Args]) -> None:
+    """One of the first updates, which find the plant's units, and so the least useful noise."""
+    assert run.args.probes is not None
+    ct_core.probe(run.networks, run.envs, run.generators, run.args.probes)
+    if run.args.dither:
+        run.actor.dither.copy_(topped_up(run.actor, run.envs, LEAST_NOISE))
+
+
 def dither_draws(run: ct_core.Run[Args]) -> Tensor:
     """Standard normals in the shape of a batch's actions, or zeros while there is no dither."""
     seeds, _, m = run.actor.dither.shape
@@ -691,10 +698,7 @@ def train(args: Args) -> list[ct_core.Result]:
         while run.training:
             with run.next_update():
                 if run.envs.update < run.args.probes:
-                    ct_core.probe(run.networks, run.envs, run.generators, run.args.probes)
-                    run.actor.dither.copy_(
-                        run.args.dither * topped_up(run.actor, run.envs, LEAST_NOISE)
-                    )
+                    probe(run)
                     continue
                 batch = rollout(run.envs, run.actor, dither_draws(run))
                 metrics = update(run.actor, run.critic, batch, run.envs, run.args)

@@ -45,7 +45,8 @@ FIRST_PRUNING = 3  # the iteration from which features are dropped
 LEAST_DETERMINED = 0.02  # the share of a weight's prior variance that the data must remove
 DOUBTFUL = 12  # a weight whose square is under so many posterior variances
 PRIOR_RANGE = 0.03, 1e3  # the least is a share of the variance of a mean of the data
-RUNAWAY = 30  # a state that is so many times its usual size gets less weight
+NEAR_SHARE = 0.1  # of the real steps: those that are nearest to the start set the unit of distance
+TRUSTED_DISTANCES = 3, 10, 30, 100, math.inf  # in that unit; the likeliest is taken
 CENTRE_SPREAD = 1.5  # of the sigmoids, over that of the states
 COORDINATES = 1, 1, 2, 3  # how many a sigmoid reads is drawn from these
 # The networks
@@ -56,6 +57,8 @@ WHITENING_RIDGE = 1e-3
 RIDGES = 1e-5, 1e-3, 0.1  # of a network's fit, for targets from exact to noisy
 SMALLEST_SMOOTHING_RIDGE = 0.05
 # A step
+RUNAWAY = 10  # a path that loses so many times the usual return has run away
+LARGEST_LOSS = 1e100  # of a path that overflows
 CURVATURE_POINTS = 8  # at which the cost's Hessian is taken
 CURVATURE_SPAN = 0.05  # of its differences, over a usual size, so that a kink counts as a bend
 LARGEST_STIFFNESS = 10  # the most weight of one path's step in a fit, over the median path's
@@ -109,6 +112,8 @@ class Args(ct_core.CommonArgs):
     """the simulated steps at which a network's kernel is formed"""
     search: bool = True
     """keep searching for plans that beat the actor, once there is an actor"""
+    discount_runaways: bool = True
+    """give little weight to real steps and simulated paths that have run away"""
     draw_models: bool = True
     """give each simulated path a model of its own from the posterior, and not the mean"""
     follow_critic: bool = True
@@ -287,6 +292,27 @@ def fit_target(
     return used, mean, root, spare
 
 
+def trust_in_steps(linear: Array, rates: Array, action_dim: int) -> Array:
+    """Safeguard: a weight for each step, which falls as 1 / its distance beyond a trusted one.
+
+    A model's errors grow with the state, so a runaway's few steps would outweigh all the others.
+    `linear` has the features 1, u and x. The distance is the one that suits a linear fit best.
+    """
+    distances = np.linalg.norm(linear[:, 1 + action_dim :], axis=1, keepdims=True)
+    near = np.quantile(distances, NEAR_SHARE)
+    if near == 0 or len(rates) < linear.shape[1] + FEWEST_SPARE_STEPS:
+        return np.ones_like(distances)
+
+    def log_likelihood(trust: Array) -> float:
+        basis = linalg.orth(trust * linear / size_of(trust * linear))
+        targets = trust * rates
+        errors = size_of(targets - basis @ (basis.T @ targets))
+        return float(np.log(trust).mean() - np.log(errors).mean())
+
+    choices = [1 / (distances / near / trusted).clip(1) for trusted in TRUSTED_DISTANCES]
+    return np.asarray(max(choices, key=log_likelihood))
+
+
 class ArrayModule(nn.Module):
     """Its state is its `units` and its NumPy attributes, which may change in shape."""
 
@@ -316,6 +342,7 @@ class Model(ArrayModule):
         d, m = sizes
         self.seed = seeds[0]
         self.candidates = args.features
+        self.discounts_runaways = args.discount_runaways
         self.states = np.zeros((0, d))
         self.inputs = np.zeros((0, m))
         self.rates = np.zeros((0, d))
@@ -374,10 +401,9 @@ class Model(ArrayModule):
         self._draw_candidates()
         features = self.features(self.states, self.inputs)
         linear = features.shape[1] - self.candidates
-        # A runaway's states are huge, and so are their rounding errors.
-        x = self.units.scaled_states(self.states)
-        excess = np.abs(x) / usual_size(x) / RUNAWAY
-        trust = 1 / np.median(excess, axis=1, keepdims=True).clip(1)
+        trust = np.ones((len(features), 1))
+        if self.discounts_runaways:
+            trust = trust_in_steps(features[:, :linear], self.rates, self.inputs.shape[1])
         posterior = regress(trust * features, trust * self.rates, linear)
         sigmoids = posterior.kept[linear:] - linear
         self.first_layer = self.first_layer[:, sigmoids]
@@ -620,6 +646,25 @@ class World:
         is_sound = np.isfinite(returns) & (np.abs(states).max(axis=(2, 3)) < 1e30)
         return Simulated(states, actions, np.where(is_sound, returns, -np.inf))
 
+    def keep_models(self, is_kept: NDArray[np.bool_]) -> None:
+        """Leave out the models of those paths that were played last and are not kept."""
+        if len(self.weights) > 1:
+            self.weights = self.weights[is_kept]
+
+    def tempered(self, returns: Array) -> tuple[Array, NDArray[np.bool_]]:
+        """Safeguard: (variants, paths) returns in which a runaway's loss counts by its logarithm.
+
+        Far from the data a drawn model is nonsense, and one such path would decide every mean.
+        Also tells which paths have run away.
+        """
+        returns = returns.clip(-LARGEST_LOSS)
+        best = returns[np.median(returns, axis=1).argmax()]
+        usual = np.median(best)
+        limit = RUNAWAY * np.median(np.abs(best))
+        ran_away = (usual - returns > limit) & (limit > 0) & self.args.discount_runaways
+        softened = usual - limit * (1 + np.log((usual - returns) / limit))
+        return np.where(ran_away, softened, returns), ran_away
+
     def expand(self, paths: Simulated) -> Expansion:
         model = self.model
         rewards = self.rewards
@@ -773,14 +818,18 @@ def improve(world: World, actor: Actor, critic: Critic) -> None:
 
     for iteration in range(world.args.iterations + 1):
         tried = world.play(each, len(variants))
-        means = tried.returns.mean(axis=1)
+        returns, ran_away = world.tempered(tried.returns)
+        means = returns.mean(axis=1)
         best = means.argmax()
         actor.displacement = variants[best]
         paths = tried.chosen(best)
+        is_kept = ~ran_away[best] & (paths.returns > -np.inf)
         has_gained = means[best] - means[0] > LEAST_GAIN * abs(means[best])
         failures += iteration > 0 and not has_gained
-        if failures == FAILURES or iteration == world.args.iterations or means[best] == -np.inf:
+        if failures == FAILURES or iteration == world.args.iterations or not is_kept.any():
             return
+        paths = paths.chosen(is_kept)
+        world.keep_models(is_kept)
         near = world.expand(paths)
         changes, _, stiffness = newton_step(world, paths, near)
         steps = fitted(changes, stiffness, RIDGES)
@@ -907,7 +956,7 @@ def choose(world: World, rivals: list[Networks]) -> tuple[Networks, float]:
         pairs = zip(rivals, states, strict=True)
         return np.stack([actor.act(s, world.times[k]) for (actor, _), s in pairs])
 
-    returns = world.play(each, len(rivals)).returns
+    returns, _ = world.tempered(world.play(each, len(rivals)).returns)
     best = int(returns.mean(axis=1).argmax())
     if world.args.demand_clear_gain and not is_clear(returns[best] - returns[0]):
         best = 0

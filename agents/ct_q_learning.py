@@ -34,6 +34,7 @@ LAST_NOISE = 0.5  # the share of the first noise that is left at the end
 DRIFT = 0.3  # between bursts, the first share of the way from the peak to the held action
 RARER_BURSTS = 10  # where all of a batch has ended early, as a burst would end its episode too
 STRETCH = 15.0  # an action's unit, over the push that matters if it is held for a whole episode
+STATE_GAIN = 2.0  # on the scaled state, so that the early states have an RMS of 1
 BUMPS = 32  # inputs that each respond around one time, so that a policy can turn often
 Q_RATE = 8.0  # the unit of q is that of v times this, over the usual length of an episode
 LEAST_CURVATURE = 1e-4
@@ -78,7 +79,7 @@ class Args(ct_core.CommonArgs):
     """the first share of the time that goes to bursts, in which a random action is held"""
     burst_rate: float = 20.0
     """1 / the mean length in time of a burst, times the usual length of an episode"""
-    trace_decay: float = 8.0
+    trace_decay: float = 4.5
     """the rate lambda at which later increments fade, times the usual length of an episode"""
     action_limit: float = math.inf
     """the bound on an action that the env leaves unbounded"""
@@ -151,7 +152,8 @@ class Perceptron(nn.Module):
         """asinh keeps a runaway's inputs small, and an angle becomes its sine and its cosine."""
         phases = states * self.frequency
         is_angle = self.frequency > 0
-        x = torch.where(is_angle, phases.sin(), self.units.scaled_states(states).asinh())
+        scaled = STATE_GAIN * self.units.scaled_states(states)
+        x = torch.where(is_angle, phases.sin(), scaled.asinh())
         t = self.units.scaled_times(times)
         bumps = (1 - (t * (BUMPS - 1) - torch.arange(BUMPS)).abs()).relu()
         clock = torch.cat([3 * t - 1.5, bumps], dim=-1).expand(*states.shape[:-1], -1)

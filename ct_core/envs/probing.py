@@ -22,7 +22,7 @@ LARGEST_FACTOR = 30  # by which one probe changes a push
 FIRST_SHARE = 0.01  # of the room between the bounds, for a push where the env has no noise
 EARLY_SHARE = 0.33  # of an episode: before an unstable plant has run away
 REACH = 2.0  # a state's size, over its RMS distance from the start in that part
-ANGLE = 0.25
+ANGLE = 0.25  # an angle's size, as a share of its period
 
 
 def probe(

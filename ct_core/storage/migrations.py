@@ -105,7 +105,7 @@ def _q_learning_with_units(content: Content) -> Content:
     critic = dict(content["critic"])
     for state in (actor, critic):
         clock = state.pop("clock")
-        states = {"origin": state.pop("shift"), "size": state.pop("unit")}
+        states = {"origin": state.pop("shift"), "size": 2 * state.pop("unit")}  # for its gain
         state |= _units(content, **states, **actions, **_time(1 / clock, clock))
         state["layers.0.weight"] = pad(state["layers.0.weight"], bumps)
     moments = content["kept"].get("learner", {}).get("adam", {}).get("state", {})

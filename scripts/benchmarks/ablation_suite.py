@@ -26,7 +26,7 @@ def _weak_noise() -> Flags:
 
 _DRAWN: dict[str, Callable[[], Flags]] = {
     "random-0": lambda: random_system(0),
-    "random-5": lambda: random_system(5),
+    "random-100": lambda: random_system(100),
     "weak-noise": _weak_noise,
     "linear-5": lambda: {"env_kwargs": linear_plant(5)},
 }
@@ -50,8 +50,10 @@ STUDIES = {
         | _NO_PROBES,
     ),
     "model-based": Study(
-        {"StochasticPendulum-v0": 5, "DoubleWell-v0": 10, "CartPoleSwingUp-v0": 6, "lah": 10},
-        _switches("search", "draw_models", "follow_critic", "demand_clear_gain"),
+        {"random-100": 6, "DoubleWell-v0": 10, "CartPoleSwingUp-v0": 6, "lah": 10},
+        _switches(
+            "search", "discount_runaways", "draw_models", "follow_critic", "demand_clear_gain"
+        ),
     ),
     "q-learning": Study(
         {"paper": 1000, "random-0": 2000, "weak-noise": 2000, "PlanarQuadrotor-v0": 2000},

@@ -1,5 +1,6 @@
 import math
 import types
+from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
@@ -63,7 +64,8 @@ def gradient_estimates(actor, envs, args, count, critic=None, draws=None):
         x = actor.inputs(batch.states.flatten(1, 2), envs.times.repeat(batch.states.shape[1]))
         values = (critic.output(x) if critic else 0 * x[..., :1]).view_as(batch.rewards)
         advantage = agent.advantages(batch, values, envs.dt, args)
-        slopes = agent.action_gradient(batch, advantage, envs, args.beta, actor.dither)
+        variance = agent.noise_variance(actor, envs)
+        slopes = agent.action_gradient(batch, advantage, envs, args.beta, variance)
         estimates.append(actor.weight_gradient(x, slopes.flatten(1, 2))[0].flatten())
     return torch.stack(estimates), batch
 
@@ -104,7 +106,7 @@ def test_at_lambda_0_the_mean_gradient_is_exact_whatever_the_critic(u_max, dithe
     )
     exact = gradient_through_the_simulation(actor, args.dt, u_max)
 
-    clipped_share = float((batch.actions.abs() > u_max).float().mean())
+    clipped_share = float(batch.is_clipped.mean())
     assert 0.2 < clipped_share < 0.8 or u_max == math.inf
     standard_error = estimates.std(dim=0) / math.sqrt(len(estimates))
     assert standard_error.norm() < 0.04 * exact.norm()  # so that the next line says something
@@ -116,7 +118,8 @@ def test_the_other_episodes_mean_adds_no_bias_in_a_batch_of_two():
     noise = envs.exp_noise / math.sqrt(envs.dt) * torch.tensor([[1, 1], [1, -1], [-1, 1], [-1, -1]])
     noise = noise[..., None, None]  # every pair of signs, each as a seed
     batch = agent.Batch(*[torch.zeros_like(noise)] * 8)._replace(noise=noise)
-    slopes = agent.action_gradient(batch, 7 + 3 * noise, envs, beta=0.0, dither=0)
+    variance = torch.full((4, 1, 1), envs.exp_noise**2)
+    slopes = agent.action_gradient(batch, 7 + 3 * noise, envs, 0.0, variance)
     assert slopes.sum(dim=1).mean() == pytest.approx(3)
 
 
@@ -132,14 +135,14 @@ def test_the_gradients_variance_stays_bounded_as_dt_falls_tenfold():
 @pytest.mark.parametrize("steps", [1, 2, 7, 16])
 def test_the_advantages_are_the_sum_in_the_docstring(steps):
     torch.manual_seed(0)
-    rewards, values, noise, slopes = (torch.randn(1, 1, steps, m) for m in (1, 1, 2, 2))
+    rewards, values, cost_of_noise = torch.randn(3, 1, 1, steps, 1)
     dt, args = 0.1, Args(beta=0.3, trace_decay=2.0)
     v, rate = [*values.flatten(), 0], args.beta + args.trace_decay / (steps * dt)
-    r = rewards.flatten() + (noise * slopes).sum(dim=-1).flatten() * dt
+    r = rewards.flatten() + cost_of_noise.flatten()
     e = [r[k] + math.exp(-args.beta * dt) * v[k + 1] - v[k] for k in range(steps)]
     sums = [sum(math.exp(-rate * j * dt) * x for j, x in enumerate(e[k:])) for k in range(steps)]
     actual = agent.advantages(
-        agent.Batch(None, None, rewards, noise, slopes, None, None, None), values, dt, args
+        agent.Batch(None, None, rewards, None, cost_of_noise, None, None, None), values, dt, args
     )
     torch.testing.assert_close(actual.flatten(), torch.stack(sums))
 
@@ -148,13 +151,13 @@ class LinearActor(Actor):
     gain = -1.0
 
     def output(self, x):
-        return self.gain * x[..., :1] * self.units[..., :1]
+        return self.gain * x[..., :1]
 
 
 def test_under_a_fixed_linear_policy_the_critic_finds_the_closed_form_value():
     flags = {"env_kwargs": PLANT | {"x0_std": 0.5}, "dt": 0.05, "beta": BETA, "width": 128}
     args = Args(**flags, episodes=40 * 256, batch_size=256, learning_rate=0, fit_points=5120)
-    args = args.with_defaults(Sizes(1, 1))
+    args = replace(args.with_defaults(Sizes(1, 1)), dither=False)
     envs, sizes = envs_for(args, [0], args.batch_size), Sizes(1, 1)
     actor, critic = fused(LinearActor(args, sizes, [0])), fused(Critic(args, sizes, [0]))
     for envs.update in range(args.updates):
@@ -217,7 +220,8 @@ def test_the_critic_restarts_in_each_seed_whose_rewards_shrink_a_hundredfold():
     kept = []
     for sizes in ([1, 1], [500, 50], [4, 4], [4, 0.4]):
         critic.displacement.fill_(1)
-        critic.restart_if_stale(-torch.tensor(sizes).float().view(2, 1, 1, 1))
+        batch = types.SimpleNamespace(rewards=-torch.tensor(sizes).float().view(2, 1, 1, 1))
+        agent.restart_critic_if_stale(critic, batch)
         kept.append(critic.displacement.flatten(1).all(dim=1).tolist())
     assert kept == [[True, True], [True, True], [False, True], [True, False]]
 

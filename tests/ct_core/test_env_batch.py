@@ -138,7 +138,10 @@ def dithered_episodes(agent, small_args, is_fused, **flags):
     actor = agent.Actor(agent.Args(width=50), problem.sizes, [4, 5])
     envs, random = EnvBatch(problem, [4, 5], 67, torch.device("cpu")), torch.Generator()
     actor.displacement.data.normal_(generator=random.manual_seed(0))
-    actor.units.uniform_(0.5, 2, generator=random)
+    for unit in (actor.units.size, actor.units.push, actor.units.duration):
+        unit.uniform_(0.5, 2, generator=random)
+    for origin in (actor.units.origin, actor.units.nominal):
+        origin.uniform_(-0.2, 0.2, generator=random)
     actor.dither.fill_(0.2)
     actor.fused = layer_for(actor) if is_fused else None
     draws = torch.randn(2, 67, 10, problem.sizes.action_dim, generator=random)

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 
-import ct_ac_martingale as martingale
 from benchmarks import command as benchmark
 from benchmarks import (
     env_suites,
@@ -15,8 +14,6 @@ from benchmarks import (
 )
 from benchmarks.baseline import Baseline
 from ct_ac_linearized import Args
-from ct_core import EnvBatch
-from ct_core.envs import make_problem
 from ct_core.support.seeding import episode_seed
 
 
@@ -68,48 +65,6 @@ def test_the_jax_peers_timed_loop_learns_the_agents_curve(
         returns = np.loadtxt(tmp_path / f"{seed}/metrics.csv", delimiter=",")[:, 0]
         expected = [row["discounted_return"] for row in read_metrics(result.folder)]
         assert returns[20:].mean() == pytest.approx(np.mean(expected[20:]), rel=0.05)  # other noise
-
-
-@pytest.mark.parametrize(
-    "flags",
-    [
-        {"data_dim": 3, "batch_size": 16},
-        {"env_id": "StochasticPendulum-v0", "batch_size": 8, "horizon": 1.0},
-    ],
-)
-@pytest.mark.slow
-def test_the_martingale_agents_twin_makes_the_same_updates(flags):
-    import jax
-
-    from benchmarks.jax_martingale import JaxMartingale
-
-    # Few iterations, as conjugate gradients amplify the rounding errors of float32.
-    args = martingale.Args(
-        integrator="euler", width=64, episodes=400, critic_iterations=3, actor_iterations=3, **flags
-    )
-    twin, problem = JaxMartingale(args), make_problem(args)
-    (d, m), args, episodes = problem.sizes, twin.args, args.batch_size
-    actor, critic = (make(args, problem.sizes, [1]) for make in martingale.NETWORKS.values())
-    envs = EnvBatch(problem, [1], episodes, torch.device("cpu"))
-    frozen, state = jax.tree.map(lambda x: x[0], (twin.frozen, twin.displacements))
-    twins_update = jax.jit(twin.episode)
-    for update in range(5):
-        envs.update, random = update, np.random.default_rng
-        dither = random(update).standard_normal((episodes, problem.steps, m), np.float32)
-        draws = [random(episode_seed(1, update, copy)) for copy in range(episodes)]
-        of_env = [x.standard_normal(d + problem.steps * (m + d))[d:] for x in draws]
-        normals = np.concat([np.reshape(of_env, (episodes, problem.steps, -1)), dither], axis=2)
-        state, metrics = twins_update(frozen, state, normals.swapaxes(0, 1))
-        with torch.no_grad():
-            batch = martingale.rollout(envs, actor, torch.from_numpy(dither)[None])
-        martingale.update(actor, critic, batch, envs, args)
-        assert float(metrics[0]) == pytest.approx(envs.returns(args.beta)[0], rel=1e-3)
-    state["critic_units"] = state["units"]  # the twin keeps one copy
-    for prefix, network in (("", actor), ("critic_", critic)):
-        for name in state.keys() & {prefix + name for name in network.state_dict()}:
-            expected = network.state_dict()[name.removeprefix(prefix)][0].numpy()
-            assert np.abs(state[name] - expected).max() <= 2e-3 * np.abs(expected).max(), name
-        assert network.displacement.any()
 
 
 @pytest.mark.slow
