@@ -95,5 +95,5 @@ def test_the_martingale_agent_learns_between_bounds_that_leave_out_0(train):
 
 @pytest.mark.slow
 def test_the_martingale_agent_follows_a_reference_that_turns_six_times(train):
-    flags = {"width": 256, "episodes": 6400, "actor_iterations": 5, "critic_iterations": None}
+    flags = {"width": 512, "episodes": 20_000, "actor_iterations": 5, "critic_iterations": None}
     assert train("ct_ac_martingale", env_id="Tracking-v0", **flags)[0].summary["score"] > 0.9
