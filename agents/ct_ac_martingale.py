@@ -620,7 +620,6 @@ def update(
     actor: Actor, critic: Critic, batch: Batch, envs: ct_core.EnvBatch, args: Args
 ) -> dict[str, Tensor]:
     """One step of both networks. Returns the metrics to log."""
-    assert args.learning_rate is not None
     _, episodes, steps, state_dim = batch.states.shape
     args = args.with_critic_defaults(state_dim, envs.continuing)
     if args.take_back:
@@ -652,6 +651,7 @@ def update(
     fit_critic(critic, x, targets, Weights(MEAN_WEIGHT / noise, 1 / noise), args)
 
     # The actor's step.
+    assert args.learning_rate is not None
     pace = actor.log_pace.exp()
     fastest = pace.amax(dim=-1, keepdim=True)
     share = args.learning_rate * remaining(envs, args) * fastest

@@ -301,7 +301,7 @@ def trust_in_steps(linear: Array, rates: Array, action_dim: int) -> Array:
     distances = np.linalg.norm(linear[:, 1 + action_dim :], axis=1, keepdims=True)
     near = np.quantile(distances, NEAR_SHARE)
     if near == 0 or len(rates) < linear.shape[1] + FEWEST_SPARE_STEPS:
-        return np.ones_like(distances)
+        return np.ones((len(rates), 1))
 
     def log_likelihood(trust: Array) -> float:
         basis = linalg.orth(trust * linear / size_of(trust * linear))
@@ -448,16 +448,19 @@ class KernelNetwork(ArrayModule):
         """Whether it is the zero function that it was built as, and awaits `restart`."""
         return not self.first_layer.any()
 
-    def restart(self, states: Array, periods: Array, rng: Generator) -> None:
-        """Become 0, with new hidden units that lie among these states."""
+    def restart(self, states: Array, periods: Array, horizon: float, rng: Generator) -> None:
+        """Become 0, with new hidden units among these states. An infinite horizon has no time."""
         n, _, outputs = self.displacement.shape
         self.periods = periods
         visited = states.reshape(-1, len(periods))
         self.units.origin.copy_(torch.from_numpy(visited.mean(axis=0)))
         self.units.size.copy_(torch.from_numpy(size_of(visited - visited.mean(axis=0))))
+        has_time = horizon < np.inf
+        self.units.duration.fill_(horizon if has_time else 1)
+        self.units.latest.fill_(horizon if has_time else 0)
         d = len(periods) + np.isfinite(periods).sum()
         of_state = rng.normal(size=(d, n)) * np.geomspace(*STATE_WEIGHTS, n) * (np.arange(n) % 2)
-        of_time = rng.permutation(np.geomspace(*TIME_WEIGHTS, n)) * bool(self.units.latest)
+        of_time = rng.permutation(np.geomspace(*TIME_WEIGHTS, n)) * has_time
         bias = rng.normal(size=n) / 2 - of_time * rng.uniform(0, 1, n)
         self.first_layer = np.vstack([of_state / math.sqrt(d), of_time, bias]).astype(np.float32)
         self.displacement = np.zeros((n, d + 2, outputs))
@@ -942,7 +945,7 @@ def imitating(world: World, plan: Controller) -> Networks | None:
         return None
     actor, critic = networks = blank_networks(world)
     for network in networks:
-        network.restart(paths.states, world.model.periods, world.rng)
+        network.restart(paths.states, world.model.periods, world.horizon, world.rng)
     targets = actor.units.scaled_actions(paths.actions)
     actor.displacement = world.fit(actor, paths, targets, 1, RIDGES[:1])[0]
     return actor, critic

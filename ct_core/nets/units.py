@@ -51,7 +51,8 @@ class Units(nn.Module):
 
     def scaled_times(self, times: Values) -> Values:
         """The share of the episode that has passed, from (..., 1) times."""
-        return times.clip(max=self._like("latest", times)) / self._like("duration", times)
+        capped: Values = times.clip(max=self._like("latest", times))
+        return capped / self._like("duration", times)
 
     def scaled_actions(self, actions: Values) -> Values:
         """u, from the plant's (..., m) actions."""

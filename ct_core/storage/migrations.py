@@ -70,7 +70,7 @@ def _with_newer_buffers(actor: Content, critic: Content) -> Content:
     return {"actor": newer | actor, "critic": {"clock": one} | critic}
 
 
-def _units(content: Content, seeds: int | None = None, **entries: Tensor) -> Content:
+def _units(content: Content, seeds: int | None = None, /, **entries: Tensor) -> Content:
     """The stored `Units` of a network. They change nothing but for `entries`."""
     units = Units(Sizes(content["state_dim"], content["action_dim"]), seeds)
     for name, values in entries.items():
@@ -86,13 +86,17 @@ def _time(horizon: Tensor, has_clock: Tensor) -> dict[str, Tensor]:
 
 
 def _martingale_with_units(content: Content) -> Content:
-    """Its networks read (s, t clock, 1) / units."""
+    """Its networks read (s, t clock, 1) / units, and the actor gave the plant's own actions."""
+    usual = content["probe"]["actor"].abs().median(dim=1, keepdim=True).values
+    push = torch.where(usual > 0, usual, 1)  # for a resumed run, whose least noise follows it
     networks = {}
     for role in ("actor", "critic"):
         state = dict(content[role])
         units = state.pop("units")
         time = _time(units[..., -2:-1], state.pop("clock"))
-        networks[role] = state | _units(content, seeds=1, size=units[..., :-2], **time)
+        networks[role] = state | _units(content, 1, size=units[..., :-2], push=push, **time)
+    actor = networks["actor"]
+    actor |= {"head": actor["head"] / push.mT, "dither": actor["dither"] / push}
     return networks
 
 

@@ -40,10 +40,10 @@ def forked(tasks: Sequence[Callable[[], None]], stop: threading.Event) -> Iterat
     try:
         for task in tasks:
             errors, report = context.Pipe(duplex=False)
-            process = context.Process(target=_work, args=(task, stop, line, lifeline, report))
-            process.start()
+            copy = context.Process(target=_work, args=(task, stop, line, lifeline, report))
+            copy.start()
             report.close()
-            copies.append((process, errors))
+            copies.append((copy, errors))
         yield
         with waiting("Waiting for the other seeds"):
             for process, errors in copies:
@@ -62,7 +62,7 @@ def forked(tasks: Sequence[Callable[[], None]], stop: threading.Event) -> Iterat
 def _try_a_gradient() -> None:
     try:
         with torch.enable_grad():
-            torch.ones((), device="cpu", requires_grad=True).backward()  # type: ignore[no-untyped-call]
+            torch.ones((), device="cpu", requires_grad=True).backward()
     except RuntimeError:
         os._exit(1)
 

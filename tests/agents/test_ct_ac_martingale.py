@@ -244,7 +244,9 @@ def test_it_tames_a_system_that_runs_away_at_first(train):
     ids=["huge reward", "tiny reward", "action", "state", "time"],
 )
 def test_a_change_of_units_changes_nothing(train, keywords, factor):
-    plain, scaled = (train(beta=0, env_kwargs=given)[0].summary for given in ({}, keywords))
+    plain, scaled = (
+        train(beta=0, episodes=16, env_kwargs=given)[0].summary for given in ({}, keywords)
+    )
     assert plain["score"] > 0.03
     assert scaled["return"] / factor == pytest.approx(plain["return"], rel=1e-4)
 

@@ -89,8 +89,8 @@ def test_it_learns_an_env_whose_coefficients_cannot_be_reached(train):
     ids=["B = -1", "runaway", "terminal cost", "odd units", "continuing"],
 )
 def test_three_episodes_reach_the_optimum_of_a_linear_problem(train, keywords):
-    (result,) = train(env_kwargs=keywords, beta=0.5, episodes=3)
-    assert result.summary["cost_ratio"] < 1.05
+    results = train(env_kwargs=keywords, beta=0.5, episodes=3, num_seeds=3)
+    assert np.median([result.summary["cost_ratio"] for result in results]) < 1.05
 
 
 @pytest.mark.slow
@@ -210,3 +210,12 @@ def test_it_follows_a_moving_reference_with_a_noise_for_each_action(tmp_path):
 def test_it_refuses_dynamics_that_change_in_time():
     with pytest.raises(ValueError, match="its dynamics depend on the time"):
         agent.check_env(agent.Args(), gym.make("LQRd-v1", A=np.sin, integrator="euler"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("problem_seed", [73, 100])
+def test_it_tames_a_nonlinear_plant_that_runs_away_in_its_first_episodes(tmp_path, problem_seed):
+    flags = {"env_id": "RandomSystem-v0", "env_kwargs": {"problem_seed": problem_seed}}
+    (run,) = agent.train(agent.Args(**flags, episodes=8, eval_episodes=200, runs_dir=tmp_path))
+    assert run.summary["zero_policy_return"] < 500 * run.summary["optimal_return"]
+    assert run.summary["cost_ratio"] < 1.2

@@ -24,7 +24,7 @@ def test_fading_sums_against_a_loop():
 
 
 def test_the_surprises_have_mean_zero_even_at_the_clip(train):
-    (run,) = train(episodes=512, batch_size=512, gradient_steps=1, noise=1.0)
+    (run,) = train(episodes=1024, batch_size=512, gradient_steps=1, noise=1.0, u_max=0.1)
     steps = agent.Steps(*run.state["learner"]["buffer"])
     near_the_clip = steps.actions - steps.surprises > 0.4
     assert (steps.actions[near_the_clip] == 1).float().mean() > 0.3
@@ -36,12 +36,13 @@ def test_the_surprises_have_mean_zero_even_at_the_clip(train):
 def test_bursts_have_the_same_length_in_time_at_any_dt(dt):
     args = agent.Args(dt=dt, batch_size=400, episodes=4000, burst_rate=5)
     envs = ct_core.EnvBatch(ct_core.envs.make_problem(args), [1], 1, torch.device("cpu"))
-    actions, *_ = agent.plan_exploration(envs, args, [], torch.Generator().manual_seed(0))
+    bounds, generator = torch.stack(envs.bounds), torch.Generator().manual_seed(0)
+    actions, *_ = agent.plan_exploration(envs, args, bounds, [], generator)
     assert (actions.diff(dim=0) != 0).sum() / 400 == pytest.approx(5, rel=0.08)
 
 
 def test_a_new_scale_leaves_the_value_as_it_is():
-    critic, x = agent.Critic(agent.Args(), ct_core.Sizes(1, 1)), torch.randn(5, 3)
+    critic, x = agent.Critic(agent.Args(), ct_core.Sizes(1, 1)), torch.randn(5, 3 + agent.BUMPS)
     with torch.no_grad():
         critic.layers[-1].weight.normal_()
         before = critic(x)
@@ -72,9 +73,9 @@ def test_a_resumed_run_has_the_same_bits_buffer_included(train, read_metrics):
 
 def test_episodes_that_end_early_store_only_their_own_steps(train):
     keywords = {"volatility": 3.0}  # so that many are ruined
-    (run,) = train(env_id="Merton-v0", env_kwargs=keywords, episodes=8, gradient_steps=1)
+    (run,) = train(env_id="Merton-v0", env_kwargs=keywords, episodes=16, probes=2, gradient_steps=1)
     steps = agent.Steps(*run.state["learner"]["buffer"])
-    assert len(steps.times) == 4 * run.curves["episodic_length"].sum() < 8 * 50
+    assert len(steps.times) == 4 * run.curves["episodic_length"][2:].sum() < 8 * 50
     assert steps.is_last.sum() == steps.is_final.sum() == 8
 
 

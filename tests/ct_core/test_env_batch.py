@@ -162,7 +162,9 @@ def test_the_compiled_dithered_episodes_are_those_of_the_loop(small_args, monkey
 def test_an_edit_to_the_martingale_agents_inputs_takes_effect(small_args, tmp_path):
     copy = tmp_path / "my_martingale.py"
     source = Path(ct_ac_martingale.__file__).read_text()
-    copy.write_text(source.replace("torch.cat([states, times", "torch.cat([states.sin(), times"))
+    copy.write_text(
+        source.replace("scaled_states(states), times", "scaled_states(states).sin(), times")
+    )
     agent = import_agent(copy)
     fused, by_torch = (dithered_episodes(agent, small_args, is_fused) for is_fused in (True, False))
     torch.testing.assert_close(fused, by_torch, rtol=1e-4, atol=1e-4)

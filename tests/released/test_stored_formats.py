@@ -70,8 +70,25 @@ AGENTS = {
     "martingale": "ct_ac_martingale",
     "model_based": "ct_ac_model_based",
     "q_learning": "ct_q_learning",
+    "model_based_angle": "ct_ac_model_based",
+    "q_learning_angle": "ct_q_learning",
     "ppo": "ppo",
 }
+
+
+@pytest.mark.parametrize(
+    ("name", "state", "action", "value"),
+    [  # at t = 0.5, as the release that stored them computes it
+        ("martingale", [-0.7], 0.48786941, -0.60172641),
+        ("model_based", [-0.7], 3.32903839, -3.37369184),
+        ("q_learning", [-0.7], 0.14243007, -4.86010504),
+        ("model_based_angle", [2.5, -1], -5.54130398, -0.62024533),
+        ("q_learning_angle", [2.5, -1], 0.44459945, -0.65250432),
+    ],
+)
+def test_networks_from_before_units_give_what_they_gave(name, state, action, value):
+    assert load_policy(FORMAT_2 / name)([state], 0.5).item() == pytest.approx(action, rel=1e-5)
+    assert load_critic(FORMAT_2 / name)([state], 0.5).item() == pytest.approx(value, rel=1e-5)
 
 
 @pytest.mark.parametrize("name", AGENTS)
