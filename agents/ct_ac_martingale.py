@@ -243,11 +243,13 @@ class TangentNetwork(ct_core.Network):
         W[:, :d] /= math.sqrt(d)
         W[:, :d, : n // 2] *= spread(LEAST_STATE_WEIGHT, 1, n // 2)  # nearly linear in s
         # Some units respond around a time of their own, so that a policy can turn often.
-        sharp = W[..., 1::SHARP_EVERY]
-        centres = torch.special.ndtr(sharp[:, -1])
-        sharp[:, -2] = SHARPEST_TIME_WEIGHT ** torch.special.ndtr(sharp[:, -2])
-        sharp[:, -1] = -sharp[:, -2] * centres
-        C[..., 1::SHARP_EVERY] *= sharp[:, -2:-1].sqrt()  # so that a brief unit has as much say
+        copies = outputs if args.infinite_width else 1  # the limit repeats a node for each output
+        is_sharp = torch.arange(n, device="cpu") // copies % SHARP_EVERY == 1
+        quantiles, centres = torch.special.ndtr(W[:, -2:, is_sharp]).unbind(dim=1)
+        sharpness = SHARPEST_TIME_WEIGHT**quantiles
+        W[:, -2, is_sharp] = sharpness
+        W[:, -1, is_sharp] = -sharpness * centres
+        C[..., is_sharp] *= sharpness[:, None].sqrt()  # so that a brief unit has as much say
         self.register_buffer("first_layer", W)
         self.register_buffer("head", C)
         self.units = ct_core.Units(sizes, len(seeds))

@@ -90,6 +90,11 @@ def test_the_edits_to_a_copied_agent_apply_and_take_effect(
     assert [(row["td_error"], row["clipped"]) for row in read_metrics(folder)] == [(2, 1)] * 2
 
 
+def test_the_example_of_units(run_examples):
+    run_examples("units.md", names := {})
+    assert names["run"].actor[0].units.origin.tolist() == pytest.approx([10, 15, 1.8, 1.4], abs=1.5)
+
+
 def test_the_example_of_an_env(run_examples):
     run_examples("environments.md", names := {})
     assert (names["reward"], names["envs"].num_envs) == (-500 * 2 * 0.02, 1024)
@@ -120,7 +125,8 @@ def test_links_and_flags_exist(page):
     ]
     commands += [Benchmark, CheckTheory, Evaluate, Leaderboard, Plot, Reproduce, Sweep]
     known = {field.name.replace("_", "-") for cls in commands for field in fields(cls)}
-    known |= {f"no-{f.name}" for cls in commands for f in fields(cls) if f.default is True}
+    switches = {f.name for cls in commands for f in fields(cls) if f.default is True}
+    known |= {f"no-{name.replace('_', '-')}" for name in switches}
     assert set(re.findall(r"(?<![\w-])--([a-z][\w-]*)", text)) <= known | {
         "help",
         "check",

@@ -17,11 +17,11 @@ PROBLEMS = ("LQRd-v1", "StochasticPendulum-v0")
 
 
 def first_returns(args: agent.Args, updates: int) -> Array:
-    """The (seeds, updates) returns with which a run of the usual length begins."""
+    """The (seeds, updates) returns of the first updates after the probes, in a usual run."""
     returns = []
 
     def note(run: ct_core.Run[Any]) -> None:
-        if run.episodes:
+        if run.episodes > run.args.probes * run.args.episodes_per_update:
             returns.append(run.envs.returns(run.args.beta))
         if len(returns) == updates:
             raise InterruptedError

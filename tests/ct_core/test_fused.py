@@ -78,7 +78,8 @@ def test_the_solver_matches_the_loop_in_float64(shape, width, episodes, steps, i
     x = torch.randn(2, episodes * steps, shape[0] + 2)
     (target,) = network.weight_gradient(x, torch.randn(2, episodes * steps, shape[1]))
     weights = Weights(*(0.5 + torch.rand(2, 2, 1, steps, shape[1]))) if is_weighted else None
-    inverse = ct_ac_martingale.whitening(x, weights, 0.1) if is_weighted else None
+    large_batch = ct_ac_martingale.Args(batch_size=64)
+    inverse = weights and ct_ac_martingale.whitening(x, weights, large_batch, 1, least_ridge=0.1)
     size = target.abs().amax(dim=(1, 2), keepdim=True)
     fused = FusedLayer(network).least_squares(x, target / size, 0.1, 4, weights, inverse) * size
 

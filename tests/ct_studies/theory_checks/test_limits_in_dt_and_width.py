@@ -4,7 +4,6 @@ import torch
 
 import ct_ac_martingale
 import ct_core
-import ct_theory
 from ct_studies.theory_checks import kernel_accuracy, martingale_limit, small_ticks
 from ct_studies.theory_checks.findings import Rate
 
@@ -23,17 +22,14 @@ def test_the_limits_kernel_is_accurate_on_the_states_of_a_run(d):
 
 
 def test_the_martingale_limit_has_the_kernel_of_its_mixture_and_no_cross_terms():
-    # Half of the units have their states' weights scaled by a factor, log-uniform in [0.01, 1].
-    x, factors = (
-        np.array([[1.5, -1, 0.5, 1], [-0.3, 2, 0.1, 1]]),
-        10 ** np.linspace(-2, 0, 81)[1::2],
-    )
-
-    def kernel(factor):
-        y = x * [factor / 2**0.5, factor / 2**0.5, 1, 1]
-        return ct_theory.tangent_kernel(y, y, 1.0) / (y @ y.T) * (x @ x.T)
-
-    expected = (kernel(1) + np.mean([kernel(factor) for factor in factors], axis=0)) / 2
+    x = np.array([[1.5, -1, 0.5, 1], [-0.3, 2, 0.1, 1]])
+    rng, count = np.random.default_rng(0), 2_000_000  # units, drawn as the agent's page says
+    W = rng.normal(size=(4, count))
+    W[:2] *= np.where(rng.random(count) < 0.5, 0.01 ** rng.random(count), 1) / 2**0.5
+    is_sharp, sharpness = rng.random(count) < 0.25, 30 ** rng.random(count)
+    W[2:, is_sharp] = np.array([sharpness, -sharpness * rng.random(count)])[:, is_sharp]
+    slopes = (1 - np.tanh(x @ W) ** 2) * np.sqrt(np.where(is_sharp, sharpness, 1) / 3)
+    expected = slopes @ slopes.T / count * (x @ x.T)
     actor = ct_ac_martingale.Actor(
         ct_ac_martingale.Args(infinite_width=True), ct_core.Sizes(2, 2), [1]
     )
