@@ -21,7 +21,8 @@ def test_the_limits_kernel_is_accurate_on_the_states_of_a_run(d):
     assert errors.max() < 1e-3
 
 
-def test_the_martingale_limit_has_the_kernel_of_its_mixture_and_no_cross_terms():
+@pytest.mark.parametrize(("nodes", "error"), [(2**13, 0.01), (2**18, 0.003)])
+def test_the_martingale_limit_has_the_kernel_of_its_mixture_and_no_cross_terms(nodes, error):
     x = np.array([[1.5, -1, 0.5, 1], [-0.3, 2, 0.1, 1]])
     rng, count = np.random.default_rng(0), 2_000_000  # units, drawn as the agent's page says
     W = rng.normal(size=(4, count))
@@ -31,14 +32,14 @@ def test_the_martingale_limit_has_the_kernel_of_its_mixture_and_no_cross_terms()
     slopes = (1 - np.tanh(x @ W) ** 2) * np.sqrt(np.where(is_sharp, sharpness, 1) / 3)
     expected = slopes @ slopes.T / count * (x @ x.T)
     actor = ct_ac_martingale.Actor(
-        ct_ac_martingale.Args(infinite_width=True), ct_core.Sizes(2, 2), [1]
+        ct_ac_martingale.Args(infinite_width=True, nodes=nodes), ct_core.Sizes(2, 2), [1]
     )
     points = torch.tensor(x, dtype=torch.float32)[None]
     gradients = [
         actor.weight_gradient(points, unit.view(1, 2, 2))[0].ravel() for unit in torch.eye(4)
     ]
     gram = (torch.stack(gradients) @ torch.stack(gradients).T).numpy()
-    np.testing.assert_allclose(gram, np.kron(expected, np.eye(2)), atol=3e-3 * expected.max())
+    np.testing.assert_allclose(gram, np.kron(expected, np.eye(2)), atol=error * expected.max())
 
 
 def test_a_wider_martingale_agent_begins_nearer_to_its_limit():
