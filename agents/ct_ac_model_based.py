@@ -855,7 +855,7 @@ def action_size(world: World, states: Array) -> Array:
 
     most = LARGEST_SIZE * rewards.widths
     trial = np.minimum(FREE_SIZE * world.first_push, most)
-    towards_room = np.where(rewards.high - world.nominal >= world.nominal - rewards.low, 1, -1)
+    towards_room = np.where(world.nominal + trial <= rewards.high, 1, -1)
     moves = np.column_stack([np.zeros((world.m, world.d)), np.diag(towards_room * trial)])
     near, half, far = (rewards.rate(z[0] + share * moves, 0.0) for share in (0, 0.5, 1))
     price = 2 * np.abs(near - 2 * half + far)  # of the trial action, without any linear term

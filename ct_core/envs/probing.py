@@ -84,7 +84,8 @@ def _corrected(push: Tensor, envs: EnvBatch) -> Tensor:
     turns = envs.update * is_trial.sum() + is_trial.cumsum(dim=0) - 1
     pushed = torch.eye(m, device=push.device)[turns % m] * is_trial[:, None]  # (copies, m)
     low, high = envs.bounds
-    towards_room = torch.where(high - envs.u_nominal >= envs.u_nominal - low, 1, -1)
+    # Upwards unless there is clearly less room, so that no rounding decides between equal bounds.
+    towards_room = torch.where(2 * (high - envs.u_nominal) >= envs.u_nominal - low, 1, -1)
     _hold(envs, envs.reset(twins=group), envs.u_nominal + towards_room * push * pushed)
 
     rewards = envs.rewards().double()

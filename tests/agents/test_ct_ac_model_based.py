@@ -88,6 +88,7 @@ def test_it_learns_an_env_whose_coefficients_cannot_be_reached(train):
     ],
     ids=["B = -1", "runaway", "terminal cost", "odd units", "continuing"],
 )
+@pytest.mark.slow
 def test_three_episodes_reach_the_optimum_of_a_linear_problem(train, keywords):
     results = train(env_kwargs=keywords, beta=0.5, episodes=3, num_seeds=3)
     assert np.median([result.summary["cost_ratio"] for result in results]) < 1.05
@@ -118,7 +119,10 @@ def test_a_seed_resumes_to_the_same_bits_and_is_the_same_in_a_batch(train, tmp_p
     with pytest.raises(KeyboardInterrupt), ct_core.observing(interrupt):
         train(**flags, seed=2, runs_dir=tmp_path / "parts")
     (resumed,) = agent.train(agent.Args(resume=list((tmp_path / "parts").iterdir())))
-    np.testing.assert_equal(resumed.state, whole.state)
+    for name, state in whole.state.items():
+        for key, value in state.items():
+            own = resumed.state[name][key]
+            np.testing.assert_equal(*(x.numpy() if torch.is_tensor(x) else x for x in (own, value)))
     np.testing.assert_equal(resumed.curves, whole.curves)
     policy = ct_core.load_policy(resumed.folder)
     np.testing.assert_equal(policy([[3.0, 0.0]], 0.1), whole.policy([[3.0, 0.0]], 0.1))

@@ -55,6 +55,7 @@ def test_a_stored_policy_acts_in_the_plants_units_and_after_T_as_at_T(train, nam
     assert 300 < first < 320
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_the_probes_find_one_push_whatever_the_noise_and_the_bounds(train, seed):
     env = gym.make("RandomSystem-v0", problem_seed=seed).unwrapped

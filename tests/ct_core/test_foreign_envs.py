@@ -71,7 +71,8 @@ def test_the_martingale_gradient_feels_an_action_beyond_a_clip_that_follows_the_
     actor.output = lambda x: torch.full((1, 3000, 1), 1.5)
     batch = ct_ac_martingale.rollout(envs, actor, torch.zeros(1, 1, 1, 1))
     advantage = ct_ac_martingale.advantages(batch, 0 * batch.rewards, envs.dt, args)
-    gradient = ct_ac_martingale.action_gradient(batch, advantage, envs, 0, 0).sum()
+    variance = ct_ac_martingale.noise_variance(actor, envs)
+    gradient = ct_ac_martingale.action_gradient(batch, advantage, envs, 0, variance).sum()
     assert gradient == pytest.approx(0.3085 - 0.0062, abs=0.03)
 
 
