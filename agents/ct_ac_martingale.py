@@ -45,6 +45,7 @@ NOISE_POWER = 0.3  # with which the noise at a step holds the actor back there
 LEAST_RIDGE = 1e-4  # this and the next are added to the correlations of the inputs
 LEAST_CRITIC_RIDGE = 0.01
 RIDGE_BATCH = 4  # the batch size at which that ridge is 1, for up to four outputs
+PULL = 1.0  # on an action that is its own size beyond the clip, over the RMS slope
 # Taking back
 HARM_ERRORS = 6  # a return has collapsed if it falls by so many standard errors
 HARM_SHARE = 0.2  # and by this share of itself
@@ -124,6 +125,8 @@ class Args(ct_core.CommonArgs):
     """shorten the step while the gradient is mostly noise"""
     dither: bool = True
     """add noise to the action where the env's own is weak"""
+    pull_back: bool = True
+    """draw an action that lies beyond the clip back towards it"""
     restart_critic: bool = True
     """start the critic afresh once the rewards have shrunk a hundredfold"""
     weigh_steps: bool = True
@@ -322,7 +325,7 @@ class Batch(NamedTuple):
     rewards: Tensor
     noise: Tensor  # b, and the dither: all the noise that reached the plant
     cost_of_noise: Tensor  # dr/da.b dt, which the env does not charge
-    is_clipped: Tensor  # for each component of the actor's own action
+    excess: Tensor  # how far the actor's own action lies beyond the clip
     played: Tensor  # 0 after an episode that ended early
     last_states: Tensor  # (seeds, episodes, 1, d)
 
@@ -349,7 +352,7 @@ def rollout(envs: ct_core.EnvBatch, actor: Actor, draws: Tensor) -> Batch:
         rewards=rewards / reward_unit,
         noise=(b + dither) / push,
         cost_of_noise=cost_of_noise / reward_unit,
-        is_clipped=(clipped != actions).float(),
+        excess=(actions - clipped) / push,
         played=envs.played()[..., None],
         last_states=last_states[:, :, None],
     )
@@ -563,6 +566,15 @@ def size_by_step(tensor: Tensor, args: Args) -> Tensor:
     return avg_pool2d(squares, window, 1, (reach, 0), count_include_pad=False).sqrt()
 
 
+def pull_back(slopes: Tensor, batch: Batch) -> Tensor:
+    """Safeguard: a slope that draws an action from beyond the clip towards it.
+
+    Out there an action has no gradient, and would stay even where the bound is far from the best.
+    """
+    size = ratio(batch.excess, rms(batch.actions)[..., None]).clamp(-1, 1)
+    return -PULL * rms(slopes)[..., None] * size
+
+
 def whitening(
     x: Tensor, weights: Weights, args: Args, outputs: int, least_ridge: float
 ) -> Tensor | None:
@@ -641,6 +653,8 @@ def update(
 
     # The gradient.
     slopes = action_gradient(batch, advantage, envs, args.beta, noise_variance(actor, envs))
+    if args.pull_back:
+        slopes += pull_back(slopes, batch)
     (gradient,) = actor.weight_gradient(actor_x, slopes.flatten(1, 2))
     if args.adapt_pace:
         adapt_pace(actor, actor_x, slopes)
@@ -665,7 +679,7 @@ def update(
     return {
         "value_error": advantage.abs() * critic.units.reward[:, None],
         "action_step": rms(moves * actor.units.push),
-        "clipped_fraction": batch.is_clipped,
+        "clipped_fraction": (batch.excess != 0).float(),
         "pace": fastest,
         "dither": actor.dither * actor.units.push,
     }

@@ -45,8 +45,9 @@ _NO_PROBES = {"--probes 1": {"probes": 1}}
 STUDIES = {
     "martingale": Study(
         {"A=2": 2400, "random-0": 3200, "weak-noise": 3200, "linear-5": 6400, "radial": 3200}
-        | {"Tracking-v0": 6400, "ac10": 20_000, "je1": 20_000},
-        _switches("take_back", "adapt_pace", "dither", "restart_critic", "weigh_steps", "whiten")
+        | {"paper": 2400, "Tracking-v0": 6400, "ac10": 20_000, "je1": 20_000},
+        _switches("take_back", "adapt_pace", "dither", "pull_back")
+        | _switches("restart_critic", "weigh_steps", "whiten")
         | _NO_PROBES,
     ),
     "model-based": Study(

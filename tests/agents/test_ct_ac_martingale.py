@@ -106,7 +106,7 @@ def test_at_lambda_0_the_mean_gradient_is_exact_whatever_the_critic(u_max, dithe
     )
     exact = gradient_through_the_simulation(actor, args.dt, u_max)
 
-    clipped_share = float(batch.is_clipped.mean())
+    clipped_share = float((batch.excess != 0).float().mean())
     assert 0.2 < clipped_share < 0.8 or u_max == math.inf
     standard_error = estimates.std(dim=0) / math.sqrt(len(estimates))
     assert standard_error.norm() < 0.04 * exact.norm()  # so that the next line says something
@@ -404,3 +404,9 @@ def test_it_learns_with_a_noise_for_each_action(tmp_path):
     keywords = {"state_dim": 2, "exp_noise": [0.03, 0.3], "dt": 0.05}
     args = Args(env_kwargs=keywords, width=64, episodes=400, eval_episodes=50, runs_dir=tmp_path)
     assert ct_ac_martingale.train(args)[0].summary["score"] > 0.95
+
+
+@pytest.mark.slow
+def test_an_action_that_overshoots_the_clip_comes_back(train):
+    (result,) = train(width=256, episodes=2400, eval_episodes=300)
+    assert result.summary["cost_ratio"] < 1.02
