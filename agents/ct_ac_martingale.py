@@ -38,6 +38,8 @@ SHARPEST_TIME_WEIGHT = 30  # such a unit responds for about a thirtieth of an ep
 SHARP_EVERY = 4  # one in so many units is of that kind; more would add noise to a small batch
 # The step
 FEWEST_FITTED = 8  # episodes on the grid that the fits visit
+FITTED_PER_STATE = 2  # and at least so many for each coordinate of the state
+FIRST_STEPS = 3  # that are always on it
 STEP_SAMPLES = 48  # a size at one step is an RMS over this many values, from its neighbours too
 LEAST_SHARE = 0.03  # of a usual size: no noise and no spread counts as less
 MEAN_WEIGHT = 0.03  # of the episodes' mean in the critic's fit: the gradient needs only differences
@@ -45,12 +47,12 @@ NOISE_POWER = 0.3  # with which the noise at a step holds the actor back there
 LEAST_RIDGE = 1e-4  # this and the next are added to the correlations of the inputs
 LEAST_CRITIC_RIDGE = 0.01
 RIDGE_BATCH = 4  # the batch size at which that ridge is 1, for up to four outputs
-PULL = 1.0  # on an action that is its own size beyond the clip, over the RMS slope
 # Taking back
 HARM_ERRORS = 6  # a return has collapsed if it falls by so many standard errors
 HARM_SHARE = 0.2  # and by this share of itself
-ASTRAY_ERRORS = 4  # below the first return
-GAIN_ERRORS = 8  # above it
+GAIN_ERRORS = 8  # a return has gained if it is so many above the first
+ASTRAY_ERRORS = 4  # it is astray if it is so many below the first, plus
+KEPT_SHARE = 0.5  # this share of the best gain
 ERROR_RENEWAL = 0.2  # the weight of each batch in the usual standard error
 MEMORY = 0.75  # the share of the recent steps that is still recent after an update
 SETBACK = 0.4  # the fall of the log of the pace after harm
@@ -120,13 +122,11 @@ class Args(ct_core.CommonArgs):
     probes: int | None = None
     """the first updates, which find the plant's units; None means updates / 10, from 1 to 6"""
     take_back: bool = True
-    """undo the recent steps if the return collapses"""
+    """undo the recent steps if the return collapses, or return to the best actor if it sinks"""
     adapt_pace: bool = True
     """shorten the step while the gradient is mostly noise"""
     dither: bool = True
     """add noise to the action where the env's own is weak"""
-    pull_back: bool = True
-    """draw an action that lies beyond the clip back towards it"""
     restart_critic: bool = True
     """start the critic afresh once the rewards have shrunk a hundredfold"""
     weigh_steps: bool = True
@@ -212,11 +212,6 @@ def check_env(env: gym.Env[Any, Any]) -> None:
             raise ValueError(f"each step's info must hold {key!r}, in the shape of the action")
 
 
-def spread(first: float, last: float, count: int) -> Tensor:
-    """Factors in a geometric series."""
-    return torch.logspace(math.log10(first), math.log10(last), count, device="cpu")
-
-
 class TangentNetwork(ct_core.Network):
     """f(x) = n^(-1/2) sum_k C_k (D_k.x) tanh'(W_k.x), with x = (s, t, 1) in `units`, for each seed.
 
@@ -244,15 +239,8 @@ class TangentNetwork(ct_core.Network):
                 seeds, f"{name} C", lambda g: g.uniform(-1, 1, (outputs, n))
             )
         W[:, :d] /= math.sqrt(d)
-        W[:, :d, : n // 2] *= spread(LEAST_STATE_WEIGHT, 1, n // 2)  # nearly linear in s
-        # Some units respond around a time of their own, so that a policy can turn often.
-        copies = outputs if args.infinite_width else 1  # the limit repeats a node for each output
-        is_sharp = torch.arange(n, device="cpu") // copies % SHARP_EVERY == 1
-        quantiles, centres = torch.special.ndtr(W[:, -2:, is_sharp]).unbind(dim=1)
-        sharpness = SHARPEST_TIME_WEIGHT**quantiles
-        W[:, -2, is_sharp] = sharpness
-        W[:, -1, is_sharp] = -sharpness * centres
-        C[..., is_sharp] *= sharpness[:, None].sqrt()  # so that a brief unit has as much say
+        fading = torch.logspace(math.log10(LEAST_STATE_WEIGHT), 0, n // 2, device="cpu")
+        W[:, :d, : n // 2] *= fading  # so that half of the units are nearly linear in s
         self.register_buffer("first_layer", W)
         self.register_buffer("head", C)
         self.units = ct_core.Units(sizes, len(seeds))
@@ -274,11 +262,13 @@ class Actor(TangentNetwork):
     # All that an update remembers is a buffer, and so survives a resume.
     gradient_sum: Tensor  # the momentum
     recent_steps: Tensor  # their fading sum
+    best_displacement: Tensor  # which earned `best_return`; until then the zero policy
     log_pace: Tensor  # (seeds, 1, 2): of the episodes' mean action, and of how they differ
     dither: Tensor  # (seeds, 1, m): the strength of the agent's own white noise
     last_return: Tensor  # this and the rest are (seeds, 1, 1)
     usual_error: Tensor  # the standard error of a batch's return
-    return_to_beat: Tensor  # the first batch's; UNKNOWN once it is clearly beaten
+    first_return: Tensor
+    best_return: Tensor  # UNKNOWN until a batch has clearly beaten the first
     setbacks: Tensor
 
     def __init__(self, args: Args, sizes: ct_core.Sizes, seeds: Sequence[int]) -> None:
@@ -286,16 +276,32 @@ class Actor(TangentNetwork):
         zeros = self.head.new_zeros(len(seeds), 1, 1)
         self.register_buffer("gradient_sum", torch.zeros_like(self.first_layer))
         self.register_buffer("recent_steps", torch.zeros_like(self.first_layer))
+        self.register_buffer("best_displacement", torch.zeros_like(self.first_layer))
         self.register_buffer("log_pace", zeros.repeat(1, 1, 2))
         self.register_buffer("dither", zeros.repeat(1, 1, sizes.action_dim))
         self.register_buffer("last_return", zeros + UNKNOWN)
         self.register_buffer("usual_error", zeros.clone())
-        self.register_buffer("return_to_beat", zeros + UNKNOWN)
+        self.register_buffer("first_return", zeros + UNKNOWN)
+        self.register_buffer("best_return", zeros + UNKNOWN)
         self.register_buffer("setbacks", zeros.clone())
+
+    def sharpen(self, args: Args) -> None:
+        """Let some units respond around a time of their own, so that the policy can turn often.
+
+        They would only add noise to a problem that does not change with the time.
+        """
+        _, outputs, n = self.head.shape
+        copies = outputs if args.infinite_width else 1  # the limit repeats a node for each output
+        is_sharp = torch.arange(n, device=self.head.device) // copies % SHARP_EVERY == 1
+        quantiles, centres = torch.special.ndtr(self.first_layer[:, -2:, is_sharp]).unbind(dim=1)
+        sharpness = SHARPEST_TIME_WEIGHT**quantiles
+        self.first_layer[:, -2, is_sharp] = sharpness
+        self.first_layer[:, -1, is_sharp] = -sharpness * centres
+        self.head[..., is_sharp] *= sharpness[:, None].sqrt()  # a brief unit has as much say
 
     def has_gained(self) -> Tensor:
         """Whether a batch has clearly beaten the first."""
-        return self.return_to_beat < UNKNOWN / 2
+        return self.best_return > UNKNOWN / 2
 
 
 class Critic(TangentNetwork):
@@ -325,7 +331,7 @@ class Batch(NamedTuple):
     rewards: Tensor
     noise: Tensor  # b, and the dither: all the noise that reached the plant
     cost_of_noise: Tensor  # dr/da.b dt, which the env does not charge
-    excess: Tensor  # how far the actor's own action lies beyond the clip
+    is_clipped: Tensor  # for each of the actor's own actions
     played: Tensor  # 0 after an episode that ended early
     last_states: Tensor  # (seeds, episodes, 1, d)
 
@@ -352,7 +358,7 @@ def rollout(envs: ct_core.EnvBatch, actor: Actor, draws: Tensor) -> Batch:
         rewards=rewards / reward_unit,
         noise=(b + dither) / push,
         cost_of_noise=cost_of_noise / reward_unit,
-        excess=(actions - clipped) / push,
+        is_clipped=actions != clipped,
         played=envs.played()[..., None],
         last_states=last_states[:, :, None],
     )
@@ -422,14 +428,18 @@ class Grid(NamedTuple):
     """The points that the fits visit. Neighbouring steps say much the same, so it skips some."""
 
     episodes: slice
-    steps: slice
+    steps: Tensor
 
     @classmethod
     def of(cls, batch: Batch, update: int, points: int) -> Self:
-        _, episodes, steps, _ = batch.states.shape
-        count = min(episodes, max(FEWEST_FITTED, points // steps))
+        _, episodes, steps, d = batch.states.shape
+        # A step could be huge, and yet look small, along a direction that no fitted episode spans.
+        fewest = max(FEWEST_FITTED, FITTED_PER_STATE * d)
+        count = min(episodes, max(fewest, points // steps))
         stride = min(math.ceil(count * steps / points), steps)
-        return cls(slice(count), slice(update % stride, None, stride))
+        each = torch.arange(steps, device=batch.states.device)
+        # A stiff plant's fast modes show only in its first steps.
+        return cls(slice(count), each[(each % stride == update % stride) | (each < FIRST_STEPS)])
 
     def pick(self, tensor: Tensor) -> Tensor:
         """The part of a (seeds, episodes or 1, steps, size) tensor that lies on the grid."""
@@ -472,32 +482,49 @@ def step_actor(
     return length * moves
 
 
-def take_back_harm(actor: Actor, batch: Batch, envs: ct_core.EnvBatch, args: Args) -> Batch:
-    """Safeguard: undo the recent steps of a seed whose return has collapsed, and blank its batch.
+class Verdict(NamedTuple):
+    """On each seed's batch, as (seeds, 1, 1) booleans."""
 
-    One step too many makes a stiff plant unstable, and a runaway's gradient does not lead back.
-    """
+    has_collapsed: Tensor  # it is far worse than the last
+    is_astray: Tensor  # it is worse than the first, or has lost much of the best gain over that
+
+
+def judge(actor: Actor, batch: Batch, envs: ct_core.EnvBatch, args: Args) -> Verdict:
+    """Compare a batch's return with the earlier ones, and remember it unless it shows harm."""
     returns = (batch.rewards[..., 0] * torch.exp(-args.beta * envs.times)).sum(dim=2, keepdim=True)
     mean = returns.mean(dim=1, keepdim=True)
     error = returns.double().std(dim=1, keepdim=True).to(mean) / math.sqrt(returns.shape[1])
     last = actor.last_return
     usual = actor.usual_error
     lowest_harmless = last - HARM_ERRORS * usual - HARM_SHARE * last.abs()
-    is_last_known = last > UNKNOWN / 2
-    harmed = is_last_known & ~(mean >= lowest_harmless)  # so a NaN is harm
-    # Until a batch has beaten the first, the zero policy is the best that is known.
-    astray = mean < actor.return_to_beat - ASTRAY_ERRORS * usual.maximum(error)
-    harmed |= astray
+    has_collapsed = (last > UNKNOWN / 2) & ~(mean >= lowest_harmless)  # so a NaN is harm
+    gain = (actor.best_return - actor.first_return).clamp(min=0)
+    expected = actor.first_return + KEPT_SHARE * gain
+    is_astray = mean < expected - ASTRAY_ERRORS * usual.maximum(error)
+
+    harmed = has_collapsed | is_astray
     blended = torch.where(usual > 0, usual.lerp(error, ERROR_RENEWAL), error)
     usual.copy_(torch.where(harmed, usual, blended))
     last.copy_(torch.where(harmed, UNKNOWN, mean.clamp(min=UNKNOWN)))
     if envs.update == args.probes:
-        actor.return_to_beat.copy_(last)
-    actor.return_to_beat.masked_fill_(last - GAIN_ERRORS * usual > actor.return_to_beat, UNKNOWN)
+        actor.first_return.copy_(last)
+    is_best = last > actor.best_return.maximum(actor.first_return + GAIN_ERRORS * usual)
+    actor.best_return.copy_(torch.where(is_best, last, actor.best_return))
+    actor.best_displacement.copy_(torch.where(is_best, actor.displacement, actor.best_displacement))
+    return Verdict(has_collapsed, is_astray)
+
+
+def take_back_harm(actor: Actor, batch: Batch, verdict: Verdict) -> Batch:
+    """Safeguard: undo the recent steps after a collapse, and go back to the best actor if astray.
+
+    One step too many makes a stiff plant unstable, and a runaway's gradient does not lead back.
+    So the batch of such a seed is blanked.
+    """
+    harmed = verdict.has_collapsed | verdict.is_astray
     if not harmed.any():
         return batch
-    actor.displacement.sub_(harmed * actor.recent_steps)
-    actor.displacement.masked_fill_(astray, 0)
+    undone = actor.displacement - harmed * actor.recent_steps
+    actor.displacement.copy_(torch.where(verdict.is_astray, actor.best_displacement, undone))
     actor.log_pace.sub_(SETBACK * harmed)
     actor.setbacks.add_(harmed)
     actor.recent_steps.masked_fill_(harmed, 0)
@@ -553,26 +580,20 @@ def restart_critic_if_stale(critic: Critic, batch: Batch) -> None:
     largest.copy_(torch.where(stale, size, size.maximum(largest)))
 
 
-def size_by_step(tensor: Tensor, args: Args) -> Tensor:
+def size_by_step(tensor: Tensor, played: Tensor, args: Args) -> Tensor:
     """Safeguard: the RMS over the episodes and the nearest steps, (seeds, 1, steps, size).
 
     With one size for a whole episode, its first steps' large costs and actions drown the rest.
     """
-    squares = tensor.square().mean(dim=1, keepdim=True)
-    if not args.weigh_steps:
-        return squares.mean(dim=2, keepdim=True).sqrt().expand_as(squares)
     reach = math.ceil(STEP_SAMPLES / tensor.shape[1]) // 2
-    window = 2 * reach + 1, 1
-    return avg_pool2d(squares, window, 1, (reach, 0), count_include_pad=False).sqrt()
 
+    def local_mean(values: Tensor) -> Tensor:
+        by_step = values.mean(dim=1, keepdim=True)
+        if not args.weigh_steps:
+            return by_step.mean(dim=2, keepdim=True).expand_as(by_step)
+        return avg_pool2d(by_step, (2 * reach + 1, 1), 1, (reach, 0), count_include_pad=False)
 
-def pull_back(slopes: Tensor, batch: Batch) -> Tensor:
-    """Safeguard: a slope that draws an action from beyond the clip towards it.
-
-    Out there an action has no gradient, and would stay even where the bound is far from the best.
-    """
-    size = ratio(batch.excess, rms(batch.actions)[..., None]).clamp(-1, 1)
-    return -PULL * rms(slopes)[..., None] * size
+    return ratio(local_mean(tensor.square() * played), local_mean(played)).sqrt()
 
 
 def whitening(
@@ -588,17 +609,21 @@ def whitening(
     roots = Weights(*(weight.mean(dim=-1, keepdim=True).sqrt() for weight in weights))
     weighted = roots.times(x)
     moments = weighted.double().mT @ weighted.double()
+    identity = torch.eye(x.shape[-1], dtype=moments.dtype, device=x.device)
+    # The inputs are centred by the constant one, or the ridge would depend on the states' origin.
+    centring = identity.repeat(len(x), 1, 1)
+    centring[:, -1, :-1] = -ratio(moments[:, -1, :-1], moments[:, -1, -1:])
+    moments = centring.mT @ moments @ centring
     scale = ratio(1, moments.diagonal(dim1=1, dim2=2).sqrt())[..., None]
     correlations = (scale * moments * scale.mT).nan_to_num()
-    identity = torch.eye(x.shape[-1], dtype=moments.dtype, device=x.device)
     inverse: Tensor = torch.linalg.inv(correlations + ridge * identity)
-    return scale * inverse * scale.mT
+    return centring @ (scale * inverse * scale.mT) @ centring.mT
 
 
-def relative_noise(advantage: Tensor, args: Args) -> Tensor:
+def relative_noise(advantage: Tensor, played: Tensor, args: Args) -> Tensor:
     """How much A differs between the episodes at each step, beside the other steps."""
     largest = advantage.abs().amax(dim=(1, 2), keepdim=True)  # or the squares might overflow
-    noise = size_by_step(ratio(centred(advantage), largest), args)
+    noise = size_by_step(ratio(centred(advantage), largest), played, args)
     return ratio(noise, rms(noise)[..., None]) + LEAST_SHARE
 
 
@@ -606,7 +631,7 @@ def action_scales(actor: Actor, batch: Batch, envs: ct_core.EnvBatch, args: Args
     """1 over the size of the episodes' mean action at each step, and of how they differ from it."""
 
     def size_of(actions: Tensor) -> Tensor:
-        squares = size_by_step(actions * batch.played, args).square()
+        squares = size_by_step(actions, batch.played, args).square()
         return ((squares + squares.mean(dim=2, keepdim=True)) / 2).sqrt()
 
     # While the policy is zero, the noise's mean over an episode gives an action its size.
@@ -636,8 +661,9 @@ def update(
     """One step of both networks. Returns the metrics to log."""
     _, episodes, steps, state_dim = batch.states.shape
     args = args.with_critic_defaults(state_dim, envs.continuing)
+    verdict = judge(actor, batch, envs, args)
     if args.take_back:
-        batch = take_back_harm(actor, batch, envs, args)
+        batch = take_back_harm(actor, batch, verdict)
     if args.restart_critic:
         restart_critic_if_stale(critic, batch)
 
@@ -653,15 +679,13 @@ def update(
 
     # The gradient.
     slopes = action_gradient(batch, advantage, envs, args.beta, noise_variance(actor, envs))
-    if args.pull_back:
-        slopes += pull_back(slopes, batch)
     (gradient,) = actor.weight_gradient(actor_x, slopes.flatten(1, 2))
     if args.adapt_pace:
         adapt_pace(actor, actor_x, slopes)
 
     # The critic's fit.
     grid = Grid.of(batch, envs.update, args.fit_points)
-    noise = grid.pick(relative_noise(advantage, args))
+    noise = grid.pick(relative_noise(advantage, batch.played, args))
     x = grid.pick(critic_x.unflatten(1, (episodes, steps))).flatten(1, 2)
     targets = grid.pick(advantage).flatten(1, 2)
     fit_critic(critic, x, targets, Weights(MEAN_WEIGHT / noise, 1 / noise), args)
@@ -679,7 +703,7 @@ def update(
     return {
         "value_error": advantage.abs() * critic.units.reward[:, None],
         "action_step": rms(moves * actor.units.push),
-        "clipped_fraction": (batch.excess != 0).float(),
+        "clipped_fraction": batch.is_clipped.float(),
         "pace": fastest,
         "dither": actor.dither * actor.units.push,
     }
@@ -688,6 +712,8 @@ def update(
 def probe(run: ct_core.Run[Args]) -> None:
     """One of the first updates, which find the plant's units, and so the least useful noise."""
     assert run.args.probes is not None
+    if run.envs.update == 0 and run.envs.may_depend_on_time:
+        run.actor.sharpen(run.args)
     ct_core.probe(run.networks, run.envs, run.generators, run.args.probes)
     if run.args.dither:
         run.actor.dither.copy_(topped_up(run.actor, run.envs, LEAST_NOISE))
@@ -704,7 +730,7 @@ def advice(actor: Actor) -> str:
     """What to try after a bad run, by what most of the seeds went through."""
     if actor.setbacks.median() >= 5:
         return AFTER_SETBACKS
-    return AFTER_A_GAIN if actor.return_to_beat.median() < UNKNOWN / 2 else WHAT_TO_TRY
+    return AFTER_A_GAIN if actor.best_return.median() > UNKNOWN / 2 else WHAT_TO_TRY
 
 
 def train(args: Args) -> list[ct_core.Result]:

@@ -25,6 +25,7 @@ from torch.nn.functional import pad, softplus
 
 import ct_core
 from ct_core.envs import finite_bounds
+from ct_core.nets import ratio
 
 AGENT = Path(globals().get("__file__", "notebook")).stem  # so a copy has its own name
 
@@ -42,6 +43,9 @@ FIRST_CAUTION = 1.0  # this and the next are curvatures, in the unit of q
 LAST_CAUTION = 0.05
 CAUTION_SHARE = 0.625  # of the budget, over which the caution falls
 OFF_POLICY_DECAY = 20.0  # how much faster a trace fades where the behaviour was not the policy
+GOOD_QUANTILE = 0.98  # of a draw's rewards: a step's shortfall is measured from there
+MOST_CURVATURE = 0.3  # above it, exploring costs too large a share of the values
+LEAST_ZOOM = 0.91  # the smallest factor on an action's unit in one update
 RESCALING = 0.02  # the share of the way to each draw's values that the critic's scale moves
 STEPS_PER_DRAW = 20  # gradient steps on one draw from the buffer
 FEWEST_STRETCHES = 8  # in a draw
@@ -87,6 +91,10 @@ class Args(ct_core.CommonArgs):
     """the first updates, which find the plant's units; None means updates / 10, from 1 to 6"""
     caution: bool = True
     """keep the policy nearer to the nominal action than the peak of q is"""
+    weigh_steps: bool = True
+    """give a step less say if its rewards are far worse than the usual ones"""
+    zoom: bool = True
+    """shrink an action's unit, and so its noise, while exploring is costly"""
     cap_values: bool = True
     """let no target of v exceed the best stored reward, kept up to the end"""
     cut_traces: bool = True
@@ -339,6 +347,50 @@ def value_cap(steps: Steps, best_reward: Tensor, envs: ct_core.EnvBatch, discoun
     return best_reward.maximum(best_reward * left)
 
 
+def step_weights(steps: Steps) -> Tensor:
+    """Safeguard: the errors of a few runaways would swamp those where the policy spends its time.
+
+    A step is judged by the reward before it. Its own depends on its noise, and would bias q.
+    """
+    before = steps.rewards.roll(1, dims=1)
+    shortfall = (before.quantile(GOOD_QUANTILE) - before).clamp(min=0)
+    weights = (1 + ratio(shortfall, shortfall.median())).reciprocal()
+    return weights / weights.mean()
+
+
+@torch.no_grad()
+def zoom(actor: Actor, stored: Steps, x: Tensor) -> None:
+    """Safeguard: shrink the actions' units, as beside smaller values the same noise costs more.
+
+    The policy and the stored steps stay as they are in the plant's units.
+    """
+    _, curvature, _ = actor(x)
+    # The curvature grows as the square of the unit, and this goes half of the way.
+    factor = (MOST_CURVATURE / curvature.mean(dim=0)).pow(1 / 4).clamp(LEAST_ZOOM, 1)
+    m = len(factor)
+    *_, weight, bias = actor.parameters()
+    weight[:m] *= factor[:, None]
+    bias[:m] *= factor
+    bias[m : 2 * m] += 2 * factor.log()  # a small softplus is an exponential
+    actor.units.push.mul_(factor)
+    actor.bounds.div_(factor)
+    stored.actions.div_(factor)
+    stored.surprises.div_(factor)
+    stored.square_surprises.div_(factor**2)
+
+
+class Examples(NamedTuple):
+    """What Adam's steps are fitted to. Each part is (steps, size)."""
+
+    x: Tensor
+    surprises: Tensor
+    square_surprises: Tensor
+    rates: Tensor  # e / dt + q, in the unit of q
+    rate_weights: Tensor
+    values: Tensor  # in the critic's scale
+    value_weights: Tensor
+
+
 class Learner:
     """One seed's networks, optimizer and replay buffer."""
 
@@ -382,8 +434,7 @@ class Learner:
         return Steps(*(part[rows % size] for part in self.buffer))
 
     @torch.no_grad()
-    def targets(self, steps: Steps, envs: ct_core.EnvBatch, args: Args) -> list[Tensor]:
-        """For each step: x, both surprises, the target of q and its weight, and that of v."""
+    def targets(self, steps: Steps, envs: ct_core.EnvBatch, args: Args) -> Examples:
         critic = self.critic
         dt = envs.dt
         u = steps.actions
@@ -408,10 +459,27 @@ class Learner:
         # A terminal reward is no rate: divided by dt, its error would swamp all the other steps.
         counts = steps.times < envs.horizon - 1.5 * dt
         counts |= envs.continuing or len(envs.times) < FEWEST_STEPS
-        q_targets = gains / dt / q_unit
-        value_targets = (wanted - critic.mean) / critic.scale
-        parts = x, steps.surprises, steps.square_surprises, q_targets, counts.float(), value_targets
-        return [part.flatten(0, 1) for part in parts]
+        weights = step_weights(steps) if args.weigh_steps else torch.ones_like(gains)
+        by_stretch = Examples(
+            x=x,
+            surprises=steps.surprises,
+            square_surprises=steps.square_surprises,
+            rates=gains / dt / q_unit,
+            rate_weights=counts * weights,
+            values=(wanted - critic.mean) / critic.scale,
+            value_weights=weights,
+        )
+        return Examples(*(part.flatten(0, 1) for part in by_stretch))
+
+    def losses(self, examples: Examples) -> Tensor:
+        """Of q and of v."""
+        slope, curvature, rest = self.actor(examples.x)
+        by_action = slope * examples.surprises - curvature / 2 * examples.square_surprises
+        rate_errors = examples.rates - by_action.sum(dim=-1, keepdim=True) - rest
+        value_errors = self.critic.layers(examples.x) - examples.values
+        q_loss = (examples.rate_weights * rate_errors.square()).mean()
+        value_loss = (examples.value_weights * value_errors.square()).mean()
+        return torch.stack([q_loss, value_loss])
 
     def update(self, envs: ct_core.EnvBatch, args: Args, generator: Generator) -> Tensor:
         """Adam's steps of one update. Returns the mean losses of q and of v."""
@@ -424,16 +492,14 @@ class Learner:
         for step in range(args.gradient_steps):
             if step % STEPS_PER_DRAW == 0:
                 drawn = self.targets(self.draw(envs, args, generator), envs, args)
-            rows = torch.randint(len(drawn[0]), (args.minibatch,), generator=generator)
-            x, surprises, square_surprises, rates, counts, values = (part[rows] for part in drawn)
-            slope, curvature, rest = self.actor(x)
-            explained = (slope * surprises - curvature / 2 * square_surprises).sum(-1, keepdim=True)
-            q_loss = (counts * (rates - explained - rest).square()).mean()
-            value_loss = (self.critic.layers(x) - values).square().mean()
+            rows = torch.randint(len(drawn.x), (args.minibatch,), generator=generator)
+            losses = self.losses(Examples(*(part[rows] for part in drawn)))
             self.optimizer.zero_grad()
-            (q_loss + value_loss).backward()
+            losses.sum().backward()
             self.optimizer.step()
-            totals += torch.stack([q_loss, value_loss]).detach()
+            totals += losses.detach()
+        if args.zoom:
+            zoom(self.actor, Steps(*self.buffer), drawn.x)
         return totals / args.gradient_steps
 
 

@@ -44,6 +44,7 @@ class EnvBatch:
         bounds: The lowest and the highest action, each (m,).
         periods: Of each coordinate of the state, (d,). It is inf unless that is an angle.
         continuing: Whether the problem goes on for ever, so that an episode is only truncated.
+        may_depend_on_time: False if the env is known to be the same at all times.
         u_nominal: The action at the operating point, (m,).
         exp_noise: The strength of the env's exploration noise: a number, or (m,).
         noise_precedes_clip: Whether the env gets clip(a + b), and charges for it.
@@ -78,6 +79,7 @@ class EnvBatch:
         self.bounds = self._tensor(space.low), self._tensor(space.high)
         self.periods = self._tensor(traits.periods)
         self.continuing = traits.continuing
+        self.may_depend_on_time = traits.may_depend_on_time
         self.u_nominal = self._tensor(traits.u_nominal)
         noise = np.asarray(
             0 if traits.exp_noise is None else problem.added_noise or traits.exp_noise

@@ -101,8 +101,10 @@ def _corrected(push: Tensor, envs: EnvBatch) -> Tensor:
 
 def _origin_and_size(states: Tensor, envs: EnvBatch) -> tuple[Tensor, Tensor]:
     origin = states[:, :, 0].mean(dim=1, keepdim=True)
-    early = states[:, :, : int(EARLY_SHARE * states.shape[2]) + 2].flatten(1, 2)
-    size = REACH * (early - origin).square().mean(dim=1, keepdim=True).sqrt()
+    steps = min(int(EARLY_SHARE * states.shape[2]) + 2, envs.played().shape[2])
+    played = envs.played()[:, :, :steps, None].flatten(1, 2)  # an ended episode's state is stale
+    squares = played * (states[:, :, :steps].flatten(1, 2) - origin).square()
+    size = REACH * (squares.sum(dim=1, keepdim=True) / played.sum(dim=1, keepdim=True)).sqrt()
     size = torch.where(size > 0, size, torch.where(origin != 0, origin.abs(), 1))
     is_angle = envs.periods < math.inf
     return torch.where(is_angle, 0, origin), torch.where(is_angle, envs.periods * ANGLE, size)

@@ -97,6 +97,11 @@ def _martingale_with_units(content: Content) -> Content:
         networks[role] = state | _units(content, 1, size=units[..., :-2], push=push, **time)
     actor = networks["actor"]
     actor |= {"head": actor["head"] / push.mT, "dither": actor["dither"] / push}
+    # It forgot its first return once it had gained, and kept no best actor.
+    actor["first_return"] = actor.pop("return_to_beat")
+    has_gained = actor["first_return"] < -1e37
+    actor["best_return"] = torch.where(has_gained, actor["last_return"], -1e38)
+    actor["best_displacement"] = has_gained * actor["displacement"]
     return networks
 
 

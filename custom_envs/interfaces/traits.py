@@ -25,6 +25,7 @@ class Traits:
         u_nominal: The (m,) action at the operating point.
         state_names: A label for each coordinate. `action_names` has those of the action.
         functions_of_time: The names of its functions that take a parameter `t`.
+        may_depend_on_time: False if it is continuing, or lists no such function.
         noise_precedes_clip: Whether the env gets clip(a + b), and charges for it.
         reward_rate: Only a model-based agent may call this, or `terminal_reward`.
     """
@@ -43,6 +44,7 @@ class Traits:
     state_names: tuple[str, ...]
     action_names: tuple[str, ...]
     functions_of_time: frozenset[str]
+    may_depend_on_time: bool
     dynamics_depend_on_time: bool
     noise_precedes_clip: bool
     has_exits: bool
@@ -99,6 +101,7 @@ class Traits:
             state_names=names("state", d, keeps_states),
             action_names=names("action", m, keeps_actions),
             functions_of_time=frozenset(read("functions_of_time", ())),
+            may_depend_on_time=bool(read("functions_of_time", True)) and not read("continuing"),
             dynamics_depend_on_time=bool(read("dynamics_depend_on_time")),
             noise_precedes_clip=bool(read("noise_precedes_clip")),
             has_exits=bool(read("has_exits")),

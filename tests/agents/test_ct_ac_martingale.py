@@ -106,7 +106,7 @@ def test_at_lambda_0_the_mean_gradient_is_exact_whatever_the_critic(u_max, dithe
     )
     exact = gradient_through_the_simulation(actor, args.dt, u_max)
 
-    clipped_share = float((batch.excess != 0).float().mean())
+    clipped_share = float(batch.is_clipped.float().mean())
     assert 0.2 < clipped_share < 0.8 or u_max == math.inf
     standard_error = estimates.std(dim=0) / math.sqrt(len(estimates))
     assert standard_error.norm() < 0.04 * exact.norm()  # so that the next line says something
