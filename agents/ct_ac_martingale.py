@@ -75,7 +75,7 @@ DITHER_SEED = 0.01  # the share of its ceiling that a rise adds, so that it can 
 # The critic
 TRACE_DECAY = 3.0
 TRUSTED_SHARE = 0.75  # of a continuing problem's episodes: enough follows to tell their values
-RESTART_FACTOR = 100  # it starts afresh when the rewards have shrunk so many times
+RESTART_FACTOR = 5  # it starts afresh when the rewards have shrunk so many times
 
 WHAT_TO_TRY = (
     "Its gradient was mostly noise: no batch did clearly better than the first. If control can "
@@ -128,7 +128,7 @@ class Args(ct_core.CommonArgs):
     dither: bool = True
     """add noise to the action where the env's own is weak"""
     restart_critic: bool = True
-    """start the critic afresh once the rewards have shrunk a hundredfold"""
+    """start the critic afresh once the rewards have shrunk severalfold"""
     weigh_steps: bool = True
     """give each step of an episode its own size of action, and less say if it is noisy"""
     whiten: bool = True
@@ -572,7 +572,7 @@ def adapt_dither(
 
 
 def restart_critic_if_stale(critic: Critic, batch: Batch) -> None:
-    """Safeguard: once a runaway is tamed, what is left of its values would swamp the new slopes."""
+    """Safeguard: as the costs fall, what is left of the old values would swamp the new slopes."""
     size = batch.rewards.abs().flatten(1).mean(dim=1)[:, None, None]
     largest = critic.largest_rewards
     stale = (size > 0) & (size * RESTART_FACTOR < largest)

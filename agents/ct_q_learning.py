@@ -362,7 +362,7 @@ def step_weights(steps: Steps) -> Tensor:
 def zoom(actor: Actor, stored: Steps, x: Tensor) -> None:
     """Safeguard: shrink the actions' units, as beside smaller values the same noise costs more.
 
-    The policy and the stored steps stay as they are in the plant's units.
+    In the plant's units the stored steps stay as they are, and the policy nearly so.
     """
     _, curvature, _ = actor(x)
     # The curvature grows as the square of the unit, and this goes half of the way.
@@ -498,7 +498,7 @@ class Learner:
             losses.sum().backward()
             self.optimizer.step()
             totals += losses.detach()
-        if args.zoom:
+        if args.zoom and not envs.continuing:  # only exploring shows where the state goes after T
             zoom(self.actor, Steps(*self.buffer), drawn.x)
         return totals / args.gradient_steps
 

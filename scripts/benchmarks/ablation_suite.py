@@ -2,12 +2,12 @@
 
 import statistics
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import gymnasium as gym
 
-from benchmarks.linear_plants import linear_plant
 from benchmarks.measurement import Job, on_all_cores
 from benchmarks.unseen_suite import AGENTS, random_system
 from ct_core import Summary
@@ -25,10 +25,8 @@ def _weak_noise() -> Flags:
 
 
 _DRAWN: dict[str, Callable[[], Flags]] = {
-    "random-0": lambda: random_system(0),
-    "random-100": lambda: random_system(100),
+    **{f"random-{seed}": partial(random_system, seed) for seed in (0, 43, 52, 100)},
     "weak-noise": _weak_noise,
-    "linear-5": lambda: {"env_kwargs": linear_plant(5)},
 }
 
 
@@ -44,10 +42,9 @@ def _switches(*names: str) -> dict[str, Flags]:
 _NO_PROBES = {"--probes 1": {"probes": 1}}
 STUDIES = {
     "martingale": Study(
-        {"A=2": 2400, "random-0": 3200, "weak-noise": 3200, "linear-5": 6400, "radial": 3200}
-        | {"paper": 2400, "Tracking-v0": 6400, "ac10": 20_000, "je1": 20_000},
-        _switches("take_back", "adapt_pace", "dither", "pull_back")
-        | _switches("restart_critic", "weigh_steps", "whiten")
+        {"A=2": 2400, "random-52": 3200, "weak-noise": 3200, "radial": 3200}
+        | {"Tracking-v0": 6400, "ac10": 20_000},
+        _switches("take_back", "adapt_pace", "dither", "restart_critic", "weigh_steps", "whiten")
         | _NO_PROBES,
     ),
     "model-based": Study(
@@ -57,8 +54,8 @@ STUDIES = {
         ),
     ),
     "q-learning": Study(
-        {"paper": 1000, "random-0": 2000, "weak-noise": 2000, "PlanarQuadrotor-v0": 2000},
-        _switches("caution", "cap_values", "cut_traces")
+        {"paper": 1000, "random-0": 2000, "random-43": 2000, "weak-noise": 2000},
+        _switches("caution", "weigh_steps", "zoom", "cap_values", "cut_traces")
         | {"--burst-share 0": {"burst_share": 0.0}}
         | _NO_PROBES,
     ),

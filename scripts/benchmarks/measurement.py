@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 import ct_ac_linearized
 from benchmarks.baseline import Baseline
-from ct_core import CommonArgs, Summary
+from ct_core import CommonArgs, Result, Summary
 from ct_core.storage import import_agent
 from ct_core.support import available_cores
 from ct_studies.output import without_a_trace
@@ -30,6 +31,7 @@ class Measurement(NamedTuple):
 class Job(NamedTuple):
     agent: str  # a built-in one
     flags: dict[str, Any]
+    summarise: Callable[[Result], Summary] = attrgetter("summary")
 
 
 def on_all_cores(jobs: Sequence[Job]) -> list[list[Summary]]:
@@ -72,7 +74,7 @@ def _train(job: Job, threads: int | None) -> list[Summary]:
     agent = import_agent(job.agent)
     with without_a_trace() as folder:
         args = agent.Args(**job.flags, threads=threads, score_episodes=0, runs_dir=folder)
-        return [result.summary for result in agent.train(args)]
+        return [job.summarise(result) for result in agent.train(args)]
 
 
 def _measure_here(args: CommonArgs, baseline: bool) -> Measurement:

@@ -1,4 +1,4 @@
-"""The problems that the martingale agent must solve with its defaults, and how well."""
+"""How well a problem must be solved, and the martingale agent's problems."""
 
 import math
 import statistics
@@ -20,15 +20,24 @@ class Target(NamedTuple):
     bound: float  # on the median seed
     figure: Literal["cost_ratio", "score"] = "cost_ratio"
     problem: str | None = None  # if that is not the target's own name
+    worst_bound: float | None = None
 
     def judge(self, summaries: Sequence[Summary]) -> Verdict:
         """A seed that diverged counts as infinitely bad."""
         sign = 1 if self.figure == "cost_ratio" else -1
         losses = [math.inf if (x := seed[self.figure]) is None else sign * x for seed in summaries]
         median = statistics.median(losses)
-        failures = sum((score := seed["score"]) is None or score < 0 for seed in summaries)
-        met = median <= sign * self.bound and not failures
-        return Verdict(sign * median, sign * max(losses), failures, met)
+        failures = sum(map(_is_below_zero, summaries))
+        worst = max(losses)
+        is_worst_met = self.worst_bound is None or worst <= sign * self.worst_bound
+        met = median <= sign * self.bound and is_worst_met and not failures
+        return Verdict(sign * median, sign * worst, failures, met)
+
+
+def _is_below_zero(summary: Summary) -> bool:
+    """Whether a run diverged, or ended below the zero policy."""
+    score = summary["score"]
+    return summary["return"] is None if score is None else score < 0
 
 
 TARGETS = {

@@ -1,13 +1,16 @@
 """The agents at their defaults, on problems that the defaults were not tuned on."""
 
-import math
-import statistics
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from operator import attrgetter
+from typing import NamedTuple
 
+import numpy as np
+
+import custom_envs
 from benchmarks.linear_plants import linear_plant
 from benchmarks.measurement import Job, on_all_cores
-from ct_core import Summary
+from benchmarks.targets import Target
+from ct_core import Result, Summary
 from ct_studies.output import Rows
 from ct_studies.problems import PROBLEMS, Flags
 
@@ -33,54 +36,59 @@ def _linear_plants() -> list[Flags]:
     return [{"env_kwargs": linear_plant(FIRST_UNSEEN + i)} for i in range(LINEAR_PLANTS)]
 
 
-class Goal(NamedTuple):
-    episodes: int
-    median: float
-    worst: float | None = None
+def by_the_median_episode(result: Result) -> Summary:
+    """The summary, with the ratio of two median costs, for where a rare runaway rules the mean."""
+    with result.make_env() as env:
+        yardstick = custom_envs.optimal_control(env).policy
+        own, best = (
+            np.median(custom_envs.evaluate_policy(env, policy, episodes=1000).returns)
+            for policy in (result.policy, yardstick)
+        )
+    return result.summary | {"cost_ratio": float(own / best)}
 
 
 class Group(NamedTuple):
     """Several problems with one seed each, or one problem with several seeds."""
 
     problems: Callable[[], list[Flags]]
-    figure: Literal["cost_ratio", "score"]
-    goals: dict[str, Goal]  # by agent
+    targets: dict[str, Target]  # by agent
+    summarise: Callable[[Result], Summary] = attrgetter("summary")
 
 
-def _plant(env_id: str) -> Group:
-    goals = {"martingale": Goal(20_000, 1.1), "model-based": Goal(20, 1.1)}
-    goals["q-learning"] = Goal(20_000, 1.5)
-    return Group(lambda: [PROBLEMS[env_id]], "cost_ratio", goals)
+def _only(name: str) -> Callable[[], list[Flags]]:
+    return lambda: [PROBLEMS[name]]
 
 
-_RANDOM_GOALS = {
-    "martingale": Goal(6400, 1.03, 1.2),
-    "model-based": Goal(20, 1.08, 1.5),
-    "q-learning": Goal(2000, 1.1, 2),
+_FOR_RANDOM_SYSTEMS = {
+    "martingale": Target(6400, 1.03, worst_bound=1.2),
+    "model-based": Target(20, 1.08, worst_bound=1.5),
+    "q-learning": Target(2000, 1.1, worst_bound=2),
+}
+_FOR_LINEAR_PLANTS = {
+    "martingale": Target(20_000, 0.98, "score", worst_bound=0.8),
+    "model-based": Target(10, 0.99, "score", worst_bound=0.9),
+}
+_FOR_A_REAL_PLANT = {
+    "martingale": Target(20_000, 1.1),
+    "model-based": Target(20, 1.1),
+    "q-learning": Target(20_000, 1.5),
+}
+_FOR_TRACKING = {
+    "martingale": Target(20_000, 0.95, "score"),
+    "model-based": Target(20, 0.99, "score"),
+    "q-learning": Target(20_000, 0.9, "score"),
 }
 GROUPS = {
-    "scrambled": Group(lambda: _random_systems("scrambled"), "cost_ratio", _RANDOM_GOALS),
-    "plain": Group(lambda: _random_systems("plain"), "cost_ratio", _RANDOM_GOALS),
-    "linear": Group(
-        _linear_plants,
-        "score",
-        {"martingale": Goal(20_000, 0.98, 0.8), "model-based": Goal(10, 0.99, 0.9)},
-    ),
-    "reactor": _plant("CSTR-v0"),
-    "tanks": _plant("QuadrupleTank-v0"),
-    "quadrotor": _plant("PlanarQuadrotor-v0"),
-    "shares": _plant("OptimalExecution-v0"),
-    "tracking": Group(
-        lambda: [PROBLEMS["Tracking-v0"]],
-        "score",
-        {
-            "martingale": Goal(20_000, 0.95),
-            "model-based": Goal(20, 0.99),
-            "q-learning": Goal(20_000, 0.9),
-        },
-    ),
+    "scrambled": Group(lambda: _random_systems("scrambled"), _FOR_RANDOM_SYSTEMS),
+    "plain": Group(lambda: _random_systems("plain"), _FOR_RANDOM_SYSTEMS),
+    "linear": Group(_linear_plants, _FOR_LINEAR_PLANTS),
+    "reactor": Group(_only("CSTR-v0"), _FOR_A_REAL_PLANT, by_the_median_episode),
+    "tanks": Group(_only("QuadrupleTank-v0"), _FOR_A_REAL_PLANT),
+    "quadrotor": Group(_only("PlanarQuadrotor-v0"), _FOR_A_REAL_PLANT),
+    "shares": Group(_only("OptimalExecution-v0"), _FOR_A_REAL_PLANT),
+    "tracking": Group(_only("Tracking-v0"), _FOR_TRACKING),
 }
-ROWS = [f"{agent}/{name}" for agent in AGENTS for name in GROUPS if agent in GROUPS[name].goals]
+ROWS = [f"{agent}/{name}" for agent in AGENTS for name in GROUPS if agent in GROUPS[name].targets]
 
 
 def unseen(rows: Sequence[str], num_seeds: int) -> Rows:
@@ -88,34 +96,19 @@ def unseen(rows: Sequence[str], num_seeds: int) -> Rows:
     for row in rows or ROWS:
         agent, name = row.split("/")
         group = GROUPS[name]
-        goal = group.goals[agent]
+        target = group.targets[agent]
         problems = group.problems()
-        flags = {"episodes": goal.episodes, "num_seeds": num_seeds if len(problems) == 1 else 1}
-        outcomes = on_all_cores([Job(AGENTS[agent], own | flags) for own in problems])
-        summaries = [summary for own in outcomes for summary in own]
-        median, worst, is_met = judged(summaries, group.figure, goal)
-        below = sum(map(is_below_zero, summaries))
+        flags = {"episodes": target.episodes, "num_seeds": num_seeds if len(problems) == 1 else 1}
+        jobs = [Job(AGENTS[agent], own | flags, group.summarise) for own in problems]
+        summaries = [summary for own in on_all_cores(jobs) for summary in own]
+        verdict = target.judge(summaries)
         yield (
-            *(row, f"{goal.episodes:,}", len(summaries), group.figure.replace("_", " ")),
-            *(f"{median:.3f}", f"{worst:.3f}", below, "yes" if is_met and not below else "NO"),
+            row,
+            f"{target.episodes:,}",
+            len(summaries),
+            target.figure.replace("_", " "),
+            f"{verdict.median:.3f}",
+            f"{verdict.worst:.3f}",
+            verdict.worse_than_zero,
+            "yes" if verdict.met else "NO",
         )
-
-
-def judged(
-    summaries: Sequence[Summary], figure: Literal["cost_ratio", "score"], goal: Goal
-) -> tuple[float, float, bool]:
-    """The median, the worst, and whether both will do. A run without the figure is the worst."""
-    sign = 1 if figure == "cost_ratio" else -1
-    losses = [math.inf if (x := run[figure]) is None else sign * x for run in summaries]
-    median = statistics.median(losses)
-    worst = max(losses)
-    is_met = median <= sign * goal.median and (goal.worst is None or worst <= sign * goal.worst)
-    return sign * median, sign * worst, is_met
-
-
-def is_below_zero(summary: Summary) -> bool:
-    """Whether a run diverged, or ended below the zero policy."""
-    score = summary["score"]
-    if score is None:
-        return summary["status"] != "finished"
-    return score < 0

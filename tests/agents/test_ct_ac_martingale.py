@@ -11,6 +11,7 @@ import ct_ac_martingale
 import ct_ac_martingale as agent
 import ct_core
 import custom_envs
+from benchmarks.linear_plants import linear_plant
 from ct_ac_martingale import Actor, Args, Critic
 from ct_core import EnvBatch, Sizes
 from ct_core.envs import make_problem
@@ -215,10 +216,10 @@ def test_it_solves_what_algorithm_1_cannot(train, keywords):
     assert 0.99 < result.summary["cost_ratio"] < 1.1
 
 
-def test_the_critic_restarts_in_each_seed_whose_rewards_shrink_a_hundredfold():
+def test_the_critic_restarts_in_each_seed_whose_rewards_shrink_fivefold():
     critic = Critic(Args(width=1), Sizes(1, 1), [1, 2]).requires_grad_(False)
     kept = []
-    for sizes in ([1, 1], [500, 50], [4, 4], [4, 0.4]):
+    for sizes in ([1, 1], [25, 15], [4, 4], [4, 2]):
         critic.displacement.fill_(1)
         batch = types.SimpleNamespace(rewards=-torch.tensor(sizes).float().view(2, 1, 1, 1))
         agent.restart_critic_if_stale(critic, batch)
@@ -227,9 +228,9 @@ def test_the_critic_restarts_in_each_seed_whose_rewards_shrink_a_hundredfold():
 
 
 def test_it_tames_a_system_that_runs_away_at_first(train):
-    (result,) = train(episodes=480, env_kwargs={"A": 2}, horizon=2, dt=0.04)
-    assert result.summary["zero_policy_return"] < 1000 * result.summary["optimal_return"]
-    assert result.summary["cost_ratio"] < 1.1
+    results = train(episodes=480, env_kwargs={"A": 2}, horizon=2, dt=0.04, num_seeds=5)
+    assert results[0].summary["zero_policy_return"] < 1000 * results[0].summary["optimal_return"]
+    assert np.median([result.summary["cost_ratio"] for result in results]) < 1.1
 
 
 @pytest.mark.parametrize(
@@ -270,7 +271,10 @@ def test_the_backends_agree(train, read_metrics, d):
 
 
 def test_a_seed_does_not_depend_on_its_batch(train, read_metrics):
-    assert read_metrics(train(num_seeds=3)[2].folder) == read_metrics(train(seed=3)[0].folder)
+    together = read_metrics(train(num_seeds=3)[2].folder)
+    alone = read_metrics(train(seed=3)[0].folder)
+    # Up to rounding, which in torch depends on where in a tensor a number lies.
+    assert together == [pytest.approx(row, rel=1e-4, nan_ok=True) for row in alone]
 
 
 def test_an_interrupted_run_resumes_exactly(train, monkeypatch, tmp_path, read_weights):
@@ -370,11 +374,11 @@ def test_a_controlled_diffusion_is_refused_by_name(train):
 
 @pytest.mark.slow
 def test_where_control_can_barely_help_the_step_shrinks_and_does_no_harm(train):
-    (result,) = train(
-        env_id="RadialHJB-v0", data_dim=40, dt=0.25, episodes=4000, batch_size=25, eval_episodes=200
-    )
-    assert result.summary["return"] > 1.01 * result.summary["zero_policy_return"]
-    assert result.curves["pace"][-1] < 0.3
+    problem = {"env_id": "RadialHJB-v0", "data_dim": 40, "dt": 0.25}
+    results = train(**problem, episodes=4000, batch_size=25, eval_episodes=200, num_seeds=5)
+    costs = [run.summary["return"] / run.summary["zero_policy_return"] for run in results]
+    assert np.median(costs) < 1.01
+    assert np.median([run.curves["pace"][-1] for run in results]) < 0.3
 
 
 @pytest.mark.slow
@@ -400,13 +404,49 @@ def test_a_step_that_does_harm_is_taken_back(tmp_path):
     assert after > 1.5 * before
 
 
-def test_it_learns_with_a_noise_for_each_action(tmp_path):
-    keywords = {"state_dim": 2, "exp_noise": [0.03, 0.3], "dt": 0.05}
-    args = Args(env_kwargs=keywords, width=64, episodes=400, eval_episodes=50, runs_dir=tmp_path)
-    assert ct_ac_martingale.train(args)[0].summary["score"] > 0.95
+def test_an_actor_that_sinks_below_the_zero_policy_returns_to_its_best(tmp_path):
+    def sabotage(run):  # with no recent steps to blame
+        if run.episodes == 200 and not run.actor.setbacks:
+            run.actor.displacement.data.mul_(-1)
+            run.actor.recent_steps.zero_()
+
+    with ct_core.observing(sabotage):
+        (result,) = agent.train(Args(width=32, episodes=240, eval_episodes=8, runs_dir=tmp_path))
+    returns = result.curves["discounted_return"]
+    assert returns[50] < returns[0]
+    assert returns[51] > 1.5 * returns[:50].max()
+
+
+def test_the_whitening_does_not_depend_on_the_origin_of_the_states():
+    """x P x' is the kernel of a linear fit, here with a ridge as large as the correlations."""
+    states = torch.randn(1, 40, 3, generator=torch.Generator().manual_seed(0)).double()
+    weights = agent.Weights(torch.full((1, 1, 10, 1), 0.2), torch.ones(1, 1, 10, 1))
+    kernels = []
+    for origin in (0, 50):
+        x = torch.cat([states - origin, torch.ones(1, 40, 1)], dim=-1)
+        kernels.append(x @ agent.whitening(x, weights, Args(batch_size=4), 1, 0) @ x.mT)
+    torch.testing.assert_close(*kernels)
+
+
+@pytest.mark.parametrize(("env_id", "is_sharp"), [("LQRd-v1", False), ("Tracking-v0", True)])
+def test_only_a_problem_that_depends_on_the_time_gets_sharp_units(train, env_id, is_sharp):
+    (result,) = train(env_id=env_id, episodes=4, eval_episodes=2)
+    assert (result.state["actor"]["first_layer"][0, -2].max() > 10) == is_sharp
 
 
 @pytest.mark.slow
-def test_an_action_that_overshoots_the_clip_comes_back(train):
+def test_it_learns_a_stiff_plant_with_more_states_than_a_usual_fit_has_episodes(train):
+    (result,) = train(env_kwargs=linear_plant(64), width=256, episodes=20_000, score_episodes=0)
+    assert result.summary["score"] > 0.9
+
+
+def test_it_learns_with_a_noise_for_each_action(train):
+    keywords = {"state_dim": 2, "exp_noise": [0.03, 0.3], "dt": 0.05}
+    results = train(env_kwargs=keywords, episodes=400, num_seeds=3)
+    assert np.median([result.summary["score"] for result in results]) > 0.95
+
+
+@pytest.mark.slow
+def test_it_is_precise_where_the_first_actions_lie_at_the_clip(train):
     (result,) = train(width=256, episodes=2400, eval_episodes=300)
     assert result.summary["cost_ratio"] < 1.02

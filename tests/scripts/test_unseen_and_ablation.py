@@ -1,5 +1,3 @@
-import math
-
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -8,22 +6,32 @@ import ct_core
 from benchmarks import ablation_suite, unseen_suite
 from benchmarks.command import Benchmark
 from benchmarks.linear_plants import linear_plant
-from benchmarks.unseen_suite import Goal
+from benchmarks.targets import Target
 from ct_core.storage import import_agent
 
 
 @pytest.mark.parametrize(
-    ("figure", "values", "goal", "verdict"),
+    ("figure", "values", "bounds", "is_met"),
     [
-        ("cost_ratio", [1.0, 1.02, 1.3], Goal(1, 1.03, 1.2), (1.02, 1.3, False)),
-        ("cost_ratio", [1.0, 1.02, 1.3], Goal(1, 1.03), (1.02, 1.3, True)),
-        ("cost_ratio", [1.0, 1.02, None], Goal(1, 1.03, 2), (1.02, math.inf, False)),
-        ("score", [1.0, 0.99, 0.85], Goal(1, 0.98, 0.8), (0.99, 0.85, True)),
-        ("score", [1.0, 0.97, 0.85], Goal(1, 0.98, 0.8), (0.97, 0.85, False)),
+        ("cost_ratio", [1.0, 1.02, 1.3], (1.03, 1.2), False),
+        ("cost_ratio", [1.0, 1.02, 1.3], (1.03, 1.4), True),
+        ("score", [1.0, 0.99, 0.85], (0.98, 0.8), True),
+        ("score", [1.0, 0.99, 0.75], (0.98, 0.8), False),
     ],
 )
-def test_a_goal_needs_its_median_and_its_worst(figure, values, goal, verdict):
-    assert unseen_suite.judged([{figure: value} for value in values], figure, goal) == verdict
+def test_a_target_may_bound_the_worst_run(figure, values, bounds, is_met):
+    target = Target(1, bounds[0], figure, worst_bound=bounds[1])
+    assert target.judge([{"score": 1} | {figure: value} for value in values]).met == is_met
+
+
+def test_the_median_episode_of_a_resting_policy_against_its_closed_form(tmp_path):
+    """Without noise, ds = a dt and the cost s^2 + a^2 have the optimum tanh(T), and rest has T."""
+    plant = {"A": 0, "Q": 1, "R": 1, "Sigma": 0, "exp_noise": 1e-6}
+    agent = import_agent("ct_ac_martingale")
+    flags = {"episodes": 4, "width": 16, "eval_episodes": 2, "beta": 0, "runs_dir": tmp_path}
+    (result,) = agent.train(agent.Args(env_kwargs=plant, **flags))
+    summary = unseen_suite.by_the_median_episode(result)
+    assert summary["cost_ratio"] == pytest.approx(1 / np.tanh(1), rel=0.01)
 
 
 def test_the_random_linear_plants_are_unstable_stiff_and_badly_scaled():
@@ -47,7 +55,7 @@ def test_every_safeguard_in_an_ablation_is_a_flag_of_its_agent():
 
 @pytest.mark.slow
 def test_both_suites_print_what_they_measured(monkeypatch, capsys):
-    monkeypatch.setitem(unseen_suite.GROUPS["shares"].goals, "martingale", Goal(8, 1.01))
+    monkeypatch.setitem(unseen_suite.GROUPS["shares"].targets, "martingale", Target(8, 1.01))
     study = ablation_suite.Study({"paper": 240}, {"--learning-rate 0": {"learning_rate": 0}})
     monkeypatch.setitem(ablation_suite.STUDIES, "martingale", study)
     Benchmark(("unseen",), problems=("martingale/shares",), num_seeds=2).run()

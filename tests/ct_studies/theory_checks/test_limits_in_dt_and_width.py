@@ -31,9 +31,9 @@ def test_the_martingale_limit_has_the_kernel_of_its_mixture_and_no_cross_terms(n
     W[2:, is_sharp] = np.array([sharpness, -sharpness * rng.random(count)])[:, is_sharp]
     slopes = (1 - np.tanh(x @ W) ** 2) * np.sqrt(np.where(is_sharp, sharpness, 1) / 3)
     expected = slopes @ slopes.T / count * (x @ x.T)
-    actor = ct_ac_martingale.Actor(
-        ct_ac_martingale.Args(infinite_width=True, nodes=nodes), ct_core.Sizes(2, 2), [1]
-    )
+    args = ct_ac_martingale.Args(infinite_width=True, nodes=nodes)
+    actor = ct_ac_martingale.Actor(args, ct_core.Sizes(2, 2), [1])
+    actor.sharpen(args)
     points = torch.tensor(x, dtype=torch.float32)[None]
     gradients = [
         actor.weight_gradient(points, unit.view(1, 2, 2))[0].ravel() for unit in torch.eye(4)
