@@ -562,7 +562,8 @@ def adapt_dither(
     The gradient is the effect of the noise, and a weak one drowns in the plant's own. Until the
     agent has gained, the dither stays at its least, as its cost would be taken for harm.
     """
-    size = batch.actions.square().mean(dim=(1, 2))[:, None].sqrt()
+    # Clipped actions do not count: the actor escapes a large dither by going beyond the clip.
+    size = (batch.actions * ~batch.is_clipped).square().mean(dim=(1, 2))[:, None].sqrt()
     ceiling = topped_up(actor, envs, MOST_NOISE * remaining(envs, args) * size)
     usual_return = batch.rewards.sum(dim=2).abs().mean(dim=1, keepdim=True)
     is_calm = advantage.abs().mean(dim=(1, 2))[:, None] < CALM * usual_return

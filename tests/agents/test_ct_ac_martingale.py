@@ -447,6 +447,6 @@ def test_it_learns_with_a_noise_for_each_action(train):
 
 
 @pytest.mark.slow
-def test_it_is_precise_where_the_first_actions_lie_at_the_clip(train):
-    (result,) = train(width=256, episodes=2400, eval_episodes=300)
-    assert result.summary["cost_ratio"] < 1.02
+def test_no_seed_chatters_between_the_bounds_to_escape_its_dither(train):
+    results = train(width=256, episodes=2400, eval_episodes=300, num_seeds=4)
+    assert max(result.summary["cost_ratio"] for result in results) < 1.02
