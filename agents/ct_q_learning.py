@@ -44,8 +44,6 @@ LAST_CAUTION = 0.05
 CAUTION_SHARE = 0.625  # of the budget, over which the caution falls
 OFF_POLICY_DECAY = 20.0  # how much faster a trace fades where the behaviour was not the policy
 GOOD_QUANTILE = 0.98  # of a draw's rewards: a step's shortfall is measured from there
-MOST_CURVATURE = 0.3  # above it, exploring costs too large a share of the values
-LEAST_ZOOM = 0.91  # the smallest factor on an action's unit in one update
 RESCALING = 0.02  # the share of the way to each draw's values that the critic's scale moves
 STEPS_PER_DRAW = 20  # gradient steps on one draw from the buffer
 FEWEST_STRETCHES = 8  # in a draw
@@ -93,8 +91,6 @@ class Args(ct_core.CommonArgs):
     """keep the policy nearer to the nominal action than the peak of q is"""
     weigh_steps: bool = True
     """give a step less say if its rewards are far worse than the usual ones"""
-    zoom: bool = True
-    """shrink an action's unit, and so its noise, while exploring is costly"""
     cap_values: bool = True
     """let no target of v exceed the best stored reward, kept up to the end"""
     cut_traces: bool = True
@@ -358,27 +354,6 @@ def step_weights(steps: Steps) -> Tensor:
     return weights / weights.mean()
 
 
-@torch.no_grad()
-def zoom(actor: Actor, stored: Steps, x: Tensor) -> None:
-    """Safeguard: shrink the actions' units, as beside smaller values the same noise costs more.
-
-    In the plant's units the stored steps stay as they are, and the policy nearly so.
-    """
-    _, curvature, _ = actor(x)
-    # The curvature grows as the square of the unit, and this goes half of the way.
-    factor = (MOST_CURVATURE / curvature.mean(dim=0)).pow(1 / 4).clamp(LEAST_ZOOM, 1)
-    m = len(factor)
-    *_, weight, bias = actor.parameters()
-    weight[:m] *= factor[:, None]
-    bias[:m] *= factor
-    bias[m : 2 * m] += 2 * factor.log()  # a small softplus is an exponential
-    actor.units.push.mul_(factor)
-    actor.bounds.div_(factor)
-    stored.actions.div_(factor)
-    stored.surprises.div_(factor)
-    stored.square_surprises.div_(factor**2)
-
-
 class Examples(NamedTuple):
     """What Adam's steps are fitted to. Each part is (steps, size)."""
 
@@ -498,8 +473,6 @@ class Learner:
             losses.sum().backward()
             self.optimizer.step()
             totals += losses.detach()
-        if args.zoom and not envs.continuing:  # only exploring shows where the state goes after T
-            zoom(self.actor, Steps(*self.buffer), drawn.x)
         return totals / args.gradient_steps
 
 

@@ -54,9 +54,8 @@ STUDIES = {
         ),
     ),
     "q-learning": Study(
-        {"paper": 1000, "random-0": 2000, "random-43": 2000, "weak-noise": 2000}
-        | {"OptimalExecution-v0": 6400},
-        _switches("caution", "weigh_steps", "zoom", "cap_values", "cut_traces")
+        {"paper": 1000, "random-0": 2000, "random-43": 2000, "weak-noise": 2000},
+        _switches("caution", "weigh_steps", "cap_values", "cut_traces")
         | {"--burst-share 0": {"burst_share": 0.0}}
         | _NO_PROBES,
     ),

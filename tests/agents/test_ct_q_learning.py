@@ -24,8 +24,7 @@ def test_fading_sums_against_a_loop():
 
 
 def test_the_surprises_have_mean_zero_even_at_the_clip(train):
-    flags = {"episodes": 1024, "batch_size": 512, "gradient_steps": 1}
-    (run,) = train(**flags, noise=1.0, u_max=0.1, zoom=False)
+    (run,) = train(episodes=1024, batch_size=512, gradient_steps=1, noise=1.0, u_max=0.1)
     steps = agent.Steps(*run.state["learner"]["buffer"])
     near_the_clip = steps.actions - steps.surprises > 0.4
     assert (steps.actions[near_the_clip] == 1).float().mean() > 0.3
@@ -50,23 +49,6 @@ def test_a_new_scale_leaves_the_value_as_it_is():
         critic.rescale(torch.tensor([10.0, 90.0]), share=0.5)
         assert (critic.mean, critic.scale) == (25, 20.5)
         torch.testing.assert_close(critic(x), before)
-
-
-def test_a_zoom_leaves_the_policy_and_the_stored_actions_in_the_plants_units(monkeypatch):
-    monkeypatch.setattr(agent, "MOST_CURVATURE", 1e-3)
-    torch.manual_seed(0)
-    actor = agent.Actor(agent.Args(), ct_core.Sizes(1, 1))
-    actor.bounds.copy_(torch.tensor([[-0.5], [2.0]]))
-    states, times = torch.randn(50, 1), torch.rand(50)
-    stored = agent.Steps(*torch.randn(9, 50, 1))
-    with torch.no_grad():
-        actor.layers[-1].weight[0].normal_(std=0.02)
-        actor.layers[-1].bias[1] = -3  # a curvature of 0.05
-    before = actor.predict(states, times), actor.units.plant_actions(stored.actions)
-    agent.zoom(actor, stored, actor.inputs(states, times[:, None]))
-    assert actor.units.push.item() == pytest.approx(agent.LEAST_ZOOM)
-    torch.testing.assert_close(actor.units.plant_actions(stored.actions), before[1])
-    torch.testing.assert_close(actor.predict(states, times), before[0], rtol=0.01, atol=1e-5)
 
 
 def test_a_steps_weight_ignores_its_own_reward_and_the_rewards_units():
