@@ -14,6 +14,7 @@ import ct_ac_linearized
 import ct_ac_martingale
 import ct_ac_model_based
 import ct_q_learning
+import ct_td3
 from benchmarks.command import Benchmark
 from ct_core.storage import import_agent
 from ct_peers import ppo
@@ -121,6 +122,7 @@ def test_links_and_flags_exist(page):
         ct_ac_infinite_width.Args,
         ct_ac_model_based.Args,
         ct_q_learning.Args,
+        ct_td3.Args,
         ppo.Args,
     ]
     commands += [Benchmark, CheckTheory, Evaluate, Leaderboard, Plot, Reproduce, Sweep]

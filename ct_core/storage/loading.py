@@ -32,6 +32,7 @@ BUILT_IN_AGENTS = {  # and each one's file in that folder
     "ct_ac_model_based": "ct_ac_model_based.py",
     "ct_ac_infinite_width": "ct_ac_infinite_width.py",
     "ct_q_learning": "ct_q_learning.py",
+    "ct_td3": "ct_td3.py",
     "ppo": "ct_peers/ppo.py",
     "sac": "ct_peers/sac.py",
 }

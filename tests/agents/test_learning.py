@@ -11,10 +11,14 @@ BUDGETS = {
     "ct_ac_martingale": {"width": 64, "episodes": 240},
     "ct_q_learning": {"episodes": 200},
     "ct_ac_model_based": {"episodes": 2},
+    "ct_td3": {"episodes": 200},
 }
+SLOW = {"ct_q_learning", "ct_td3"}
 
 
-@pytest.mark.parametrize("name", BUDGETS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in BUDGETS]
+)
 def test_each_agent_learns(name, tmp_path):
     random = np.random.default_rng(list(name.encode()))
     # Algorithm 1 needs B and the start to be positive.

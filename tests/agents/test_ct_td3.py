@@ -1,0 +1,107 @@
+import math
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+
+import ct_core
+import ct_td3 as agent
+
+SMALL = {"width": 8, "minibatch": 8, "replay_ratio": 0.05, "score_episodes": 0}
+
+
+@pytest.fixture
+def train(tmp_path):
+    return lambda **flags: agent.train(
+        agent.Args(**{"runs_dir": tmp_path, "eval_episodes": 8} | flags)
+    )
+
+
+def seeded(seed):
+    return torch.Generator().manual_seed(seed)
+
+
+@pytest.mark.parametrize("memory", [0.5, 20])
+def test_the_noise_has_variance_1_and_the_autocorrelation_of_its_memory(memory):
+    noise = agent.coloured_noise((37, 20_000), memory, seeded(0))
+    for lag in (0, 1, 30):
+        covariance = (noise[36] * noise[36 - lag]).mean().item()
+        assert covariance == pytest.approx(math.exp(-lag / memory), abs=0.03)
+
+
+@pytest.mark.parametrize("memory", [5, 25])
+def test_the_response_time_of_an_ornstein_uhlenbeck_state_in_any_units(memory):
+    """Its autocorrelation exp(-lag / memory) is a half at memory log 2. A constant is left out."""
+    path = agent.coloured_noise((301, 200, 3), memory, seeded(1)).transpose(0, 1)
+    states = 350 + path * torch.tensor([1000, 0.01, 0])
+    episodes = agent.Episodes(states, None, None, torch.full((200,), 300), None)
+    measured = agent.response_steps(episodes, torch.full((3,), math.inf))
+    assert measured == pytest.approx(memory * math.log(2), rel=0.06)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_look_ahead_against_a_loop(seed):
+    generator = seeded(seed)
+    lengths = torch.randint(1, 10, (5,), generator=generator)
+    terminated = torch.rand(5, generator=generator) < 0.5
+    rewards = torch.randn(5, 9, generator=generator) * (torch.arange(9) < lengths[:, None])
+    states = torch.randn(5, 10, 1, generator=generator)
+    episodes = agent.Episodes(states, states[:, 1:], rewards, lengths, terminated)
+    expected = []
+    for row, length in enumerate(lengths.tolist()):
+        for step in range(length):
+            later = min(step + 4, length)
+            total = sum(0.9 ** (k - step) * rewards[row, k] for k in range(step, later))
+            discount = 0 if later == length and terminated[row] else 0.9 ** (later - step)
+            expected.append([total, states[row, later, 0], 0.1 * later, discount])
+    found = agent.transitions(episodes, 4, 0.9, 0.1)
+    torch.testing.assert_close(torch.cat(found[3:], dim=1), torch.tensor(expected))
+
+
+def test_a_resumed_run_has_the_same_bits(train, tmp_path, read_metrics):
+    flags = SMALL | {"episodes": 56, "probes": 1, "horizon": 0.2}
+    whole = train(num_seeds=2, **flags)[1]
+
+    def stop(run):
+        if run.episodes == 48:
+            raise InterruptedError
+
+    cut = tmp_path / "cut"
+    with ct_core.observing(stop), pytest.raises(InterruptedError):
+        train(seed=2, runs_dir=cut, checkpoint_seconds=0, **flags)
+    (resumed,) = train(resume=list(cut.iterdir()), runs_dir=cut)
+    assert whole.curves["q_loss"][-3:].all()
+    assert read_metrics(resumed.folder) == read_metrics(whole.folder)
+    torch.testing.assert_close(resumed.state["actor"], whole.state["actor"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("env_id", "ends"), [("LQRd-v1", True), ("Pendulum-v1", False)])
+def test_a_value_follows_a_time_limit_but_not_the_end_of_a_problem(train, env_id, ends):
+    (run,) = train(env_id=env_id, horizon=1.0, episodes=4, probes=0, **SMALL)
+    stored = agent.Transitions(*run.state["learner"]["buffer"])
+    assert (stored.discounts == 0).any() == ends
+    assert (run.state["actor"]["clock"] > 0) == ends
+
+
+def test_a_new_policy_holds_the_nominal_action_between_lopsided_bounds(train):
+    plant = {"u_min": 290, "u_max": 330, "u_nominal": 300}
+    (run,) = train(env_kwargs=plant, episodes=4, probes=0, **SMALL)
+    assert ct_core.load_policy(run.folder)([[1.0]], 0).item() == 300
+    actor = agent.Actor(run.args, ct_core.Sizes(1, 1))
+    actor.load_state_dict(run.state["actor"])
+    extremes = actor.plant_actions(torch.tensor([[-1.0], [1.0]]))
+    assert extremes.flatten().tolist() == [290, 330]
+
+
+@pytest.mark.slow
+def test_it_swings_up_gymnasiums_pendulum(train):
+    (run,) = train(env_id="Pendulum-v1", episodes=40, score_episodes=0)
+    returns = np.zeros(20)
+    with gym.make("Pendulum-v1") as env:
+        for seed in range(20):
+            observation, _ = env.reset(seed=seed)
+            for _ in range(200):
+                observation, reward, *_ = env.step(run.policy(observation[None], 0)[0])
+                returns[seed] += reward
+    assert returns.mean() > -250  # resting earns about -1,200
