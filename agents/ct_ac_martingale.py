@@ -185,7 +185,7 @@ class Args(ct_core.CommonArgs):
     def weights_per_seed(self, sizes: ct_core.Sizes) -> tuple[str, int]:
         cause = f"--nodes {self.nodes}" if self.infinite_width else f"--width {self.width}"
         d, m = sizes
-        return cause, self.hidden_units(m) * (6 * d + m + 13)
+        return cause, self.hidden_units(m) * (7 * d + m + 15)
 
 
 def check_env(env: gym.Env[Any, Any]) -> None:

@@ -91,6 +91,7 @@ def test_the_edits_to_a_copied_agent_apply_and_take_effect(
     assert [(row["td_error"], row["clipped"]) for row in read_metrics(folder)] == [(2, 1)] * 2
 
 
+@pytest.mark.slow
 def test_the_example_of_units(run_examples):
     run_examples("units.md", names := {})
     assert names["run"].actor[0].units.origin.tolist() == pytest.approx([10, 15, 1.8, 1.4], abs=1.5)

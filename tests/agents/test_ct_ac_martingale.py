@@ -227,6 +227,7 @@ def test_the_critic_restarts_in_each_seed_whose_rewards_shrink_fivefold():
     assert kept == [[True, True], [True, True], [False, True], [True, False]]
 
 
+@pytest.mark.slow
 def test_it_tames_a_system_that_runs_away_at_first(train):
     results = train(episodes=480, env_kwargs={"A": 2}, horizon=2, dt=0.04, num_seeds=5)
     assert results[0].summary["zero_policy_return"] < 1000 * results[0].summary["optimal_return"]
@@ -440,6 +441,7 @@ def test_it_learns_a_stiff_plant_with_more_states_than_a_usual_fit_has_episodes(
     assert result.summary["score"] > 0.9
 
 
+@pytest.mark.slow
 def test_it_learns_with_a_noise_for_each_action(train):
     keywords = {"state_dim": 2, "exp_noise": [0.03, 0.3], "dt": 0.05}
     results = train(env_kwargs=keywords, episodes=400, num_seeds=3)

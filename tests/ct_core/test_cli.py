@@ -173,6 +173,7 @@ def own_module(tmp_path):
 
 
 @pytest.mark.parametrize(("exploration", "scored"), [("white", True), ("wiener", False)])
+@pytest.mark.slow
 def test_a_users_subclass_trains_with_or_without_a_score(
     command, own_module, tmp_path, exploration, scored
 ):

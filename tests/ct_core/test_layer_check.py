@@ -94,6 +94,7 @@ def with_sine_drift(**keywords):
     return env
 
 
+@pytest.mark.slow
 def test_a_replaced_drift_is_played_and_solved_as_it_is(train, read_metrics):
     gym.register("Sine-v0", with_sine_drift)
     fused, stepped = (

@@ -60,6 +60,7 @@ def test_a_flag_that_a_system_lacks_is_bad_input(command):
     assert "--reward-scale 2.0: DoubleWell-v0 has no keyword 'Q'" in error
 
 
+@pytest.mark.slow
 def test_functions_train_from_python_but_resume_only_under_an_id(train):
     functions = {
         "drift": lambda s: -0.5 * s,

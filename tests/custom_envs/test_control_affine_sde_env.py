@@ -83,6 +83,7 @@ def test_nan_in_mid_episode_names_the_function_and_the_state(name, exploration):
 
 
 @pytest.mark.parametrize("drift", [lambda s: s**3, np.exp, lambda s: 1000 * s])
+@pytest.mark.slow
 def test_an_overflow_names_the_remedy(drift):
     with pytest.raises(DivergenceError, match=r"smaller dt, or a tighter clip"):
         play(make(drift=drift))

@@ -127,6 +127,7 @@ def test_a_stiff_state_that_no_trial_reached_is_still_stable():
     assert env.step([0.0])[0].item() == pytest.approx(expected, rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_drift_need_not_exist_beyond_an_exit():
     tank = ControlAffineSDEEnv(
         drift=lambda s: -3 * np.sqrt(s),
