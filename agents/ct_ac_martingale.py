@@ -35,7 +35,7 @@ AGENT = Path(globals().get("__file__", "notebook")).stem  # so a copy has its ow
 # The networks
 LEAST_STATE_WEIGHT = 0.01  # the factor on the state's weights in the most linear unit
 SHARPEST_TIME_WEIGHT = 30  # such a unit responds for about a thirtieth of an episode
-SHARP_EVERY = 4  # one in so many units is of that kind; more would add noise to a small batch
+SHARP_EVERY = 2  # one in so many units is of that kind
 # The step
 FEWEST_FITTED = 8  # episodes on the grid that the fits visit
 FITTED_PER_STATE = 2  # and at least so many for each coordinate of the state
@@ -127,6 +127,8 @@ class Args(ct_core.CommonArgs):
     """shorten the step while the gradient is mostly noise"""
     dither: bool = True
     """add noise to the action where the env's own is weak"""
+    leak: float = 0.15
+    """the share of the slope at the clip that an action beyond it gets; 0 is the exact gradient"""
     restart_critic: bool = True
     """start the critic afresh once the rewards have shrunk severalfold"""
     weigh_steps: bool = True
@@ -153,7 +155,7 @@ class Args(ct_core.CommonArgs):
         self.check_integer("critic_iterations", 0, 1000)
         self.check_integer("fit_points", 16, 2**27)
         quadrature.checked_node_count("--nodes", self.nodes)
-        for name in ("momentum", "critic_step"):
+        for name in ("momentum", "critic_step", "leak"):
             self.check_number(name, at_most=1)
 
     def with_defaults(self, sizes: ct_core.Sizes) -> Self:
@@ -336,7 +338,7 @@ class Batch(NamedTuple):
     last_states: Tensor  # (seeds, episodes, 1, d)
 
 
-def rollout(envs: ct_core.EnvBatch, actor: Actor, draws: Tensor) -> Batch:
+def rollout(envs: ct_core.EnvBatch, actor: Actor, draws: Tensor, leak: float = 0.0) -> Batch:
     """Play a batch. The dither comes from `draws`, standard normals in the shape of its actions."""
     units = actor.units
     push = units.push[:, None]
@@ -349,8 +351,7 @@ def rollout(envs: ct_core.EnvBatch, actor: Actor, draws: Tensor) -> Batch:
     if not envs.noise_precedes_clip:
         slopes = envs.info("reward_action_gradient")
         cost_of_noise = (slopes * b).sum(dim=-1, keepdim=True) * envs.dt
-        sent = actions + dither
-        b = b * (sent == envs.clip(sent))  # it comes after the clip, and tells nothing beyond it
+        b = b * leaky_clip_slope(actions + dither, envs, leak)  # as b comes after the clip
     clipped = envs.clip(actions)
     return Batch(
         states=states,
@@ -362,6 +363,14 @@ def rollout(envs: ct_core.EnvBatch, actor: Actor, draws: Tensor) -> Batch:
         played=envs.played()[..., None],
         last_states=last_states[:, :, None],
     )
+
+
+def leaky_clip_slope(actions: Tensor, envs: ct_core.EnvBatch, leak: float) -> Tensor:
+    """Safeguard: 1 within the clip, and `leak` in place of the exact 0 beyond it.
+
+    With no gradient out there, an action would stay even if it pushed the wrong way.
+    """
+    return torch.where(actions == envs.clip(actions), 1, leak)
 
 
 def rms(tensor: Tensor) -> Tensor:
@@ -713,9 +722,9 @@ def update(
 def probe(run: ct_core.Run[Args]) -> None:
     """One of the first updates, which find the plant's units, and so the least useful noise."""
     assert run.args.probes is not None
+    ct_core.probe(run.networks, run.envs, run.generators, run.args.probes)
     if run.envs.update == 0 and run.envs.may_depend_on_time:
         run.actor.sharpen(run.args)
-    ct_core.probe(run.networks, run.envs, run.generators, run.args.probes)
     if run.args.dither:
         run.actor.dither.copy_(topped_up(run.actor, run.envs, LEAST_NOISE))
 
@@ -731,7 +740,7 @@ def advice(actor: Actor) -> str:
     """What to try after a bad run, by what most of the seeds went through."""
     if actor.setbacks.median() >= 5:
         return AFTER_SETBACKS
-    return AFTER_A_GAIN if actor.best_return.median() > UNKNOWN / 2 else WHAT_TO_TRY
+    return AFTER_A_GAIN if actor.has_gained().float().median() else WHAT_TO_TRY
 
 
 def train(args: Args) -> list[ct_core.Result]:
@@ -743,7 +752,7 @@ def train(args: Args) -> list[ct_core.Result]:
                 if run.envs.update < run.args.probes:
                     probe(run)
                     continue
-                batch = rollout(run.envs, run.actor, dither_draws(run))
+                batch = rollout(run.envs, run.actor, dither_draws(run), run.args.leak)
                 metrics = update(run.actor, run.critic, batch, run.envs, run.args)
                 run.log(**metrics)
         return run.finish(if_worse_than_zero=advice(run.actor))

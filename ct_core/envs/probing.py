@@ -101,8 +101,9 @@ def _corrected(push: Tensor, envs: EnvBatch) -> Tensor:
 
 def _origin_and_size(states: Tensor, envs: EnvBatch) -> tuple[Tensor, Tensor]:
     origin = states[:, :, 0].mean(dim=1, keepdim=True)
-    steps = min(int(EARLY_SHARE * states.shape[2]) + 2, envs.played().shape[2])
-    played = envs.played()[:, :, :steps, None].flatten(1, 2)  # an ended episode's state is stale
+    played = envs.played()  # an ended episode's state is stale
+    steps = min(int(EARLY_SHARE * states.shape[2]) + 2, played.shape[2])
+    played = played[:, :, :steps, None].flatten(1, 2)
     squares = played * (states[:, :, :steps].flatten(1, 2) - origin).square()
     size = REACH * (squares.sum(dim=1, keepdim=True) / played.sum(dim=1, keepdim=True)).sqrt()
     size = torch.where(size > 0, size, torch.where(origin != 0, origin.abs(), 1))

@@ -42,9 +42,10 @@ def _switches(*names: str) -> dict[str, Flags]:
 _NO_PROBES = {"--probes 1": {"probes": 1}}
 STUDIES = {
     "martingale": Study(
-        {"A=2": 2400, "random-52": 3200, "weak-noise": 3200, "radial": 3200}
+        {"random-start": 8000, "random-52": 3200, "weak-noise": 3200, "radial": 3200}
         | {"Tracking-v0": 6400, "ac10": 20_000},
         _switches("take_back", "adapt_pace", "dither", "restart_critic", "weigh_steps", "whiten")
+        | {"--leak 0": {"leak": 0.0}}
         | _NO_PROBES,
     ),
     "model-based": Study(

@@ -36,8 +36,10 @@ class Target(NamedTuple):
 
 def _is_below_zero(summary: Summary) -> bool:
     """Whether a run diverged, or ended below the zero policy."""
-    score = summary["score"]
-    return summary["return"] is None if score is None else score < 0
+    if summary["return"] is None:
+        return True
+    zero = summary["zero_policy_return"]  # None if the zero policy diverges
+    return zero is not None and summary["return"] < zero
 
 
 TARGETS = {

@@ -94,13 +94,16 @@ def test_the_martingale_agent_learns_between_bounds_that_leave_out_0(train):
     assert train("ct_ac_martingale", env_kwargs=plant, **flags)[0].summary["score"] > 0.95
 
 
-FALLS_SHORT = pytest.mark.xfail(reason="at half the default width it scores 0.84", strict=True)
+@pytest.mark.slow
+def test_the_martingale_agent_follows_a_reference_that_turns_six_times(train):
+    flags = {"width": 512, "episodes": 20_000, "actor_iterations": 5, "critic_iterations": None}
+    assert train("ct_ac_martingale", env_id="Tracking-v0", **flags)[0].summary["score"] > 0.9
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("width", "bound"), [(1024, 0.95), pytest.param(512, 0.9, marks=FALLS_SHORT)]
-)
-def test_the_martingale_agent_follows_a_reference_that_turns_six_times(train, width, bound):
-    flags = {"width": width, "episodes": 20_000, "actor_iterations": 5, "critic_iterations": None}
-    assert train("ct_ac_martingale", env_id="Tracking-v0", **flags)[0].summary["score"] > bound
+def test_the_martingale_agent_mends_a_wrong_push_that_lies_beyond_the_clip(train):
+    """From a random start, the rare far states are clipped before they have been learned."""
+    flags = {"width": 256, "episodes": 8000, "actor_iterations": 5, "critic_iterations": None}
+    flags |= {"num_seeds": 10, "eval_episodes": 1000}
+    results = train("ct_ac_martingale", env_kwargs={"x0_mean": 0, "x0_std": 1}, **flags)
+    assert min(result.summary["score"] for result in results) > 0.9

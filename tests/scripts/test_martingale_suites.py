@@ -26,7 +26,10 @@ from ct_studies.problems import PROBLEMS
     ],
 )
 def test_a_target_needs_its_median_and_every_seed_above_zero(figure, bound, seeds, verdict):
-    summaries = [{"cost_ratio": ratio, "score": score, "return": score} for ratio, score in seeds]
+    summaries = [
+        {"cost_ratio": ratio, "score": score, "return": score, "zero_policy_return": 0}
+        for ratio, score in seeds
+    ]
     assert Target(1, bound, figure).judge(summaries) == Verdict(*verdict)
 
 

@@ -11,17 +11,24 @@ from ct_core.storage import import_agent
 
 
 @pytest.mark.parametrize(
-    ("figure", "values", "bounds", "is_met"),
+    ("figure", "values", "bounds", "verdict"),
     [
-        ("cost_ratio", [1.0, 1.02, 1.3], (1.03, 1.2), False),
-        ("cost_ratio", [1.0, 1.02, 1.3], (1.03, 1.4), True),
-        ("score", [1.0, 0.99, 0.85], (0.98, 0.8), True),
-        ("score", [1.0, 0.99, 0.75], (0.98, 0.8), False),
+        ("cost_ratio", [1.0, 1.02, 1.3], (1.03, 1.2), (1.02, 1.3, 0, False)),
+        ("cost_ratio", [1.0, 1.02, 1.3], (1.03, 1.4), (1.02, 1.3, 0, True)),
+        ("cost_ratio", [1.0, 1.02, None], (1.03, 2), (1.02, np.inf, 0, False)),
+        ("score", [1.0, 0.99, 0.85], (0.98, 0.8), (0.99, 0.85, 0, True)),
+        ("score", [1.0, 0.99, 0.75], (0.98, 0.8), (0.99, 0.75, 0, False)),
     ],
 )
-def test_a_target_may_bound_the_worst_run(figure, values, bounds, is_met):
+def test_a_target_may_bound_the_worst_run(figure, values, bounds, verdict):
     target = Target(1, bounds[0], figure, worst_bound=bounds[1])
-    assert target.judge([{"score": 1} | {figure: value} for value in values]).met == is_met
+    returns = {"return": -1, "zero_policy_return": -2}
+    assert target.judge([returns | {figure: value} for value in values]) == verdict
+
+
+def test_a_run_below_the_zero_policy_fails_a_target_even_without_a_score():
+    run = {"return": -3, "zero_policy_return": -2, "score": None, "cost_ratio": 1.0}
+    assert Target(1, 1.1).judge([run]) == (1.0, 1.0, 1, False)
 
 
 def test_the_median_episode_of_a_resting_policy_against_its_closed_form(tmp_path):
