@@ -44,8 +44,8 @@ STUDIES = {
     "martingale": Study(
         {"random-start": 8000, "random-52": 3200, "weak-noise": 3200, "radial": 3200}
         | {"Tracking-v0": 6400, "ac10": 20_000},
-        _switches("take_back", "adapt_pace", "dither", "restart_critic", "weigh_steps", "whiten")
-        | {"--leak 0": {"leak": 0.0}}
+        _switches("take_back", "adapt_pace", "forget", "dither", "restart_critic")
+        | _switches("weigh_steps", "whiten")
         | _NO_PROBES,
     ),
     "model-based": Study(

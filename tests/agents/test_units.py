@@ -106,4 +106,4 @@ def test_the_martingale_agent_mends_a_wrong_push_that_lies_beyond_the_clip(train
     flags = {"width": 256, "episodes": 8000, "actor_iterations": 5, "critic_iterations": None}
     flags |= {"num_seeds": 10, "eval_episodes": 1000}
     results = train("ct_ac_martingale", env_kwargs={"x0_mean": 0, "x0_std": 1}, **flags)
-    assert min(result.summary["score"] for result in results) > 0.9
+    assert min(result.summary["score"] for result in results) > 0.95
