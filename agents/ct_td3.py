@@ -1,19 +1,21 @@
 """TD3 (Fujimoto, van Hoof and Meger, 2018), with its settings in the plant's own time.
 
 A setting that counts steps means something else at every dt. So the first episodes measure the
-response time tau, in which random actions make the state forget itself. The discount, the
-look-ahead and the memory of the noise are multiples of it. With n steps of look-ahead,
+response time tau, in which random actions make the state forget itself. From it follow the
+discount, the look-ahead, the time for which an action is held, and the memory of the noise. With
+n steps of look-ahead, the target of the critic Q(s_k, a_k) is
 
-    y = sum_{j < n} gamma^j reward_{k+j} + gamma^n min_i Q'_i(s_{k+n}, pi(s_{k+n}) + noise)
+    y = sum_{j < n} gamma^j reward_{k+j} + gamma^n Q'(s_{k+n}, pi(s_{k+n}) + noise)
 
-is the target of both outputs of the critic Q(s_k, a_k), where Q' is a slow copy of Q. The actor
-climbs Q(s, pi(s)), and the policy that is stored is a slow average of that actor.
+where Q' is a slow copy of Q. The actor climbs Q(s, pi(s)), and the policy that is stored is a slow
+average of that actor. Layer normalisation takes the place of TD3's second critic.
 
-Nothing depends on the budget, so a run may be stopped at any time. docs/ct_td3.md has the details.
+No step depends on the budget, so a run may be stopped at any time. docs/ct_td3.md has the details.
 """
 
 import copy
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
@@ -23,31 +25,33 @@ from torch import Generator, Tensor, nn
 from torch.nn.functional import pad
 
 import ct_core
-from ct_core.envs import finite_bounds
+from ct_core.envs import action_landmarks
+from ct_core.nets import Backprop, Features, PlainArgs, Replay, plant_actions
 
 AGENT = Path(globals().get("__file__", "notebook")).stem  # so a copy has its own name
 
-STRETCH = 20.0  # the farthest action, over the push that matters if it is held for a whole episode
 LARGEST_INPUT = 8.0  # in standard deviations
+# Playing
 RANDOM_RESPONSES = 400  # the actions are random for so many response times,
 MOST_RANDOM_EPISODES = 40  # or for so many episodes if that is sooner
 SETTLED_NOISE = 0.5  # the share of the first noise that is left in the end
 LONGEST_LOOK = 0.05  # as a share of an episode: the stored actions are not the policy's
+ACTIONS_PER_LOOK = 3  # with more, each one matters too little for the critic to tell how
+# Learning
 VALUE_UNIT = 2.0  # in RMS sums of the rewards over one look-ahead
 TARGET_NOISE = 0.15  # on the target's action, so that the actor cannot exploit a spike of Q
-TARGET_SHARE = 0.02  # of the way to Q that Q' moves, at each step of the actor
+STEPS_PER_DRAW = 8  # Adam's steps whose targets are computed at once
+TARGET_SHARE = 0.12  # of the way to Q that Q' moves, after each draw
 ACTOR_EVERY = 2  # steps of the critic for each of the actor
 SATURATION_COST = 1e-3  # on the actor's outputs before the tanh, whose slope would else vanish
 AVERAGED_SHARE = 0.03  # of all its steps so far, over which the stored policy averages the actor
 HALVING_STEPS = 30_000  # after so many of Adam's steps, the learning rate has halved
-STEPS_PER_DRAW = 8  # Adam's steps whose targets are computed at once
-ADAM_BETAS = 0.9, 0.99
-MAX_BUFFER_VALUES = 2**26
+
 WHAT_TO_TRY = "Try more --episodes, a longer --foresight, or bounds nearer to the useful actions."
 
 
 @dataclass
-class Args(ct_core.CommonArgs):
+class Args(PlainArgs):
     """Train TD3, with settings in units of the plant's response time, for 400 episodes."""
 
     has_a_thread_per_seed: ClassVar[bool] = True
@@ -56,32 +60,26 @@ class Args(ct_core.CommonArgs):
     """the name of this experiment, used in the names of its run folders"""
     width: int = 96
     """the units in each of the two hidden layers"""
-    learning_rate: float | None = 2e-3
+    learning_rate: float | None = 1.5e-3
     """Adam's first step"""
     threads: int | None = None
     """the most processes over which the seeds are spread; None means one per core"""
     batch_size: int = 4
     """episodes per seed for each update, which are played side by side"""
-    minibatch: int = 256
+    minibatch: int = 128
     """stored steps for each of Adam's"""
-    replay_ratio: float = 0.3
+    replay_ratio: float = 0.2
     """Adam's steps for each step of the env"""
     response_time: float | None = None
     """tau, in the env's unit of time; None measures it"""
-    foresight: float = 60.0
-    """the time in which the discount falls by the factor e, over tau; --beta may make it shorter"""
+    foresight: float | None = None
+    """1 / the discount rate, over sqrt(tau T); None means 3 on a foreign env, and else --beta"""
     look_ahead: float = 3.0
     """the time over which a target sums real rewards, over tau"""
     noise_memory: float = 0.6
     """the correlation time of the noise, over tau"""
-    noise: float = 0.3
+    noise: float = 0.25
     """the first spread of the noise, as a share of each action's half range"""
-    probes: int | None = None
-    """the first updates, which find the useful actions; None means 6, or 0 for another library"""
-    action_limit: float = 10.0
-    """without probes: the bound on an action that the env leaves unbounded"""
-    use_time: bool | None = None
-    """give the networks the time; None means yes, unless the env is another library's"""
 
     @property
     def episodes_per_update(self) -> int:
@@ -91,100 +89,76 @@ class Args(ct_core.CommonArgs):
         super().validate()
         self.check_integer("batch_size", 2, 2**16)  # a probe compares two episodes
         self.check_integer("minibatch", 1, 2**16)
-        self.check_integer("probes", 0, 1000)
         self.check_number("replay_ratio", positive=True, at_most=100)
-        for name in ("response_time", "foresight", "look_ahead", "noise_memory", "action_limit"):
+        for name in ("response_time", "look_ahead", "noise_memory"):
             self.check_number(name, positive=True)
+        self.check_number("foresight", positive=True, finite=False)
         self.check_number("noise")
         if self.cuda or self.learning_rate is None:
             raise ValueError("this agent needs a --learning-rate, and does not take --cuda")
 
     def for_foreign_env(self, requested: set[str]) -> Self:
-        """By Gymnasium's custom the bounds are the useful actions, and a time limit is no end."""
-        return super().for_foreign_env(requested).filled_in(probes=0, use_time=False)
+        return super().for_foreign_env(requested).filled_in(foresight=3.0)
 
     def with_defaults(self, sizes: ct_core.Sizes) -> Self:
-        return self.filled_in(episodes=400, probes=6, use_time=True)
+        return PlainArgs.with_defaults(self.filled_in(episodes=400, foresight=math.inf), sizes)
 
     def weights_per_seed(self, sizes: ct_core.Sizes) -> tuple[str, int]:
         return f"--width {self.width}", 10 * self.width * (self.width + 2 * sum(sizes))
 
 
-class Actor(nn.Module):
-    """u = tanh(layers(x)), with x: the state and the time. At u = 0 the action is nominal."""
+def network(inputs: int, width: int, outputs: int) -> nn.Sequential:
+    """The norms keep the outputs bounded far from the data."""
+    return nn.Sequential(
+        nn.Linear(inputs, width),
+        nn.LayerNorm(width, elementwise_affine=False),
+        nn.ReLU(),
+        nn.Linear(width, width),
+        nn.LayerNorm(width, elementwise_affine=False),
+        nn.ReLU(),
+        nn.Linear(width, outputs),
+    )
 
-    periods: Tensor  # of each coordinate of the state: inf unless it is an angle
-    mean: Tensor  # this and the next are those of the stored states
+
+class Actor(nn.Module):
+    """u = tanh(layers(x)), with x: the standardised features. At u = 0 the action is nominal."""
+
+    mean: Tensor  # this and the next are those of the stored features
     deviation: Tensor
-    clock: Tensor  # 1 / T, or 0 if the time is ignored
-    nominal: Tensor
-    reach: Tensor  # (2, m): from there down to the action at u = -1, and up to that at u = 1
+    landmarks: Tensor  # (3, m): the actions at u = -1, 0 and 1
 
     def __init__(self, args: Args, sizes: ct_core.Sizes) -> None:
         super().__init__()
-        d, m = sizes
-        self.layers = nn.Sequential(
-            nn.Linear(2 * d + 1, args.width),
-            nn.ReLU(),
-            nn.Linear(args.width, args.width),
-            nn.ReLU(),
-            nn.Linear(args.width, m),
-        )
+        self.features = Features(args, sizes)
+        self.layers = network(self.features.count, args.width, sizes.action_dim)
         for weight in self.layers[-1].parameters():
             nn.init.zeros_(weight)
-        self.units = ct_core.Units(sizes)  # for the probes
-        self.register_buffer("periods", torch.full((d,), math.inf))
-        self.register_buffer("mean", torch.zeros(d))
-        self.register_buffer("deviation", torch.ones(d))
-        self.register_buffer("clock", torch.zeros(()))
-        self.register_buffer("nominal", torch.zeros(m))
-        self.register_buffer("reach", torch.ones(2, m))
+        self.units = ct_core.Units(sizes)  # which the probes set
+        self.register_buffer("mean", torch.zeros(self.features.count))
+        self.register_buffer("deviation", torch.ones(self.features.count))
+        self.register_buffer("landmarks", torch.zeros(3, sizes.action_dim))
 
-    def inputs(self, states: Tensor, times: Tensor) -> Tensor:
-        """An angle becomes its sine and its cosine. `times` is (..., 1)."""
-        scaled = ((states - self.mean) / self.deviation).clamp(-LARGEST_INPUT, LARGEST_INPUT)
-        phases = 2 * math.pi * states / self.periods
-        is_angle = self.periods < math.inf
-        clock = (self.clock * times).clamp(max=1)
-        parts = torch.where(is_angle, phases.sin(), scaled), phases.cos() * is_angle, 2 * clock
-        return torch.cat(parts, dim=-1)
-
-    def plant_actions(self, u: Tensor) -> Tensor:
-        below, above = self.reach
-        return self.nominal + u * torch.where(u < 0, below, above)
+    def standardised(self, features: Tensor) -> Tensor:
+        return ((features - self.mean) / self.deviation).clamp_(-LARGEST_INPUT, LARGEST_INPUT)
 
     def predict(self, states: Tensor, times: Tensor) -> Tensor:
-        return self.plant_actions(self.layers(self.inputs(states, times[:, None])).tanh())
+        features = self.features(states, self.units.scaled_times(times[:, None]))
+        return plant_actions(self.layers(self.standardised(features)).tanh(), self.landmarks)
 
 
-class Critic(nn.Module):
-    """Two estimates of Q(x, u), for an action u between -1 and 1, on shared hidden layers."""
-
-    def __init__(self, args: Args, sizes: ct_core.Sizes) -> None:
-        super().__init__()
-        self.layers = nn.Sequential(
-            nn.Linear(2 * sizes.state_dim + 1 + sizes.action_dim, args.width),
-            nn.LayerNorm(args.width),  # which bounds Q far from the data
-            nn.ReLU(),
-            nn.Linear(args.width, args.width),
-            nn.LayerNorm(args.width),
-            nn.ReLU(),
-            nn.Linear(args.width, 2),
-        )
-
-    def forward(self, x: Tensor, u: Tensor) -> Tensor:
-        values: Tensor = self.layers(torch.cat([x, u], dim=-1))
-        return values
+def make_critic(args: Args, sizes: ct_core.Sizes) -> nn.Sequential:
+    """Q(x, u)."""
+    return network(Features(args, sizes).count + sizes.action_dim, args.width, 1)
 
 
-NETWORKS = {"actor": Actor, "q": Critic}
+NETWORKS = {"actor": Actor, "q": make_critic}
 
 
 class Episodes(NamedTuple):
     """One seed's episodes of an update."""
 
-    states: Tensor  # (episodes, steps + 1, d); after its end, an episode stays in its last state
-    actions: Tensor  # u, (episodes, steps, m)
+    features: Tensor  # (episodes, steps + 1, size); after its end, an episode keeps its last state
+    actions: Tensor  # u, (episodes, steps, m), at the steps where it was chosen
     rewards: Tensor  # (episodes, steps), and 0 after the end
     lengths: Tensor  # (episodes,)
     terminated: Tensor  # (episodes,): no value follows
@@ -193,23 +167,19 @@ class Episodes(NamedTuple):
 class Transitions(NamedTuple):
     """From a step to the end of its look-ahead. Each part is (steps, size)."""
 
-    states: Tensor
-    times: Tensor
+    features: Tensor
     actions: Tensor
     rewards: Tensor  # their discounted sum
-    later_states: Tensor
-    later_times: Tensor
+    later_features: Tensor
     discounts: Tensor  # on the value of the later state
 
 
-def response_steps(episodes: Episodes, periods: Tensor) -> float:
+def response_steps(episodes: Episodes) -> float:
     """tau / dt: the lag at which the states' mean autocorrelation has fallen to a half.
 
     For a standardised coordinate, that is where its mean squared change reaches 1.
     """
-    is_angle = periods < math.inf
-    phases = 2 * math.pi * episodes.states.double() / periods
-    signals = torch.cat([episodes.states[..., ~is_angle], phases[..., is_angle].sin()], dim=-1)
+    signals = episodes.features[..., :-1].double()  # without the time
     is_seen = torch.arange(signals.shape[1]) <= episodes.lengths[:, None]
     variances = signals[is_seen].var(dim=0)
     signals = signals[..., variances > 0] / variances[variances > 0].sqrt()
@@ -224,8 +194,8 @@ def response_steps(episodes: Episodes, periods: Tensor) -> float:
     return longest
 
 
-def transitions(episodes: Episodes, steps_ahead: int, discount: float, dt: float) -> Transitions:
-    """Each played step, with the rewards of `steps_ahead` steps, or of those that are left."""
+def transitions(episodes: Episodes, hold: int, steps_ahead: int, discount: float) -> Transitions:
+    """Each step at which an action was chosen, with the rewards of the `steps_ahead` from there."""
     count, steps = episodes.rewards.shape
     windows = pad(episodes.rewards, (0, steps_ahead - 1)).unfold(1, steps_ahead, 1)
     sums = windows @ discount ** torch.arange(steps_ahead)
@@ -234,15 +204,14 @@ def transitions(episodes: Episodes, steps_ahead: int, discount: float, dt: float
     later = (now + steps_ahead).minimum(lengths)
     is_final = (later == lengths) & episodes.terminated[:, None]
     by_episode = Transitions(
-        states=episodes.states[:, :-1],
-        times=dt * now[..., None],
+        features=episodes.features[:, :-1],
         actions=episodes.actions,
         rewards=sums[..., None],
-        later_states=episodes.states[torch.arange(count)[:, None], later],
-        later_times=dt * later[..., None],
+        later_features=episodes.features[torch.arange(count)[:, None], later],
         discounts=(discount ** (later - now) * ~is_final)[..., None],
     )
-    return Transitions(*(part[now < lengths] for part in by_episode))
+    is_chosen = (now < lengths) & (now % hold == 0)
+    return Transitions(*(part[is_chosen] for part in by_episode))
 
 
 def coloured_noise(shape: tuple[int, ...], memory: float, generator: Generator) -> Tensor:
@@ -257,41 +226,34 @@ def coloured_noise(shape: tuple[int, ...], memory: float, generator: Generator) 
     return noise
 
 
-@torch.no_grad()
-def move_towards(slow: nn.Module, fast: nn.Module, share: float) -> None:
-    for own, other in zip(slow.parameters(), fast.parameters(), strict=True):
-        own.lerp_(other, share)
-
-
 class Learner:
-    """One seed's networks, optimizers and replay buffer."""
+    """One seed's networks and replay buffer."""
 
     def __init__(self, networks: dict[str, Any]) -> None:
-        self.policy: Actor = networks["actor"]  # the slow average of `actor`
-        self.actor = copy.deepcopy(self.policy.layers)
-        self.critic: Critic = networks["q"]
-        self.target = copy.deepcopy(self.critic)
-        self.actor_adam = torch.optim.Adam(self.actor.parameters(), betas=ADAM_BETAS, fused=True)
-        self.critic_adam = torch.optim.Adam(self.critic.parameters(), betas=ADAM_BETAS, fused=True)
-        self.buffer: list[Tensor] = []
+        self.policy: Actor = networks["actor"]
+        self.actor = Backprop(copy.deepcopy(self.policy.layers))
+        self.average = Backprop(self.policy.layers)  # of the recent actors
+        self.target = Backprop(copy.deepcopy(networks["q"]))
+        self.critic = Backprop(networks["q"])
+        inputs = self.policy.features.count
+        self.sizes = Transitions(inputs, self.policy.landmarks.shape[1], 1, inputs, 1)
+        self.buffer = Replay(sum(self.sizes))
         self.tau_steps = 0.0  # tau / dt, once it is known
+        self.hold = 1  # the steps for which an action is held
         self.episodes = 0  # those that were stored
         self.steps = 0  # of the critic's Adam
 
     def _parts(self) -> dict[str, Any]:
-        names = "actor", "target", "actor_adam", "critic_adam"
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in ("actor", "critic", "target", "buffer")}
 
     def state_dict(self) -> dict[str, Any]:
         parts = {name: part.state_dict() for name, part in self._parts().items()}
-        counts = [self.tau_steps, self.episodes, self.steps]
-        return parts | {"buffer": self.buffer, "counts": counts}
+        return parts | {"counts": [self.tau_steps, self.hold, self.episodes, self.steps]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
-        self.buffer = state["buffer"]
-        self.tau_steps, self.episodes, self.steps = state["counts"]
+        self.tau_steps, self.hold, self.episodes, self.steps = state["counts"]
 
     @property
     def slowing(self) -> float:
@@ -301,110 +263,120 @@ class Learner:
     @property
     def is_warming_up(self) -> bool:
         """Whether it still plays random actions, and does not learn."""
-        if not self.buffer:
-            return True
-        is_short = len(self.buffer[0]) < RANDOM_RESPONSES * self.tau_steps
-        return is_short and self.episodes < MOST_RANDOM_EPISODES
+        is_short = len(self.buffer) * self.hold <= RANDOM_RESPONSES * self.tau_steps
+        return is_short and self.episodes < MOST_RANDOM_EPISODES and not self.steps
 
-    def exploration(self, shape: tuple[int, ...], args: Args, generator: Generator) -> Tensor:
-        """The noise on u, (steps, episodes, m). It is white until tau is known."""
+    def exploration(self, envs: ct_core.EnvBatch, args: Args, generator: Generator) -> Tensor:
+        """The noise on each chosen u, (choices, episodes, m). It is white until tau is known."""
+        shape = math.ceil(len(envs.times) / self.hold), envs.copies, len(envs.u_nominal)
         settling = SETTLED_NOISE + (1 - SETTLED_NOISE) * self.slowing
         spread = 1.0 if self.is_warming_up else args.noise * settling
-        return spread * coloured_noise(shape, args.noise_memory * self.tau_steps, generator)
+        memory = args.noise_memory * self.tau_steps / self.hold
+        return spread * coloured_noise(shape, memory, generator)
+
+    def choose(self, states: Tensor, times: Tensor, noise: Tensor) -> Tensor:
+        """The actor's u with its noise, for (episodes, d) states and (episodes, 1) scaled times."""
+        x = self.policy.standardised(self.policy.features(states, times))
+        return (self.actor(x).tanh() + noise).clamp(-1, 1)
 
     def store(self, episodes: Episodes, envs: ct_core.EnvBatch, args: Args) -> None:
-        if not self.buffer:
+        assert args.foresight is not None
+        if not self.tau_steps:
             given = args.response_time and args.response_time / envs.dt
-            self.tau_steps = given or response_steps(episodes, envs.periods)
-        longest = LONGEST_LOOK * len(envs.times)
-        steps_ahead = math.ceil(min(args.look_ahead * self.tau_steps, longest))
-        rate = max(1 / (args.foresight * self.tau_steps), args.beta * envs.dt)
-        new = transitions(episodes, steps_ahead, math.exp(-rate), envs.dt)
-        room = MAX_BUFFER_VALUES // sum(part.shape[1] for part in new)
-        old = self.buffer or [part[:0] for part in new]
-        self.buffer = [torch.cat(parts)[-room:] for parts in zip(old, new, strict=True)]
+            self.tau_steps = given or response_steps(episodes)
+        steps = len(envs.times)
+        look = math.ceil(min(args.look_ahead * self.tau_steps, LONGEST_LOOK * steps))
+        hold = max(round(look / ACTIONS_PER_LOOK), 1)
+        steps_ahead = hold * round(look / hold)
+        rate = max(1 / (args.foresight * math.sqrt(self.tau_steps * steps)), args.beta * envs.dt)
+        new = transitions(episodes, self.hold, steps_ahead, math.exp(-rate))
+        self.buffer.add(torch.cat(new, dim=1))
         self.episodes += len(episodes.lengths)
+        self.hold = hold
 
     def standardise(self) -> float:
         """Set the inputs' units from the buffer. Returns the unit of Q."""
-        stored = Transitions(*self.buffer)
-        deviation, mean = torch.std_mean(stored.states, dim=0, correction=0)
-        self.policy.mean.copy_(mean)
-        self.policy.deviation.copy_(torch.where(deviation > 0, deviation, 1))
-        return VALUE_UNIT * stored.rewards.double().square().mean().sqrt().item() or 1.0
+        mean = Transitions(*self.buffer.mean.split(self.sizes))
+        deviation = Transitions(*self.buffer.deviation.split(self.sizes))
+        self.policy.mean.copy_(mean.features)
+        self.policy.deviation.copy_(deviation.features.where(deviation.features > 0, math.inf))
+        return VALUE_UNIT * mean.rewards.hypot(deviation.rewards).item() or 1.0
 
-    @torch.no_grad()
     def draw(self, size: int, unit: float, generator: Generator) -> tuple[Tensor, Tensor, Tensor]:
-        """The inputs, the actions and the targets y of so many stored steps."""
-        rows = torch.randint(len(self.buffer[0]), (size,), generator=generator)
-        drawn = Transitions(*(part.index_select(0, rows) for part in self.buffer))
-        later = self.policy.inputs(drawn.later_states, drawn.later_times)
+        """The inputs x, those of the critic, and the targets y, of so many stored steps."""
+        drawn = Transitions(*self.buffer.sample(size, generator).split(self.sizes, dim=1))
+        later = self.policy.standardised(drawn.later_features)
         noise = TARGET_NOISE * torch.randn(drawn.actions.shape, generator=generator)
         actions = (self.actor(later).tanh() + noise).clamp(-1, 1)
-        values = self.target(later, actions).amin(dim=-1, keepdim=True)
+        values = self.target(torch.cat([later, actions], dim=1))
+        x = self.policy.standardised(drawn.features)
         targets = drawn.rewards / unit + drawn.discounts * values
-        return self.policy.inputs(drawn.states, drawn.times), drawn.actions, targets
+        return x, torch.cat([x, drawn.actions], dim=1), targets
 
-    def step_critic(self, x: Tensor, u: Tensor, targets: Tensor) -> Tensor:
-        loss: Tensor = (self.critic(x, u) - targets).square().mean()
-        self.critic_adam.zero_grad()
-        loss.backward()
-        self.critic_adam.step()
-        return loss.detach()
+    def step_critic(self, inputs: Tensor, targets: Tensor, learning_rate: float) -> Tensor:
+        """Descend the sum of (Q - y)^2 / 2. Returns Q - y."""
+        errors = self.critic(inputs) - targets
+        self.critic.adam_step(errors, learning_rate)
+        return errors
 
-    def step_actor(self, x: Tensor) -> None:
-        outputs = self.actor(x)
-        loss = SATURATION_COST * outputs.square().mean() - self.critic(x, outputs.tanh()).mean()
-        self.actor_adam.zero_grad()
-        loss.backward(inputs=list(self.actor.parameters()))
-        self.actor_adam.step()
+    def step_actor(self, x: Tensor, learning_rate: float) -> None:
+        """With u = tanh(z), descend the sum of SATURATION_COST |z|^2 / m - Q(x, u)."""
+        z = self.actor(x)
+        u = z.tanh()
+        m = u.shape[1]
+        values = self.critic(torch.cat([x, u], dim=1))
+        dq_du = self.critic.input_slopes(torch.ones_like(values))[:, -m:]
+        self.actor.adam_step(2 * SATURATION_COST / m * z - dq_du * (1 - u * u), learning_rate)
 
+    @torch.inference_mode()
     def update(self, played_steps: int, args: Args, generator: Generator) -> float:
-        """Adam's steps of one update. Returns the critic's mean loss."""
+        """Adam's steps of one update. Returns the critic's mean squared error."""
         assert args.learning_rate is not None
         if self.is_warming_up:
             return 0.0
         unit = self.standardise()
-        for adam in (self.actor_adam, self.critic_adam):
-            adam.param_groups[0]["lr"] = args.learning_rate * self.slowing
-        draws = math.ceil(args.replay_ratio * played_steps / STEPS_PER_DRAW)
-        total_loss = torch.zeros(())
-        for _ in range(draws):
+        losses = []
+        for _ in range(math.ceil(args.replay_ratio * played_steps / STEPS_PER_DRAW)):
+            learning_rate = args.learning_rate * self.slowing
             drawn = self.draw(STEPS_PER_DRAW * args.minibatch, unit, generator)
-            for x, u, targets in zip(*(part.split(args.minibatch) for part in drawn), strict=True):
-                total_loss += self.step_critic(x, u, targets)
+            for x, inputs, y in zip(*(part.split(args.minibatch) for part in drawn), strict=True):
+                errors = self.step_critic(inputs, y, learning_rate)
                 self.steps += 1
                 if self.steps % ACTOR_EVERY == 0:
-                    self.step_actor(x)
-            move_towards(self.target, self.critic, TARGET_SHARE * STEPS_PER_DRAW / ACTOR_EVERY)
+                    self.step_actor(x, learning_rate)
+            losses.append(errors.square().mean().item())
+            self.target.weights.lerp_(self.critic.weights, TARGET_SHARE)
             share = STEPS_PER_DRAW / (AVERAGED_SHARE * self.steps)
-            move_towards(self.policy.layers, self.actor, min(share, 1))
-        return total_loss.item() / (draws * STEPS_PER_DRAW)
+            self.average.weights.lerp_(self.actor.weights, min(share, 1))
+        return sum(losses) / len(losses)
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def rollout(run: ct_core.Run[Args], learners: list[Learner]) -> list[Episodes]:
     """Play a batch of episodes for each seed, with the actor and its noise."""
     envs = run.envs
-    shape = len(envs.times), envs.copies, len(envs.u_nominal)
     each = zip(learners, run.generators, strict=True)
-    noises = torch.stack([own.exploration(shape, run.args, g) for own, g in each], dim=1)
+    noises = [own.exploration(envs, run.args, generator) for own, generator in each]
+    policy = learners[0].policy  # the seeds have the same features and the same clock
+    clock = policy.units.scaled_times(envs.dt * torch.arange(len(envs.times) + 1))
+    times = clock[None, :, None].expand(envs.copies, -1, 1)
 
     states = [envs.reset()]
-    actions = []
-    for time, noise in zip(envs.times[:, None, None], noises, strict=True):
-        times = time.expand(envs.copies, 1)
-        seen = zip(learners, states[-1], strict=True)
-        outputs = torch.stack([own.actor(own.policy.inputs(s, times)) for own, s in seen])
-        actions.append((outputs.tanh() + noise).clamp(-1, 1))
-        chosen = zip(learners, actions[-1], strict=True)
-        sent = torch.stack([own.policy.plant_actions(u) for own, u in chosen])
-        states.append(envs.advance(envs.clip(sent)))
+    actions = torch.zeros(len(learners), envs.copies, len(envs.times), len(envs.u_nominal))
+    sent = torch.zeros_like(actions[:, :, 0])
+    for step in range(len(envs.times)):
+        for seed, own in enumerate(learners):
+            if step % own.hold == 0:
+                u = own.choose(states[-1][seed], times[:, step], noises[seed][step // own.hold])
+                actions[seed, :, step] = u
+                sent[seed] = plant_actions(u, own.policy.landmarks)
+        states.append(envs.advance(sent))
         if envs.ended:
             break
+    seen = times[:, : len(states)].expand(len(learners), -1, -1, -1)
     by_seed = Episodes(
-        states=torch.stack(states, dim=2),
-        actions=torch.stack(actions, dim=2),
+        features=policy.features(torch.stack(states, dim=2), seen),
+        actions=actions[:, :, : len(states) - 1],
         rewards=envs.rewards(),
         lengths=envs.played().sum(dim=2).long(),
         terminated=envs.terminated,
@@ -412,18 +384,12 @@ def rollout(run: ct_core.Run[Args], learners: list[Learner]) -> list[Episodes]:
     return [Episodes(*parts) for parts in zip(*by_seed, strict=True)]
 
 
-def describe_plant(actor: Actor, envs: ct_core.EnvBatch, args: Args) -> None:
-    """Tell the actor of the angles, the time and the actions that it may take."""
-    if args.probes:
-        low = envs.clip(envs.u_nominal - STRETCH * actor.units.push)
-        high = envs.clip(envs.u_nominal + STRETCH * actor.units.push)
-    else:
-        low, high = torch.from_numpy(finite_bounds(*envs.bounds, args.action_limit))
-    nominal = envs.u_nominal.clamp(low, high)
-    actor.nominal.copy_(nominal)
-    actor.reach.copy_(torch.stack([nominal - low, high - nominal]))
-    actor.periods.copy_(envs.periods)
-    actor.clock.fill_(1 / envs.horizon if args.use_time and not envs.continuing else 0)
+def describe_plant(actors: Iterable[Actor], envs: ct_core.EnvBatch, args: Args) -> None:
+    """Tell each seed's actor of the time, and of the actions that it may take."""
+    for actor in actors:
+        actor.units.duration.fill_(envs.horizon)
+        actor.units.latest.fill_(envs.horizon if args.use_time and not envs.continuing else 0)
+        actor.landmarks.copy_(action_landmarks(envs, actor.units.push, args))
 
 
 def learn(run: ct_core.Run[Args]) -> None:
@@ -433,12 +399,12 @@ def learn(run: ct_core.Run[Args]) -> None:
     learners = run.keep("learner", Learner)
     while run.training:
         with run.next_update():
-            if run.envs.update <= args.probes:
-                for actor in run.actor:
-                    describe_plant(actor, run.envs, args)
             if run.envs.update < args.probes:
                 ct_core.probe(run.networks, run.envs, run.generators, args.probes)
+                describe_plant(run.actor, run.envs, args)
                 continue
+            if run.envs.update == 0:
+                describe_plant(run.actor, run.envs, args)
             batches = rollout(run, list(learners))
             losses = []
             for learner, episodes, generator in zip(learners, batches, run.generators, strict=True):

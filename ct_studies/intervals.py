@@ -54,6 +54,16 @@ def median(samples: ArrayLike) -> Interval:
     return Interval(*map(np.asarray, (centre, low, high)))
 
 
+def bootstrapped_mean(samples: ArrayLike) -> Interval:
+    """The mean, and the bootstrap's 95% interval for it. One value has no interval."""
+    values = np.asarray(samples, np.float64)
+    ends = np.nan, np.nan
+    if len(values) > 1:
+        rng = np.random.default_rng(0)
+        ends = stats.bootstrap((values,), np.mean, method="percentile", rng=rng).confidence_interval
+    return Interval(*map(np.asarray, (values.mean(), *ends)))
+
+
 @np.errstate(all="ignore")
 def log_slope(x: Sequence[float], samples: Sequence[ArrayLike]) -> Interval:
     """The slope of log |interquartile mean| against log x, and its 95% interval.

@@ -10,6 +10,8 @@ from custom_envs import BUILT_IN_SYSTEMS, read_env_file, register_system
 
 Flags = dict[str, Any]
 
+FIRST_UNSEEN = 1000  # no problem seed from here on may be used for tuning
+
 # ds = a dt + dw until |s| >= 1, at the cost 1 + a^2 / 2. The exploration noise is a part of dw.
 register_system(
     "benchmark/Exit-v0",
@@ -24,6 +26,10 @@ register_system(
     u_max=10.0,
     exp_noise=0.8,
 )
+
+
+def random_system(seed: int, units: str = "scrambled") -> Flags:
+    return {"env_id": "RandomSystem-v0", "env_kwargs": {"problem_seed": seed, "units": units}}
 
 
 def _linear(**keywords: Any) -> Flags:

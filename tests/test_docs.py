@@ -17,7 +17,7 @@ import ct_q_learning
 import ct_td3
 from benchmarks.command import Benchmark
 from ct_core.storage import import_agent
-from ct_peers import ppo
+from ct_peers import crossq, ppo, sac
 from ct_studies.evaluate import Evaluate
 from ct_studies.leaderboard.command import Leaderboard
 from ct_studies.plots.command import Plot
@@ -125,6 +125,8 @@ def test_links_and_flags_exist(page):
         ct_q_learning.Args,
         ct_td3.Args,
         ppo.Args,
+        sac.Args,
+        crossq.Args,
     ]
     commands += [Benchmark, CheckTheory, Evaluate, Leaderboard, Plot, Reproduce, Sweep]
     known = {field.name.replace("_", "-") for cls in commands for field in fields(cls)}

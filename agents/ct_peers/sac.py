@@ -1,7 +1,4 @@
-"""Stable-Baselines3's SAC, with the settings that RL Baselines3 Zoo publishes for Pendulum-v1.
-
-The discount is the problem's own, gamma = exp(-beta dt), unless --gamma replaces it.
-"""
+"""Stable-Baselines3's SAC. docs/peers.md has the search that its defaults come from."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,28 +7,34 @@ from stable_baselines3.sac import SAC, MlpPolicy
 
 import ct_core
 from ct_peers import training
+from ct_peers.flags import OffPolicyArgs
+from ct_peers.interface import Actor
 
 AGENT = "sac"
 
 
 @dataclass
-class Args(training.PeerArgs):
+class Args(OffPolicyArgs):
     """Train Stable-Baselines3's SAC. The default is 1,000 episodes."""
 
     exp_name: str = AGENT
     """the name of this experiment, used in the names of its run folders"""
-    width: int = 256
-    """the units in each of the two hidden layers"""
+    num_envs: int = 16
+    """copies of the env that step together"""
+    tau: float = 0.005
+    """the share of the way to the critics that their slow copies move at each step"""
+
+    def validate(self) -> None:
+        super().validate()
+        self.check_number("tau", at_most=1)
 
 
 def make_model(args: Args, envs: Any, **common: Any) -> SAC:
-    assert args.learning_rate is not None
-    layers = {"net_arch": [args.width] * 2}
-    return SAC(MlpPolicy, envs, args.learning_rate, policy_kwargs=layers, **common)
+    return SAC(MlpPolicy, envs, tau=args.tau, **args.model_keywords, **common)
 
 
-def make_actor(args: Args, sizes: ct_core.Sizes) -> training.Actor:
-    return training.Actor(MlpPolicy(*training.spaces(sizes), lambda _: 0, [args.width] * 2), sizes)
+def make_actor(args: Args, sizes: ct_core.Sizes) -> Actor:
+    return Actor.of_class(MlpPolicy, args, sizes)
 
 
 NETWORKS = {"actor": make_actor}

@@ -5,7 +5,7 @@ from ct_core.envs.env_id import env_source
 from ct_core.envs.fingerprints import are_alike, fingerprint, short_name
 from ct_core.envs.known_rewards import KnownRewards, check_known_rewards
 from ct_core.envs.memory import check_limits, check_room, is_out_of_memory, too_large
-from ct_core.envs.probing import first_push, probe, set_units
+from ct_core.envs.probing import action_landmarks, first_push, probe, set_units
 from ct_core.envs.problem import Problem, finite_bounds, make_problem, with_env_file_read
 from ct_core.envs.reopening import (
     ChangedProblemError,
@@ -20,6 +20,7 @@ __all__ = [
     "EnvBatch",
     "KnownRewards",
     "Problem",
+    "action_landmarks",
     "are_alike",
     "as_named",
     "check_known_rewards",

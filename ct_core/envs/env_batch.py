@@ -1,6 +1,6 @@
 """The envs of all the seeds in a run, stepped as one, in tensors with the seed first."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, cast
 
@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ct_core.envs.gym_lockstep import GymLockstep
+from ct_core.envs.gym_lockstep import AdaptedLockstep, GymLockstep
 from ct_core.envs.known_rewards import KnownRewards
 from ct_core.envs.problem import Problem
 from ct_core.nets import Network, PerSeed, Scaled, batch_policy
@@ -63,10 +63,12 @@ class EnvBatch:
         self._envs: Lockstep | GymLockstep
         if is_plain(problem.env):
             self._envs = Lockstep(plain_system(problem.env), self._count)
+        elif problem.is_foreign:
+            self._envs = AdaptedLockstep(problem, self._count)
         else:
             self._envs = GymLockstep(problem, self._count)
         self._step = 0
-        self._known: tuple[NDArray[np.float64], dict[str, Any]] | None = None
+        self._known: tuple[NDArray[np.float64], Mapping[str, Any]] | None = None
         self._has_said_why = False
 
         traits = problem.traits
@@ -300,7 +302,7 @@ class EnvBatch:
         self._step = steps
         return states, chosen, self._states(path[:, -1])
 
-    def _outcomes(self) -> tuple[NDArray[np.float64], dict[str, Any]]:
+    def _outcomes(self) -> tuple[NDArray[np.float64], Mapping[str, Any]]:
         if self._known is None:
             self._known = self._envs.outcomes(0)
         return self._known

@@ -11,6 +11,9 @@ from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from ct_core.support import BadInputError
 from custom_envs import CoefficientError, DivergenceError
+from custom_envs.interfaces.continuous_time import as_reward
+
+_PASSED_ON = DivergenceError, CoefficientError, MemoryError
 
 
 @contextlib.contextmanager
@@ -38,24 +41,27 @@ class Contained(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs
         if seed is not None:
             self._generator = np.random.MT19937(seed)
             random.seed(seed)  # Python's own cannot be swapped quickly, so the copies share it
-        with self._running("reset"):
-            observation, info = self.env.reset(seed=seed, options=options)
-        return observation, info
-
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        with self._running("step"):
-            observation, reward, terminated, truncated, info = self.env.step(action)
-            return observation, float(np.asarray(reward).item()), terminated, truncated, info
-
-    @contextlib.contextmanager
-    def _running(self, method: str) -> Iterator[None]:
         try:
             with drawing_from(self._generator):
-                yield
-        except (DivergenceError, CoefficientError, MemoryError):
+                return self.env.reset(seed=seed, options=options)
+        except _PASSED_ON:
             raise
         except Exception as error:
-            name = type(self.unwrapped).__name__
-            raise BadInputError(
-                f"the {method}() of {name} failed: {type(error).__name__}: {error}"
-            ) from error
+            raise self._failure("reset", error) from error
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        users = get_bit_generator()  # as `drawing_from` does, in a third of the time
+        set_bit_generator(self._generator)
+        try:
+            observation, reward, terminated, truncated, info = self.env.step(action)
+            return observation, as_reward(reward), terminated, truncated, info
+        except _PASSED_ON:
+            raise
+        except Exception as error:
+            raise self._failure("step", error) from error
+        finally:
+            set_bit_generator(users)
+
+    def _failure(self, method: str, error: Exception) -> BadInputError:
+        name = type(self.unwrapped).__name__
+        return BadInputError(f"the {method}() of {name} failed: {type(error).__name__}: {error}")

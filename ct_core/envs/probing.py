@@ -12,7 +12,8 @@ import torch
 from torch import Generator, Tensor
 
 from ct_core.envs.env_batch import EnvBatch
-from ct_core.nets import PerSeed, Units
+from ct_core.envs.problem import finite_bounds
+from ct_core.nets import PerSeed, PlainArgs, Units
 
 Networks = Mapping[str, Any]  # `Run.networks`. Those without `Units` are left alone.
 
@@ -46,6 +47,16 @@ def probe(
     draws = torch.stack([torch.randn(shape, generator=g, device=g.device) for g in generators])
     states = _hold(envs, envs.reset(), envs.u_nominal + push * draws)
     set_units(networks, envs, states, _within(stretch * push, _room(envs)))
+
+
+def action_landmarks(envs: EnvBatch, push: Tensor, args: PlainArgs) -> Tensor:
+    """The actions that a plain network's outputs -1, 0 and 1 stand for, of shape (3, m)."""
+    if args.probes:
+        low = envs.clip(envs.u_nominal - args.reach * push)
+        high = envs.clip(envs.u_nominal + args.reach * push)
+    else:
+        low, high = torch.from_numpy(finite_bounds(*envs.bounds, args.action_limit))
+    return torch.stack([low, envs.u_nominal.clamp(low, high), high])
 
 
 def first_push(envs: EnvBatch) -> Tensor:

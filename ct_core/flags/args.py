@@ -26,7 +26,7 @@ import numpy as np
 import tyro
 
 from ct_core.support import as_bad_input, check_paths, flag
-from custom_envs import checks
+from custom_envs import Traits, checks
 from custom_envs.sde import Integrator
 
 MAX_WIDTH = 2**24
@@ -235,6 +235,10 @@ class CommonArgs(_KnowsItsGivenFlags):
         """These flags, with each of `defaults` where that flag is None."""
         unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         return replace(self, **unset)
+
+    def with_traits(self, traits: Traits) -> Self:
+        """A new run's flags, with any facts of the env that its networks are built from."""
+        return self
 
     def for_foreign_env(self, requested: set[str]) -> Self:
         """These flags for another library's env, which is slow. `with_defaults` comes after."""

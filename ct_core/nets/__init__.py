@@ -1,15 +1,22 @@
 """Networks for a batch of seeds: the linearized layer's interface, and any other module."""
 
+from ct_core.nets.backprop import Backprop
 from ct_core.nets.least_squares import Weights, least_squares, ratio
 from ct_core.nets.modules import Builder, StateFunction, as_function, batch_policy, build, reader
 from ct_core.nets.network import Network, Scaled, State, share_seed, value_and_slope
 from ct_core.nets.per_seed import PerSeed
+from ct_core.nets.plain_io import Features, PlainArgs, plant_actions
+from ct_core.nets.replay import Replay
 from ct_core.nets.units import Units
 
 __all__ = [
+    "Backprop",
     "Builder",
+    "Features",
     "Network",
     "PerSeed",
+    "PlainArgs",
+    "Replay",
     "Scaled",
     "State",
     "StateFunction",
@@ -19,6 +26,7 @@ __all__ = [
     "batch_policy",
     "build",
     "least_squares",
+    "plant_actions",
     "ratio",
     "reader",
     "share_seed",

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
 
 import gymnasium as gym
 import numpy as np
+import torch
 
-from ct_core.envs import Problem
+from ct_core.envs import EnvBatch, Problem
 from ct_core.flags import ArgsT, CommonArgs
 from ct_core.record.learner import Learner
 from ct_core.record.seed_log import as_numbers
@@ -100,6 +101,10 @@ class Recorder(Generic[ArgsT]):
     def make_env(self, **changes: Any) -> gym.Env[Any, Any]:
         """A new copy of the env that the flags name, with any of its keywords changed."""
         return self._supervisor.problem.make_training_env(**changes)
+
+    def make_batch(self, copies: int) -> EnvBatch:
+        """So many new copies of the env that step together, as `ct_core.probe` takes them."""
+        return EnvBatch(self._supervisor.problem, [self.args.seed], copies, torch.device("cpu"))
 
     def keep(self, name: str, thing: T) -> T:
         """Put `thing` in every checkpoint, and return it. In a resumed run it is restored at once.

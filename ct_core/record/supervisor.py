@@ -231,8 +231,10 @@ class Supervisor(Generic[ArgsT, LearnerT]):
                 as_bad_input(f"{agent} cannot learn {args.env_id}"),
             ):
                 check_env(env)
-        if problem.is_foreign and self.args.resume is None:
-            args = args.for_foreign_env(self.args.requested())
+        if self.args.resume is None:
+            args = args.with_traits(problem.traits)
+            if problem.is_foreign:
+                args = args.for_foreign_env(self.args.requested())
         self.args = args = args.with_defaults(problem.sizes)
         self._camera = Camera(problem) if args.capture_video else None
         if self._camera is not None:

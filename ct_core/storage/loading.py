@@ -35,7 +35,9 @@ BUILT_IN_AGENTS = {  # and each one's file in that folder
     "ct_td3": "ct_td3.py",
     "ppo": "ct_peers/ppo.py",
     "sac": "ct_peers/sac.py",
+    "crossq": "ct_peers/crossq.py",
 }
+_OF_THE_PEERS = "stable_baselines3", "sb3_contrib"
 
 
 class Blueprint(NamedTuple):
@@ -150,7 +152,7 @@ def import_agent(name_or_file: str | Path) -> ModuleType:
     try:
         spec.loader.exec_module(module)
     except ModuleNotFoundError as error:
-        extra = ': install "ticks-to-flows[peers]"' * (error.name == "stable_baselines3")
+        extra = ': install "ticks-to-flows[peers]"' * (error.name in _OF_THE_PEERS)
         raise BadInputError(f"{file.name} needs {error.name}, which is missing{extra}") from error
     if not hasattr(module, "Args"):
         raise BadInputError(f"agent_file {file} does not define Args")

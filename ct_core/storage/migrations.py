@@ -26,6 +26,26 @@ IMPLIED_KEYWORDS: Content = {"integrator": "euler", "substeps": 1, "continuing":
 IMPLIED_KEYWORDS |= dict.fromkeys(("N", "Cz", "Dz", "setpoint", "noise_dt", *OPERATING_POINT))
 # What the defaults were in formats 1 and 2.
 _FORMER_DEFAULTS = {"beta": 0.1, "integrator": "euler"}
+# The settings of those formats' peers that had no flag.
+_FORMER_PEERS: dict[object, Content] = {
+    "ppo": {
+        "probes": 0,
+        "minibatch": 64,
+        "n_epochs": 10,
+        "gae_lambda": 0.95,
+        "log_std_init": 0.0,
+        "sde_sample_freq": 4,
+    },
+    "sac": {
+        "probes": 0,
+        "minibatch": 256,
+        "gradient_steps": 1,
+        "n_steps": 1,
+        "learning_starts": 100,
+        "first_ent_coef": 1.0,
+        "tau": 0.005,
+    },
+}
 
 
 def config(content: Content, version: int) -> Content:
@@ -33,6 +53,8 @@ def config(content: Content, version: int) -> Content:
         return content
     if content.get("agent") in ("ct_ac_martingale", "ct_q_learning"):
         content = {"probes": 1} | content  # its first update set its units
+    if content.get("agent") in _FORMER_PEERS:
+        content = _FORMER_PEERS[content["agent"]] | content
     stored = content.get("env_keywords")
     # An env that was given no integrator took one Euler step, whatever its dynamics.
     step = {"integrator": "euler", "substeps": 1, "is_automatic": False}
@@ -146,10 +168,20 @@ def _model_based_with_units(content: Content) -> Content:
     return migrated
 
 
+def _peer_with_units(content: Content) -> Content:
+    """Its outputs from -1 to 1 spanned the bounds evenly."""
+    actor = dict(content["kept"]["actor"])
+    low, high = actor.pop("bounds")
+    actor |= _units(content) | {"landmarks": torch.stack([low, (low + high) / 2, high])}
+    return {"kept": content["kept"] | {"actor": actor}}
+
+
 _WITH_UNITS: dict[object, Callable[[Content], Content]] = {
     "ct_ac_martingale": _martingale_with_units,
     "ct_q_learning": _q_learning_with_units,
     "ct_ac_model_based": _model_based_with_units,
+    "ppo": _peer_with_units,
+    "sac": _peer_with_units,
 }
 
 

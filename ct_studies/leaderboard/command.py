@@ -1,25 +1,44 @@
 """The leaderboard's command: plan a cell for each seed, train those that are due, and report."""
 
 import itertools
+from collections import defaultdict
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple, get_args
 
-from ct_core.support import as_bad_input, print_table, say
+from ct_core.support import BadInputError, as_bad_input, print_table, say
+from ct_peers.zoo import PUBLISHED
 from ct_studies import output
-from ct_studies.leaderboard import standings, suite
-from ct_studies.leaderboard.standings import Standing
-from ct_studies.problems import PROBLEMS, Flags, plants
+from ct_studies.leaderboard import overview, standings, suite
+from ct_studies.leaderboard.standings import Contest, Standing
+from ct_studies.leaderboard.suite import Entry, Part, Race
+from ct_studies.problems import plants
 from ct_studies.sweep.cell import Cell, load_agents, make_cells
 from ct_studies.sweep.grid import check_count
 from ct_studies.sweep.running import train_cells
 from custom_envs import checks
 
-Entrants = dict[tuple[str, str], list[Cell]]  # by problem and agent: a cell for each seed
+LEGEND = (
+    "Each figure is a mean over the problems, from 0 for the zero policy to 1 for the optimum, or "
+    "on Gymnasium's envs for the best agent. A * marks an agent that the clock stopped, and that "
+    "may not have converged."
+)
+
+
+class Entrant(NamedTuple):
+    contest: Contest
+    agent: str
+    settings: str
+
+
+Plan = dict[Entrant, list[Cell]]  # a cell for each seed
 
 
 @dataclass
 class Leaderboard:
-    """Run our agents, PPO, SAC and your own on a fixed suite. Run again, it keeps its runs."""
+    """Run our agents, their peers and your own on a fixed suite. Run again, it keeps its runs."""
 
     agent: tuple[str, ...] = ()
     """your own agent files, which join the usual agents"""
@@ -27,14 +46,18 @@ class Leaderboard:
     """the built-in agents to run"""
     problems: tuple[str, ...] = ()
     """the problems to run, by name; none means all"""
+    parts: tuple[Part, ...] = get_args(Part)
+    """the parts of the suite to run, if no problem is named"""
+    races: tuple[Race, ...] = get_args(Race)
+    """what the agents get an equal share of: CPU time, episodes, or each in turn"""
     plants: Path | None = None
     """a folder of .mat files with A, B2 or B, C1 and D12, which join the problems"""
     quick: bool = False
-    """three problems, three seeds and 8 CPU seconds for each"""
+    """four problems, and one seed for each"""
     num_seeds: int | None = None
-    """the seeds of each agent on each problem; None means 5"""
+    """the seeds of each agent on each problem; None means 1 to 3, by the part"""
     cpu_limit: float | None = None
-    """the CPU seconds after which a seed's training ends; None means 30"""
+    """a seed's CPU seconds in the race for time; None means 5 to 45, by the problem"""
     out: Path = Path("runs/leaderboard")
     """the folder for the runs, the table and the figure"""
     workers: int | None = None
@@ -48,80 +71,113 @@ class Leaderboard:
         from ct_studies.leaderboard import figure
 
         results = self.standings()
-        effort = f"{self._seeds} seeds, with up to {self._limit:g} CPU s each"
-        title = f"Suite {suite.VERSION}: medians of {effort}"
-        print_table(title, standings.as_text(results))
-        say("Brackets hold the median's interval, and * marks runs that ended at the CPU limit.")
-        for result in (result for result in results if not result.runs):
-            say(f"{result.agent} on {result.problem} {result.remark}")
+        found = overview.overview(results)
+        print_table(f"Suite {suite.VERSION}", list(overview.headline(found)))
+        say(LEGEND)
+        if returns := overview.returns(results):
+            print_table("Median returns on Gymnasium's envs", returns)
+        for sentence in overview.wins_of_peers(results):
+            say(sentence)
+        without = (f"{r.agent} on {r.contest.problem} {r.remark}" for r in results if not r.runs)
+        for sentence in dict.fromkeys(without):
+            say(sentence)
         name = "leaderboard"
-        output.save(
-            self.out, {name: standings.as_numbers(results)}, {name: figure.draw(results, title)}
-        )
+        output.save(self.out, {name: standings.as_numbers(results)}, {name: figure.draw(found)})
         say(f"Saved in {self.out}")
         return not any(result.remark.startswith("failed") for result in results)
 
     def standings(self) -> list[Standing]:
-        """Train whatever is due, and give each agent's runs on each problem."""
-        entrants = self._plan()
+        """Train whatever is due. Where a peer has two settings, one seed of each picks the better."""
+        plan = self._plan()
+        rivals = defaultdict(list)
+        for entrant in plan:
+            rivals[entrant.contest, entrant.agent].append(entrant)
+        if pairs := [own for own in rivals.values() if len(own) > 1]:
+            scouts = self._train({entrant: plan[entrant][:1] for own in pairs for entrant in own})
+            for own in pairs:
+                worse = min(reversed(own), key=lambda entrant: overview.rank(scouts[entrant]))
+                plan[worse] = plan[worse][:1]
+        return list(self._train(plan).values())
+
+    def _train(self, plan: Plan) -> dict[Entrant, Standing]:
         titles = {
-            cell.folder: f"{agent} on {problem}, seed {cell.flags['seed']}"
-            for (problem, agent), cells in entrants.items()
-            for cell in cells
+            cell.folder: f"{agent} on {contest.problem}, equal {contest.race}, seed {seed}"
+            for (contest, agent, _), cells in plan.items()
+            for seed, cell in enumerate(cells, 1)
         }
-        cells = sorted((c for own in entrants.values() for c in own), key=lambda c: c.flags["seed"])
+        by_folder = {cell.folder: cell for own in plan.values() for cell in own}
+        cells = sorted(by_folder.values(), key=lambda cell: cell.flags["seed"])
         failures = train_cells(
             cells, self.out, lambda c: titles[c.folder], self.workers, None, self.allow_changes
         )
-        return [_standing(*key, own, failures, self._limit) for key, own in entrants.items()]
+        return {entrant: _standing(entrant, own, failures) for entrant, own in plan.items()}
 
-    @property
-    def _seeds(self) -> int:
-        usual = suite.QUICK_SEEDS if self.quick else suite.SEEDS
-        return usual if self.num_seeds is None else self.num_seeds
-
-    @property
-    def _limit(self) -> float:
-        usual = suite.QUICK_CPU_SECONDS if self.quick else suite.CPU_SECONDS
-        return usual if self.cpu_limit is None else self.cpu_limit
-
-    def _plan(self) -> Entrants:
+    def _plan(self) -> Plan:
         """Each seed trains alone, so that no agent's CPU time gains from a batch."""
         with as_bad_input():
-            checks.integer("--num-seeds", self._seeds, 1, 100)
-            checks.number("--cpu-limit", self._limit, positive=True, finite=False)
-            checks.integer("--workers", 1 if self.workers is None else self.workers, 1, 2**16)
-            problems = self._problems()
+            self._validate()
+            entries = self._entries()
         with as_bad_input("--agent"):
             agents = load_agents([*self.usual_agents, *self.agent])
-        check_count(len(problems) * len(agents) * self._seeds)
-        limits = {"cpu_limit": self._limit, "score_episodes": suite.SCORE_EPISODES}
-        entrants = {}
-        for (problem, posed), agent in itertools.product(problems.items(), agents):
-            name = Path(str(agent.__file__)).stem
-            flags = posed | limits | suite.budget(name, problem)
-            each = [flags | {"seed": seed} for seed in range(1, self._seeds + 1)]
-            shown = ["agent", *["env_id"] * ("env_id" in flags), "seed"]
-            entrants[problem, name] = make_cells(agent, each, self.out, shown)
-        return entrants
+        check_count(len(self.races) * len(agents) * sum(map(self._seeds, entries.values())))
+        plan: Plan = {}
+        for (problem, entry), race, agent in itertools.product(entries.items(), self.races, agents):
+            plan |= self._entrants(Contest(entry.part, problem, race), entry, agent)
+        if not plan:
+            raise BadInputError("none of these agents runs on these problems")
+        return plan
 
-    def _problems(self) -> dict[str, Flags]:
-        own = plants(self.plants)
-        known = {name: PROBLEMS[name] for name in suite.EPISODES | suite.OTHER_EPISODES} | own
+    def _entrants(self, contest: Contest, entry: Entry, agent: ModuleType) -> Plan:
+        name = Path(str(agent.__file__)).stem
+        if entry.part == "gymnasium" and name in suite.FOR_OUR_ENVS:
+            return {}
+        flags = entry.flags | {"eval_episodes": suite.EVAL_EPISODES[entry.part]}
+        if entry.part == "gymnasium":
+            flags["score_episodes"] = 0
+        flags |= suite.budget(name, entry, contest.race)
+        settings = {"default": flags}
+        if published := PUBLISHED.get(name, {}).get(contest.problem):
+            settings["zoo"] = flags | published
+        shown = ["agent", *["env_id"] * ("env_id" in flags), "seed"]
+        seeds = range(1, self._seeds(entry) + 1)
+        return {
+            Entrant(contest, name, label): make_cells(
+                agent, [own | {"seed": seed} for seed in seeds], self.out, shown
+            )
+            for label, own in settings.items()
+        }
+
+    def _seeds(self, entry: Entry) -> int:
+        return self.num_seeds or (suite.QUICK_SEEDS if self.quick else suite.SEEDS[entry.part])
+
+    def _validate(self) -> None:
+        if self.num_seeds is not None:
+            checks.integer("--num-seeds", self.num_seeds, 1, 100)
+        if self.cpu_limit is not None:
+            checks.number("--cpu-limit", self.cpu_limit, positive=True, finite=False)
+        if self.workers is not None:
+            checks.integer("--workers", self.workers, 1, 2**16)
+
+    def _entries(self) -> dict[str, Entry]:
+        own = {name: Entry("family", flags) for name, flags in plants(self.plants).items()}
+        known = suite.ENTRIES | suite.OTHERS | own
         for name in (name for name in self.problems if name not in known):
             raise ValueError(f"--problems: {name!r} is not one of {' '.join(known)}")
-        usual = suite.QUICK_PROBLEMS if self.quick else suite.EPISODES
-        return {name: known[name] for name in self.problems or (*usual, *own)}
+        usual = *(suite.QUICK_PROBLEMS if self.quick else suite.ENTRIES), *own
+        names = self.problems or [name for name in usual if known[name].part in self.parts]
+        if suite.MUJOCO.keys() & names and find_spec("mujoco") is None:
+            say("MuJoCo's envs are left out: they need the mujoco extra.")
+            names = [name for name in names if name not in suite.MUJOCO]
+        return {
+            name: known[name]._replace(seconds=self.cpu_limit or known[name].seconds)
+            for name in names
+        }
 
 
-def _standing(
-    problem: str, agent: str, cells: list[Cell], failures: dict[Path, str], limit: float
-) -> Standing:
+def _standing(entrant: Entrant, cells: list[Cell], failures: dict[Path, str]) -> Standing:
+    contest, agent, settings = entrant
     for reason in (failures[cell.folder] for cell in cells if cell.folder in failures):
         _, is_refusal, why = reason.partition(" cannot learn ")
-        return Standing(
-            problem, agent, [], f"refuses: {why}" if is_refusal else f"failed: {reason}"
-        )
-    runs = [run for cell in cells for run in cell.runs()]
-    is_cut = any(run.scores["cpu_seconds"][-1:].sum() >= limit for run in runs)
-    return Standing(problem, agent, runs, "it reached the CPU limit" * is_cut)
+        remark = f"refuses: {why}" if is_refusal else f"failed: {reason}"
+        return Standing(contest, agent, [], settings, remark)
+    return Standing(contest, agent, [run for cell in cells for run in cell.runs()], settings)

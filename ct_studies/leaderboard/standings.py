@@ -1,35 +1,77 @@
-"""From the runs of a leaderboard to its table: medians over the seeds, with their intervals."""
+"""Each agent's runs on each problem, and their medians with intervals, for the CSV file."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ct_core import Result
 from ct_studies.intervals import Interval, median
-from ct_studies.leaderboard.suite import VERSION
+from ct_studies.leaderboard.suite import VERSION, Part, Race
 
 GOALS = (0.9, 0.99)
 EFFORTS = {"episode": "episodes", "cpu_seconds": "CPU s"}
-_FIGURES = ["score", *(f"{unit} to {goal}" for goal in GOALS for unit in EFFORTS.values())]
+_FIGURES = ["score", "return", *(f"{x} to {goal}" for goal in GOALS for x in EFFORTS.values())]
+
+
+class Contest(NamedTuple):
+    """One of the two races on one problem."""
+
+    part: Part
+    problem: str
+    race: Race
 
 
 class Standing(NamedTuple):
-    """One agent on one problem. `remark` says why it has no runs, or what cut them short."""
+    """One agent in one contest. `remark` says why it has no runs."""
 
-    problem: str
+    contest: Contest
     agent: str
     runs: list[Result]
+    settings: str = "default"  # or "zoo"
     remark: str = ""
 
-    def figures(self) -> list[Interval] | None:
-        """The final score, and each effort to each goal. None if there is no score."""
-        scores = [-math.inf if r.status == "diverged" else r.summary["score"] for r in self.runs]
-        if not scores or None in scores:
-            return None
-        efforts = ([effort(run, goal, x) for run in self.runs] for goal in GOALS for x in EFFORTS)
-        return [median(np.array(values, float)) for values in (scores, *efforts)]
+    @property
+    def is_stopped(self) -> bool:
+        """Whether the clock ended a run, which may then have had more to learn."""
+        return any(
+            run.scores["cpu_seconds"][-1:].sum() >= (run.args.cpu_limit or math.inf)
+            and run.summary["episodes"] < (run.args.episodes or math.inf)
+            for run in self.runs
+        )
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether it was too slow for the episodes that it is compared on. It has no result."""
+        return self.contest.race == "episodes" and self.is_stopped
+
+    def results(self) -> list[float] | None:
+        """Each seed's score, or on Gymnasium's envs its return. None if there are none."""
+        return self._each("return" if self.contest.part == "gymnasium" else "score")
+
+    def zero_return(self) -> float:
+        """That of the zero policy, on one of Gymnasium's envs."""
+        zeros = (run.summary["zero_policy_undiscounted"] for run in self.runs)
+        return float(np.median([zero for zero in zeros if zero is not None] or [math.nan]))
+
+    def figures(self) -> list[Interval | None]:
+        """The score, the return, and each effort to each goal."""
+        scores = self._each("score")
+        efforts = (
+            scores and [effort(run, goal, x) for run in self.runs] for goal in GOALS for x in EFFORTS
+        )
+        return [median(own) if own else None for own in (scores, self._each("return"), *efforts)]
+
+    def _each(self, figure: str) -> list[float] | None:
+        if figure == "return" and self.contest.part == "gymnasium":
+            figure = "undiscounted_return"
+        values = [
+            -math.inf if run.status == "diverged" else run.summary.get(figure) for run in self.runs
+        ]
+        numbers = [value for value in values if isinstance(value, int | float)]
+        is_whole = values and len(numbers) == len(values) and not self.is_unfinished
+        return numbers if is_whole else None
 
 
 def effort(run: Result, goal: float, x: str) -> float:
@@ -47,59 +89,15 @@ def effort(run: Result, goal: float, x: str) -> float:
 
 def as_numbers(standings: Sequence[Standing]) -> list[Sequence[object]]:
     """For a CSV file, with a column for each end of each interval."""
-    names = [f"{name}{part}" for name in _FIGURES for part in ("", " low", " high")]
-    rows: list[Sequence[object]] = [
-        ("problem", "agent", "seeds", "episodes", *names, "remark", "suite")
-    ]
+    names = [f"{name}{end}" for name in _FIGURES for end in ("", " low", " high")]
+    labels = "part", "problem", "equal", "agent", "settings"
+    rows: list[Sequence[object]] = [(*labels, "seeds", "episodes", *names, "remark", "suite")]
     for standing in standings:
-        figures: list[object] = [
-            float(x) for interval in standing.figures() or () for x in interval
-        ]
-        counts = len(standing.runs), _episodes(standing.runs)
-        rows.append(
-            (*standing[:2], *counts, *(figures or [None] * len(names)), standing.remark, VERSION)
-        )
+        ends = (own or (None,) * 3 for own in standing.figures())
+        figures = [x if x is None else float(x) for own in ends for x in own]
+        played = [run.summary["episodes"] for run in standing.runs]
+        counts = len(played), round(np.median(played)) if played else None
+        remark = "it reached the CPU limit" if standing.is_stopped else standing.remark
+        who = standing.agent, standing.settings
+        rows.append((*standing.contest, *who, *counts, *figures, remark, VERSION))
     return rows
-
-
-def as_text(standings: Sequence[Standing]) -> list[Sequence[object]]:
-    """For a reader. Each problem's agents are in the order of their scores."""
-    rows: list[Sequence[object]] = [("problem", "agent", "episodes", *_FIGURES)]
-    for problem, own in by_problem(standings).items():
-        ranked = [(standing, standing.figures()) for standing in own]
-        for standing, figures in sorted(
-            ranked, key=lambda x: -x[1][0].centre if x[1] else math.inf
-        ):
-            cells = [standing.remark.partition(":")[0] or "no score", *[""] * (len(_FIGURES) - 1)]
-            if figures is not None:
-                cells = [_cell(figures[0], is_score=True), *map(_cell, figures[1:])]
-            episodes = _episodes(standing.runs)
-            played = "" if episodes is None else f"{episodes:,}" + "*" * bool(standing.remark)
-            rows.append((problem, standing.agent, played, *cells))
-    return rows
-
-
-def by_problem(standings: Sequence[Standing]) -> Mapping[str, list[Standing]]:
-    groups: dict[str, list[Standing]] = {}
-    for standing in standings:
-        groups.setdefault(standing.problem, []).append(standing)
-    return groups
-
-
-def _episodes(runs: Sequence[Result]) -> int | None:
-    return round(np.median([run.summary["episodes"] for run in runs])) if runs else None
-
-
-def _cell(interval: Interval, is_score: bool = False) -> str:
-    def text(value: float) -> str:
-        if math.isinf(value):
-            return "diverged" if is_score else "never"
-        if is_score:
-            return f"{value:.3f}" if abs(value) < 10 else f"{value:.2g}"
-        return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
-
-    if np.isnan(interval.low):  # a single seed
-        return text(float(interval.centre))
-    ends = interval if is_score else np.maximum(interval, 0)  # an effort is never negative
-    centre, low, high = (text(float(x)) for x in ends)
-    return centre if low == high else f"{centre} ({low} to {high})"

@@ -1,56 +1,78 @@
 """The problems, and what each agent may spend on them. Any change to either needs a new VERSION."""
 
+import math
+from typing import Literal, NamedTuple
+
+from ct_studies.problems import FIRST_UNSEEN, PROBLEMS, Flags, random_system
+from custom_envs import BUILT_IN_SYSTEMS
+
 VERSION = 2
 
-CPU_SECONDS = 30.0  # for each seed
-SEEDS = 5
-SCORE_EPISODES = 64
-AGENTS = (
-    "ct_ac_martingale",
-    "ct_q_learning",
-    "ct_ac_model_based",
-    "ct_ac_linearized",
-    "ppo",
-    "sac",
+Part = Literal["family", "unseen", "gymnasium"]
+Race = Literal["time", "episodes"]  # what the agents have an equal share of
+
+PEERS = ("ppo", "sac", "crossq")
+OURS = ("ct_ac_martingale", "ct_q_learning", "ct_ac_model_based", "ct_ac_linearized", "ct_td3")
+AGENTS = (*OURS, *PEERS)
+FOR_OUR_ENVS = frozenset(OURS) - {"ct_td3"}  # they sit out Gymnasium's
+
+SEEDS: dict[Part, int] = {"family": 2, "unseen": 1, "gymnasium": 3}
+EVAL_EPISODES: dict[Part, int] = {"family": 200, "unseen": 200, "gymnasium": 20}
+PATIENCE = 60.0  # the CPU seconds in which a run must play its episodes, in the race for those
+
+
+class Entry(NamedTuple):
+    """A problem, with the CPU seconds of the one race and the episodes of the other."""
+
+    part: Part
+    flags: Flags
+    seconds: float = 10.0
+    episodes: int = 100
+
+
+def _gymnasium(env_id: str, seconds: float, episodes: int, **flags: float) -> dict[str, Entry]:
+    return {env_id: Entry("gymnasium", {"env_id": env_id, **flags}, seconds, episodes)}
+
+
+_SYSTEMS = [env_id for env_id in BUILT_IN_SYSTEMS if env_id not in ("LQRd-v1", "RandomSystem-v0")]
+FAMILY = {
+    name: Entry("family", PROBLEMS[name]) for name in ("paper", "d=8", "double-integrator", *_SYSTEMS)
+}
+UNSEEN = {
+    f"random-{seed}": Entry("unseen", random_system(seed))
+    for seed in range(FIRST_UNSEEN, FIRST_UNSEEN + 10)
+}
+MUJOCO = (  # each has some 20,000 steps in its episodes
+    _gymnasium("HalfCheetah-v5", 45, 20)
+    | _gymnasium("Hopper-v5", 45, 200)
+    | _gymnasium("Walker2d-v5", 45, 200)
+    | _gymnasium("Swimmer-v5", 45, 20)
+    | _gymnasium("Reacher-v5", 20, 400)
 )
-
-# The episodes that an agent may play, by the names in `ct_studies.problems`.
-EPISODES = {
-    "paper": 2400,
-    "d=8": 4800,
-    "double-integrator": 4800,
-    "ConstantDrift-v0": 2400,
-    "ModulatedGain-v0": 2400,
-    "DoubleWell-v0": 9600,
-    "ConverseHJB-v0": 9600,
-    "StochasticPendulum-v0": 9600,
-    "CartPoleSwingUp-v0": 9600,
-    "Merton-v0": 19200,
-    "RadialHJB-v0": 9600,
-    "MixedCopies-v0": 9600,
+CLASSIC = _gymnasium("Pendulum-v1", 5, 40) | _gymnasium("MountainCarContinuous-v0", 15, 20, dt=0.05)
+ENTRIES = FAMILY | UNSEEN | MUJOCO | CLASSIC
+OTHERS = {  # not in the suite, but they can be named
+    name: Entry("family", PROBLEMS[name]) for name in ("d=32", "dt=0.002", "RandomSystem-v0")
 }
-OTHER_EPISODES = {  # not in the suite, but they can be named
-    "d=32": 25600,
-    "dt=0.002": 2400,
-    "CSTR-v0": 9600,
-    "QuadrupleTank-v0": 9600,
-    "PlanarQuadrotor-v0": 9600,
-    "OptimalExecution-v0": 2400,
-    "Tracking-v0": 9600,
-    "RandomSystem-v0": 9600,
-}
-PLANT_EPISODES = 19200
-MODEL_EPISODES = 10
 
-QUICK_PROBLEMS = ("paper", "DoubleWell-v0", "Merton-v0")
-QUICK_CPU_SECONDS = 8.0
-QUICK_SEEDS = 3
+QUICK_PROBLEMS = ("paper", "DoubleWell-v0", f"random-{FIRST_UNSEEN}", "Pendulum-v1")
+QUICK_SEEDS = 1
+
+# An agent whose step falls to 0 at the end of its budget needs one that about fits the time.
+EPISODES_PER_SECOND = {"ct_q_learning": 150, "ct_ac_model_based": 1}
+USUAL_EPISODES_PER_SECOND = 300
+WITHOUT_A_SCHEDULE = ("ct_td3", *PEERS)
+MOST_EPISODES = 10**7
+MODEL_EPISODES = 10  # with more, the model-based agent would take minutes
 
 
-def budget(agent: str, problem: str) -> dict[str, int]:
-    """Algorithm 1 keeps its default, as it gets worse if it trains on. A model needs few."""
-    if agent in ("ct_ac_linearized", "ct_ac_infinite_width"):
-        return {}
-    if agent == "ct_ac_model_based":
-        return {"episodes": MODEL_EPISODES}
-    return {"episodes": (EPISODES | OTHER_EPISODES).get(problem, PLANT_EPISODES)}
+def budget(agent: str, entry: Entry, race: Race) -> Flags:
+    """The flags that limit a run."""
+    if race == "episodes":
+        episodes = MODEL_EPISODES if agent == "ct_ac_model_based" else entry.episodes
+        return {"episodes": episodes, "cpu_limit": max(PATIENCE, entry.seconds)}
+    if agent in ("ct_ac_linearized", "ct_ac_infinite_width"):  # it gets worse if it trains on
+        return {"cpu_limit": entry.seconds}
+    rate = EPISODES_PER_SECOND.get(agent, USUAL_EPISODES_PER_SECOND)
+    fitting = math.inf if agent in WITHOUT_A_SCHEDULE else rate * entry.seconds
+    return {"episodes": math.ceil(min(fitting, MOST_EPISODES)), "cpu_limit": entry.seconds}

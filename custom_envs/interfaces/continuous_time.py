@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from custom_envs import checks
+from custom_envs.checks import Array
 from custom_envs.sde import as_action, default_discount_rate, episode_steps
 
 USUAL_NOISE = 0.4  # the default spread of one step's noise, as a share of the action's half range
@@ -57,12 +58,14 @@ class ContinuousTime(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructo
         if actions.dtype is None or actions.dtype.kind != "f":
             raise ValueError(f"the actions must be real numbers, got {env.action_space}")
         self._low, self._high = actions.low, actions.high
+        self._sent_shape = env.action_space.shape or ()
         low = np.where(actions.low.astype(float) <= -NO_BOUND, -np.inf, actions.low)
         high = np.where(actions.high.astype(float) >= NO_BOUND, np.inf, actions.high)
         self.action_space = gym.spaces.Box(low, high, dtype=actions.dtype.type)
         self.dt = _time_step(env, dt)
         self.steps = _steps(env, self.dt, T)
-        self.T, self._cut = self.steps * self.dt, math.inf if T is None else self.steps
+        self.T = self.steps * self.dt
+        self.cut = math.inf if T is None else self.steps  # the step at which it truncates by itself
         if exp_noise is None:
             ranges = high.astype(float) - low
             half = min(ranges[(ranges > 0) & (ranges < math.inf)] / 2, default=1.0)
@@ -85,16 +88,22 @@ class ContinuousTime(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructo
     def step(
         self, action: ArrayLike
     ) -> tuple[NDArray[Any], SupportsFloat, bool, bool, dict[str, Any]]:
-        noise = self._rng.normal(0, self.exp_noise / math.sqrt(self.dt), self._low.shape)
-        noisy = as_action(action, noise.shape) + noise
-        sent = np.minimum(np.maximum(noisy, self._low), self._high).astype(self._low.dtype)
-        observation, reward, terminated, truncated, info = self.env.step(
-            sent.reshape(self.env.action_space.shape or ())
-        )
+        (noise,) = self.draw_noise(1)
+        sent = self.as_sent(as_action(action, noise.shape) + noise)
+        observation, reward, terminated, truncated, info = self.env.step(sent)
         self._step += 1
         info = info | {"exploration_noise": noise, "time": self._step * self.dt}
-        truncated = truncated or self._step >= self._cut
-        return np.ravel(observation), _scalar(reward), bool(terminated), bool(truncated), info
+        truncated = truncated or self._step >= self.cut
+        return np.ravel(observation), as_reward(reward), bool(terminated), bool(truncated), info
+
+    def draw_noise(self, steps: int) -> Array:
+        """b for the next steps, of shape (steps, m)."""
+        return self._rng.normal(0, self.exp_noise / math.sqrt(self.dt), (steps, len(self._low)))
+
+    def as_sent(self, actions: Array) -> NDArray[Any]:
+        """(..., m) noisy actions as the env gets them: clipped, and in its type and shape."""
+        clipped = np.minimum(np.maximum(actions, self._low), self._high)
+        return clipped.astype(self._low.dtype).reshape(actions.shape[:-1] + self._sent_shape)
 
 
 def adapter_in(env: gym.Env[Any, Any]) -> ContinuousTime | None:
@@ -102,7 +111,10 @@ def adapter_in(env: gym.Env[Any, Any]) -> ContinuousTime | None:
     return next((x for x in _wrappers(env) if isinstance(x, ContinuousTime)), None)
 
 
-def _scalar(reward: SupportsFloat) -> float:
+def as_reward(reward: SupportsFloat) -> float:
+    """A float, from a number or from an array that holds one."""
+    if isinstance(reward, float):
+        return float(reward)
     if np.size(reward) != 1:  # type: ignore[arg-type]
         raise ValueError(f"the reward must be one number, got {checks.brief(reward)}")
     return float(np.asarray(reward).item())

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import gymnasium as gym
 
 from benchmarks.measurement import Job, on_all_cores
-from benchmarks.unseen_suite import AGENTS, random_system
+from benchmarks.unseen_suite import AGENTS
 from ct_core import Summary
 from ct_studies.output import Rows
-from ct_studies.problems import PROBLEMS, Flags, plants
+from ct_studies.problems import PROBLEMS, Flags, plants, random_system
 
 WEAKER = 1000  # the factor between a problem's own noise and that of "weak-noise"
 

@@ -15,11 +15,12 @@ from benchmarks import (
     env_suites,
     linearized_suites,
     martingale_suites,
+    peer_search,
+    race_suite,
     research_suite,
     unseen_suite,
     whole_commands,
 )
-from benchmarks.martingale_suites import RACES
 from benchmarks.targets import TARGETS
 from ct_ac_linearized import Args
 from ct_core.support import as_bad_input, print_table, say, waiting
@@ -41,7 +42,9 @@ Suite = Literal[
     "unseen",
     "ablation",
     "memory",
-    "peers",
+    "overhead",
+    "search",
+    "race",
 ]
 
 
@@ -58,18 +61,19 @@ class Benchmark:
     figure5: scores for d = 1, 2, 8, 32; limits: where the printed rule fails, and its readings;
     solve: the martingale agent on each problem; memory: its peak against the number of updates;
     research: the same agent on published plants and on wider systems;
-    peers: four rows of `ticks leaderboard`, for that agent, PPO and SAC;
+    overhead: what our handling adds to a step of another library's env;
+    search: the candidates for each peer's defaults; race: TD3 on Gymnasium's envs, and its peers;
     model: the model-based agent, in a few episodes of each problem;
     unseen: three agents on problems that their defaults were not tuned on;
     ablation: those agents without each of their safeguards"""
     width: int | None = None
     """the usual width; None means 4096 for Algorithm 1, and else 256"""
     num_seeds: int | None = None
-    """the usual seed count; None means 20 for Algorithm 1, 3 for peers, 1 for ablation, or 5"""
+    """the usual seed count; None means 20 for Algorithm 1, 3 for race, 1 for ablation, or 5"""
     problems: tuple[str, ...] = ()
-    """a suite's rows to measure, by name, or for ablation its agents; none means all"""
-    cpu_cap: float = 120.0
-    """the CPU seconds after which a seed in peers gives up"""
+    """a suite's rows to measure, by name, or for ablation and search their agents; none means all"""
+    rivals: bool = True
+    """for race: run the peers too"""
     episodes: int = 200
     """episodes per seed in a timed run"""
     num_envs: int = 1024
@@ -141,8 +145,14 @@ class Benchmark:
     def memory(self) -> Rows:
         return martingale_suites.memory(self._martingale_args(256, 5), self.episodes)
 
-    def peers(self) -> Rows:
-        return martingale_suites.peers(self._martingale_args(128, 3), self.problems, self.cpu_cap)
+    def overhead(self) -> Rows:
+        return env_suites.overhead(self.repeats)
+
+    def search(self) -> Rows:
+        return peer_search.search(self.problems)
+
+    def race(self) -> Rows:
+        return race_suite.race(self.problems, self.num_seeds or 3, self.rivals)
 
     def _sizes(self, width: int | None, num_seeds: int) -> dict[str, Any]:
         """A suite's usual sizes, unless the flags give others."""
@@ -161,11 +171,11 @@ class Benchmark:
         self._timed_args().validate()
         checks.integer("--repeats", self.repeats, 1)
         checks.integer("--num-envs", self.num_envs, 1, 2**16)
-        checks.number("--cpu-cap", self.cpu_cap, positive=True)
         rows: dict[str, Collection[str]] = {
             "commands": whole_commands.COMMANDS,
             "solve": TARGETS,
-            "peers": RACES,
+            "search": peer_search.CANDIDATES,
+            "race": race_suite.ROWS,
             "unseen": unseen_suite.ROWS,
             "ablation": ablation_suite.STUDIES,
             "research": research_suite.cases(self.plants),
@@ -178,5 +188,7 @@ class Benchmark:
             raise ValueError(f"--against {self.against}: it has no agents/ct_ac_linearized.py")
         if "commands" in self.suites and sys.platform == "win32":
             raise ValueError("--suites commands cannot measure a process on Windows")
-        if "peers" in self.suites:
-            require_extra("--suites peers", "stable_baselines3", extra="peers")
+        if {"search", "race"} & {*self.suites}:
+            require_extra("This suite", "sb3_contrib", extra="peers")
+        if {"overhead", "race"} & {*self.suites}:
+            require_extra("This suite", "mujoco", extra="mujoco")

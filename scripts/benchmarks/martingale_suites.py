@@ -6,12 +6,8 @@ from dataclasses import replace
 from benchmarks.measurement import measure
 from benchmarks.targets import TARGETS
 from ct_ac_martingale import Args
-from ct_studies.leaderboard import standings
-from ct_studies.leaderboard.command import Leaderboard
-from ct_studies.output import Rows, without_a_trace
+from ct_studies.output import Rows
 from ct_studies.problems import PROBLEMS
-
-RACES = ("paper", "d=8", "d=32", "dt=0.002")
 
 
 def solve(usual: Args, problems: Sequence[str]) -> Rows:
@@ -41,11 +37,3 @@ def memory(usual: Args, episodes: int) -> Rows:
     peaks = [measure(args).megabytes for args in runs]
     for args, peak in zip(runs, peaks, strict=True):
         yield f"{args.updates:,}", f"{peak:.0f}", f"{peak / peaks[0]:.2f}"
-
-
-def peers(usual: Args, problems: Sequence[str], cpu_cap: float) -> Rows:
-    """The leaderboard's rows for this agent, PPO and SAC."""
-    with without_a_trace() as folder:
-        agents, chosen = ("ct_ac_martingale", "ppo", "sac"), tuple(problems or RACES)
-        board = Leaderboard((), agents, chosen, num_seeds=usual.num_seeds, cpu_limit=cpu_cap)
-        return standings.as_text(replace(board, out=folder).standings())

@@ -12,9 +12,8 @@ from benchmarks.measurement import Job, on_all_cores
 from benchmarks.targets import Target
 from ct_core import Result, Summary
 from ct_studies.output import Rows
-from ct_studies.problems import PROBLEMS, Flags
+from ct_studies.problems import FIRST_UNSEEN, PROBLEMS, Flags, random_system
 
-FIRST_UNSEEN = 1000  # no problem seed from here on may be used for tuning
 RANDOM_SYSTEMS = 30
 LINEAR_PLANTS = 20
 AGENTS = {
@@ -22,10 +21,6 @@ AGENTS = {
     "model-based": "ct_ac_model_based",
     "q-learning": "ct_q_learning",
 }
-
-
-def random_system(seed: int, units: str = "scrambled") -> Flags:
-    return {"env_id": "RandomSystem-v0", "env_kwargs": {"problem_seed": seed, "units": units}}
 
 
 def _random_systems(units: str) -> list[Flags]:

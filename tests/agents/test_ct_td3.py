@@ -33,10 +33,11 @@ def test_the_noise_has_variance_1_and_the_autocorrelation_of_its_memory(memory):
 @pytest.mark.parametrize("memory", [5, 25])
 def test_the_response_time_of_an_ornstein_uhlenbeck_state_in_any_units(memory):
     """Its autocorrelation exp(-lag / memory) is a half at memory log 2. A constant is left out."""
-    path = agent.coloured_noise((301, 200, 3), memory, seeded(1)).transpose(0, 1)
-    states = 350 + path * torch.tensor([1000, 0.01, 0])
+    path = agent.coloured_noise((301, 200, 4), memory, seeded(1)).transpose(0, 1)
+    states = 350 + path * torch.tensor([1000, 0.01, 0, 1])
+    states[..., -1] = torch.arange(301)  # the time
     episodes = agent.Episodes(states, None, None, torch.full((200,), 300), None)
-    measured = agent.response_steps(episodes, torch.full((3,), math.inf))
+    measured = agent.response_steps(episodes)
     assert measured == pytest.approx(memory * math.log(2), rel=0.06)
 
 
@@ -48,15 +49,16 @@ def test_the_look_ahead_against_a_loop(seed):
     rewards = torch.randn(5, 9, generator=generator) * (torch.arange(9) < lengths[:, None])
     states = torch.randn(5, 10, 1, generator=generator)
     episodes = agent.Episodes(states, states[:, 1:], rewards, lengths, terminated)
+    hold = seed + 1
     expected = []
     for row, length in enumerate(lengths.tolist()):
-        for step in range(length):
+        for step in range(0, length, hold):
             later = min(step + 4, length)
             total = sum(0.9 ** (k - step) * rewards[row, k] for k in range(step, later))
             discount = 0 if later == length and terminated[row] else 0.9 ** (later - step)
-            expected.append([total, states[row, later, 0], 0.1 * later, discount])
-    found = agent.transitions(episodes, 4, 0.9, 0.1)
-    torch.testing.assert_close(torch.cat(found[3:], dim=1), torch.tensor(expected))
+            expected.append([states[row, step + 1, 0], total, states[row, later, 0], discount])
+    found = agent.transitions(episodes, hold, 4, 0.9)
+    torch.testing.assert_close(torch.cat(found[1:], dim=1), torch.tensor(expected))
 
 
 def test_a_resumed_run_has_the_same_bits(train, tmp_path, read_metrics):
@@ -79,19 +81,26 @@ def test_a_resumed_run_has_the_same_bits(train, tmp_path, read_metrics):
 @pytest.mark.parametrize(("env_id", "ends"), [("LQRd-v1", True), ("Pendulum-v1", False)])
 def test_a_value_follows_a_time_limit_but_not_the_end_of_a_problem(train, env_id, ends):
     (run,) = train(env_id=env_id, horizon=1.0, episodes=4, probes=0, **SMALL)
-    stored = agent.Transitions(*run.state["learner"]["buffer"])
-    assert (stored.discounts == 0).any() == ends
-    assert (run.state["actor"]["clock"] > 0) == ends
+    discounts = run.state["learner"]["buffer"]["rows"][:, -1]
+    assert (discounts == 0).any() == ends
+    assert (run.state["actor"]["units.latest"] > 0) == ends
 
 
 def test_a_new_policy_holds_the_nominal_action_between_lopsided_bounds(train):
     plant = {"u_min": 290, "u_max": 330, "u_nominal": 300}
     (run,) = train(env_kwargs=plant, episodes=4, probes=0, **SMALL)
     assert ct_core.load_policy(run.folder)([[1.0]], 0).item() == 300
-    actor = agent.Actor(run.args, ct_core.Sizes(1, 1))
-    actor.load_state_dict(run.state["actor"])
-    extremes = actor.plant_actions(torch.tensor([[-1.0], [1.0]]))
-    assert extremes.flatten().tolist() == [290, 330]
+    assert run.state["actor"]["landmarks"].flatten().tolist() == [290, 300, 330]
+
+
+def test_a_finer_time_step_leaves_the_stored_steps_as_they_are_in_time(train):
+    """At a response time of 0.02, an action is held for 0.02 and a target looks 0.06 ahead."""
+    flags = SMALL | {"response_time": 0.02, "horizon": 2.0, "episodes": 8, "probes": 0, "beta": 1}
+    for dt in (0.02, 0.004):
+        (run,) = train(dt=dt, **flags)
+        rows = run.state["learner"]["buffer"]["rows"][-100:]  # the last episode
+        assert (2 * rows[:, 1]).tolist() == pytest.approx(0.02 * np.arange(100), abs=1e-6)
+        assert rows[0, -1].item() == pytest.approx(math.exp(-0.06))
 
 
 @pytest.mark.slow

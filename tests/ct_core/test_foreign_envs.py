@@ -197,3 +197,45 @@ def test_a_repeated_action_makes_a_longer_step(dt):
     problem = make_problem(ct_core.CommonArgs(env_id="Slow-v0", dt=dt))
     del gym.registry["Slow-v0"]
     assert (problem.dt, problem.steps) == (0.2, 50)
+
+
+class Thrifty(gym.Env):
+    """Its spaces are matrices, it ends at random, and each step reuses the last one's arrays."""
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (2, 2), np.float64)
+    action_space = gym.spaces.Box(-1, 1, (2, 2))
+    dt = 0.5
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = np.zeros((2, 2))
+        self.info = {"state": self.state, "word": "text"}
+        return self.state, {}
+
+    def step(self, action):
+        self.state += action
+        return self.state, self.state[:1, 0], self.np_random.random() < 0.2, False, self.info
+
+
+def test_a_batch_gives_what_each_adapted_copy_gives_alone(monkeypatch):
+    spec = gym.envs.registration.EnvSpec("Thrifty-v0", Thrifty, disable_env_checker=True)
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    problem = make_problem(ct_core.CommonArgs(env_id=spec.id, horizon=3, exploration_noise=0.4))
+    envs = ct_core.EnvBatch(problem, [5], 8, torch.device("cpu"))
+    actions = torch.randn(6, 1, 8, 4, generator=torch.Generator().manual_seed(0))
+    envs.reset()
+    states, _, infos = zip(*map(envs.step, actions), strict=True)
+    assert (envs.terminated.any(), envs.truncated.any()) == (True, True)
+    assert infos[0]["word"].tolist() == ["text"] * 8
+    recorded = envs.rewards()[..., None], *map(envs.info, ("exploration_noise", "time", "state"))
+    for row, seed in enumerate(ct_core.support.episode_seeds([5], 0, 8, 0)):
+        env = problem.make_training_env()
+        env.reset(seed=seed)
+        for step, action in enumerate(actions[:, 0, row].numpy()):
+            state, reward, terminated, truncated, info = env.step(action)
+            expected = [reward, *info["exploration_noise"], info["time"], *state]
+            assert torch.cat([x[0, row, step] for x in recorded]).tolist() == pytest.approx(expected)
+            assert states[step][0, row].tolist() == pytest.approx(state)
+            if terminated or truncated:
+                break
+        assert (envs.played()[0, row].sum(), envs.truncated[0, row]) == (step + 1, truncated)

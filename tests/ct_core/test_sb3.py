@@ -80,7 +80,7 @@ def test_a_wrapper_that_changes_what_the_model_sees_is_refused(tmp_path):
     assert not (tmp_path / "runs").exists()
 
 
-@pytest.mark.parametrize(("name", "flags"), [("ppo", {"rollout_steps": 16}), ("sac", {})])
+@pytest.mark.parametrize(("name", "flags"), [("ppo", {"rollout_steps": 16}), ("sac", {}), ("crossq", {})])
 def test_a_peer_trains_resumes_and_loads(name, flags, tmp_path, monkeypatch):
     agent, models = import_agent(name), []
     make_model = agent.make_model
@@ -88,6 +88,7 @@ def test_a_peer_trains_resumes_and_loads(name, flags, tmp_path, monkeypatch):
         agent, "make_model", lambda *a, **k: models.append(make_model(*a, **k)) or models[-1]
     )
     flags |= {"width": 8, "horizon": 0.26, "u_max": 3.0, "beta": 0.5, "eval_episodes": 8}
+    flags |= {"probes": 0, "num_envs": 4, "minibatch": 8}
     (first,) = agent.train(agent.Args(episodes=8, runs_dir=tmp_path, **flags))
     assert (models[0].gamma, models[0].observation_space.shape) == (math.exp(-0.5 * 0.02), (2,))
 
@@ -99,8 +100,8 @@ def test_a_peer_trains_resumes_and_loads(name, flags, tmp_path, monkeypatch):
     assert again.summary["return"] == pytest.approx(first.summary["return"])
     (longer,) = agent.train(agent.Args(resume=[first.folder], episodes=12))
     assert (longer.summary["episodes"], models[-1].num_timesteps) == (12, 12 * 13)
-    if name == "sac":
-        old, new = (model.replay_buffer.observations[:100] for model in (models[0], models[-1]))
+    if name != "ppo":
+        old, new = (model.replay_buffer.observations[:25] for model in (models[0], models[-1]))
         np.testing.assert_array_equal(old, new)
 
 

@@ -11,15 +11,16 @@ from scipy.io import savemat
 import ct_core
 import custom_envs
 from ct_core.envs import make_problem
-from ct_studies.intervals import median
-from ct_studies.leaderboard import standings, suite
-from ct_studies.problems import PROBLEMS, plants
+from ct_studies.intervals import bootstrapped_mean, median
+from ct_studies.leaderboard import overview, standings, suite
+from ct_studies.leaderboard.command import Leaderboard
+from ct_studies.leaderboard.standings import Contest, Standing
+from ct_studies.problems import plants
 
 
-def test_every_built_in_system_has_a_budget():
-    ids = {
-        PROBLEMS[name].get("env_id", "LQRd-v1") for name in suite.EPISODES | suite.OTHER_EPISODES
-    }
+def test_every_built_in_system_is_in_the_suite():
+    entries = (suite.FAMILY | suite.UNSEEN).values()
+    ids = {entry.flags.get("env_id", "LQRd-v1") for entry in entries}
     assert ids == set(custom_envs.BUILT_IN_SYSTEMS)
 
 
@@ -43,10 +44,91 @@ def test_a_goal_counts_once_it_is_confirmed(scores, status, expected):
     assert standings.effort(run, 0.9, "episode") == expected
 
 
-def test_it_ranks_a_users_agent_on_a_users_plant_and_resumes(ticks, tmp_path, root, monkeypatch):
+def test_the_bootstraps_interval_is_near_the_normal_one():
+    values = np.random.default_rng(0).normal(size=200)
+    margin = 1.96 * values.std() / math.sqrt(200)
+    expected = values.mean() + np.array([0, -margin, margin])
+    assert np.array(bootstrapped_mean(values)) == pytest.approx(expected, abs=0.01)
+
+
+def standing(contest, agent, *results, seconds=1.0, settings="default"):
+    """Each run has a limit of 10 s and a budget of 100 episodes, of which a stopped one has 40."""
+    runs = [
+        types.SimpleNamespace(
+            status="diverged" if result is None else "finished",
+            args=types.SimpleNamespace(cpu_limit=10, episodes=100),
+            scores={"cpu_seconds": np.array([seconds])},
+            summary={
+                "score": result,
+                "undiscounted_return": result,
+                "zero_policy_undiscounted": -100,
+                "episodes": 100 if seconds < 10 else 40,
+            },
+        )
+        for result in results
+    ]
+    return Standing(contest, agent, runs, settings, "" if runs else "refuses: no")
+
+
+def test_the_headline_counts_a_refusal_as_0_and_gives_no_result_to_an_unfinished_run():
+    found = []
+    for race in ("time", "episodes"):
+        first, second = (Contest("family", name, race) for name in "ab")
+        found += [standing(first, "ct_td3", 1.2, -5, None, 0.6), standing(second, "ct_td3")]
+        found += [standing(first, "sac", 0.9, seconds=11), standing(second, "sac", 0.5)]
+        found += [standing(own, "crossq", 0.1, seconds=11) for own in (first, second)]
+    assert list(overview.headline(overview.overview(found)))[1:] == [
+        ("ct_td3", "0.20", "0.20"),
+        ("sac", "0.70", "0.50 on 1 of 2"),
+        ("crossq", "0.10*", "too slow"),
+    ]
+    wins = [sentence.partition(":")[0] for sentence in overview.wins_of_peers(found)]
+    assert wins == [
+        "sac wins on a for equal time",
+        "sac wins on b for equal time",
+        "sac wins on b for equal episodes",
+    ]
+
+
+def test_without_an_optimum_merit_runs_from_the_zero_policy_to_the_best_agent():
+    contest = Contest("gymnasium", "Hopper-v5", "time")
+    found = [standing(contest, "ct_td3", 900), standing(contest, "ppo", 5000)]
+    found += [standing(contest, "ppo", 100, 150, 200, settings="zoo")]  # it won the first seed
+    assert overview.merits(overview.by_contest(found)[contest]) == {"ct_td3": 1, "ppo": 0.25}
+    assert overview.returns(found)[1] == ("Hopper-v5", "time", "900", "150 (Zoo)")
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
     monkeypatch.setattr(
         "ct_studies.sweep.running.run_on_pool", lambda jobs, *_: [(job, job()) for job in jobs]
     )
+
+
+@pytest.mark.slow
+def test_the_better_of_a_peers_two_settings_gets_the_other_seeds(
+    in_this_process, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(suite, "budget", lambda *_: {"episodes": 8, "horizon": 1.0})
+    tiny = {"num_envs": 2, "rollout_steps": 8, "learning_rate": 0.05}
+    monkeypatch.setattr(
+        "ct_studies.leaderboard.command.PUBLISHED", {"ppo": {"Pendulum-v1": tiny}}
+    )
+    board = Leaderboard(
+        usual_agents=("ppo", "ct_q_learning"),
+        problems=("Pendulum-v1",),
+        races=("episodes",),
+        num_seeds=2,
+        out=tmp_path,
+    )
+    worse, better = sorted(board.standings(), key=lambda own: own.results()[0])
+    assert {worse.settings, better.settings} == {"default", "zoo"}
+    assert (len(worse.runs), len(better.runs)) == (1, 2)
+
+
+def test_it_ranks_a_users_agent_on_a_users_plant_and_resumes(
+    in_this_process, ticks, tmp_path, root, monkeypatch
+):
     monkeypatch.setattr(
         suite, "budget", lambda *_: {"episodes": 8, "width": 8, "eval_episodes": 32}
     )
@@ -62,6 +144,7 @@ def test_it_ranks_a_users_agent_on_a_users_plant_and_resumes(ticks, tmp_path, ro
         ".",
     )
     words += "--problems", "tiny", "Merton-v0", "--num-seeds", 1, "--out", "board"
+    words += "--races", "episodes"
     status, out, _ = ticks(*words)
     assert (status, "mine on Merton-v0 refuses" in out) == (0, True)
     with (tmp_path / "board" / "leaderboard.csv").open() as stream:

@@ -44,24 +44,15 @@ def test_the_suites_print_what_they_measured(monkeypatch, capsys):
     def measure_briefly(args):
         return measurement._measure_here(replace(args, episodes=4, eval_episodes=8), False)
 
-    def in_this_process(jobs, *_):
-        return [(job, job()) for job in jobs]
-
-    monkeypatch.setattr("ct_studies.sweep.running.run_on_pool", in_this_process)
     monkeypatch.setattr(martingale_suites, "measure", measure_briefly)
-    suites = ("solve", "memory", "peers")
-    benchmark.Benchmark(suites, width=8, num_seeds=1, problems=("paper",), cpu_cap=1e-9).run()
+    suites = ("solve", "memory")
+    benchmark.Benchmark(suites, width=8, num_seeds=1, problems=("paper",)).run()
 
     lines = capsys.readouterr().out.splitlines()
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
-    solved, *raced = (row[1:] for row in rows if row[:1] == ["paper"])
+    (solved,) = (row[1:] for row in rows if row[:1] == ["paper"])
     assert (solved[1], solved[5]) == ("cost ratio 1.02", "NO")
     assert float(solved[2]) > 10  # after one update
-    assert sorted(row[:2] for row in raced) == [
-        ["ct_ac_martingale", "6*"],
-        ["ppo", "4*"],
-        ["sac", "1*"],
-    ]
     assert [row[0] for row in rows if len(row) == 3][2:] == ["50", "500", "5,000"]
 
 
