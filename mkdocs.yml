@@ -5,7 +5,7 @@ nav:
   - Getting started: [index.md, tutorial.md, terms.md]
   - Problems: [environments.md, family.md, oracles.md]
   - Agents: [ct_ac_martingale.md, ct_q_learning.md, ct_td3.md, ct_ac_model_based.md, units.md, ct_ac_linearized.md, ct_ac_infinite_width.md, your_agent.md, recorder.md]
-  - Studies: [runs.md, studies.md, leaderboard.md]
+  - Studies: [runs.md, studies.md, leaderboard.md, peers.md]
   - Theory: [theory.md, figures.md]
   - Reference: [api.md, performance.md, architecture.md, development.md]
 

@@ -2,7 +2,7 @@
 
 A setting that counts steps means something else at every dt. So the first episodes measure the
 response time tau, in which random actions make the state forget itself. From it follow the
-discount, the look-ahead, the time for which an action is held, and the memory of the noise. With
+discount, the look-ahead, the time for which the noise is held, and its memory. With
 n steps of look-ahead, the target of the critic Q(s_k, a_k) is
 
     y = sum_{j < n} gamma^j reward_{k+j} + gamma^n Q'(s_{k+n}, pi(s_{k+n}) + noise)
@@ -36,7 +36,7 @@ RANDOM_RESPONSES = 400  # the actions are random for so many response times,
 MOST_RANDOM_EPISODES = 40  # or for so many episodes if that is sooner
 SETTLED_NOISE = 0.5  # the share of the first noise that is left in the end
 LONGEST_LOOK = 0.05  # as a share of an episode: the stored actions are not the policy's
-ACTIONS_PER_LOOK = 3  # with more, each one matters too little for the critic to tell how
+NOISES_PER_LOOK = 3  # with more, each one matters too little for the critic to tell how
 # Learning
 VALUE_UNIT = 2.0  # in RMS sums of the rewards over one look-ahead
 TARGET_NOISE = 0.15  # on the target's action, so that the actor cannot exploit a spike of Q
@@ -73,7 +73,7 @@ class Args(PlainArgs):
     response_time: float | None = None
     """tau, in the env's unit of time; None measures it"""
     foresight: float | None = None
-    """1 / the discount rate, over sqrt(tau T); None means 3 on a foreign env, and else --beta"""
+    """1 / the discount rate, over sqrt(tau T); None means 4 on a foreign env, and else --beta"""
     look_ahead: float = 3.0
     """the time over which a target sums real rewards, over tau"""
     noise_memory: float = 0.6
@@ -98,7 +98,7 @@ class Args(PlainArgs):
             raise ValueError("this agent needs a --learning-rate, and does not take --cuda")
 
     def for_foreign_env(self, requested: set[str]) -> Self:
-        return super().for_foreign_env(requested).filled_in(foresight=3.0)
+        return super().for_foreign_env(requested).filled_in(foresight=4.0)
 
     def with_defaults(self, sizes: ct_core.Sizes) -> Self:
         return PlainArgs.with_defaults(self.filled_in(episodes=400, foresight=math.inf), sizes)
@@ -158,7 +158,7 @@ class Episodes(NamedTuple):
     """One seed's episodes of an update."""
 
     features: Tensor  # (episodes, steps + 1, size); after its end, an episode keeps its last state
-    actions: Tensor  # u, (episodes, steps, m), at the steps where it was chosen
+    actions: Tensor  # u, (episodes, steps, m)
     rewards: Tensor  # (episodes, steps), and 0 after the end
     lengths: Tensor  # (episodes,)
     terminated: Tensor  # (episodes,): no value follows
@@ -195,7 +195,7 @@ def response_steps(episodes: Episodes) -> float:
 
 
 def transitions(episodes: Episodes, hold: int, steps_ahead: int, discount: float) -> Transitions:
-    """Each step at which an action was chosen, with the rewards of the `steps_ahead` from there."""
+    """Each step at which the noise was drawn, with the rewards of the `steps_ahead` from there."""
     count, steps = episodes.rewards.shape
     windows = pad(episodes.rewards, (0, steps_ahead - 1)).unfold(1, steps_ahead, 1)
     sums = windows @ discount ** torch.arange(steps_ahead)
@@ -210,8 +210,8 @@ def transitions(episodes: Episodes, hold: int, steps_ahead: int, discount: float
         later_features=episodes.features[torch.arange(count)[:, None], later],
         discounts=(discount ** (later - now) * ~is_final)[..., None],
     )
-    is_chosen = (now < lengths) & (now % hold == 0)
-    return Transitions(*(part[is_chosen] for part in by_episode))
+    is_drawn = (now < lengths) & (now % hold == 0)
+    return Transitions(*(part[is_drawn] for part in by_episode))
 
 
 def coloured_noise(shape: tuple[int, ...], memory: float, generator: Generator) -> Tensor:
@@ -236,10 +236,10 @@ class Learner:
         self.target = Backprop(copy.deepcopy(networks["q"]))
         self.critic = Backprop(networks["q"])
         inputs = self.policy.features.count
-        self.sizes = Transitions(inputs, self.policy.landmarks.shape[1], 1, inputs, 1)
+        self.sizes = inputs, self.policy.landmarks.shape[1], 1, inputs, 1  # of `Transitions`
         self.buffer = Replay(sum(self.sizes))
         self.tau_steps = 0.0  # tau / dt, once it is known
-        self.hold = 1  # the steps for which an action is held
+        self.hold = 1  # the steps for which the noise is held
         self.episodes = 0  # those that were stored
         self.steps = 0  # of the critic's Adam
 
@@ -267,7 +267,7 @@ class Learner:
         return is_short and self.episodes < MOST_RANDOM_EPISODES and not self.steps
 
     def exploration(self, envs: ct_core.EnvBatch, args: Args, generator: Generator) -> Tensor:
-        """The noise on each chosen u, (choices, episodes, m). It is white until tau is known."""
+        """The noise on u, (draws, episodes, m). It is white until tau is known."""
         shape = math.ceil(len(envs.times) / self.hold), envs.copies, len(envs.u_nominal)
         settling = SETTLED_NOISE + (1 - SETTLED_NOISE) * self.slowing
         spread = 1.0 if self.is_warming_up else args.noise * settling
@@ -286,7 +286,7 @@ class Learner:
             self.tau_steps = given or response_steps(episodes)
         steps = len(envs.times)
         look = math.ceil(min(args.look_ahead * self.tau_steps, LONGEST_LOOK * steps))
-        hold = max(round(look / ACTIONS_PER_LOOK), 1)
+        hold = max(round(look / NOISES_PER_LOOK), 1)
         steps_ahead = hold * round(look / hold)
         rate = max(1 / (args.foresight * math.sqrt(self.tau_steps * steps)), args.beta * envs.dt)
         new = transitions(episodes, self.hold, steps_ahead, math.exp(-rate))
@@ -366,10 +366,9 @@ def rollout(run: ct_core.Run[Args], learners: list[Learner]) -> list[Episodes]:
     sent = torch.zeros_like(actions[:, :, 0])
     for step in range(len(envs.times)):
         for seed, own in enumerate(learners):
-            if step % own.hold == 0:
-                u = own.choose(states[-1][seed], times[:, step], noises[seed][step // own.hold])
-                actions[seed, :, step] = u
-                sent[seed] = plant_actions(u, own.policy.landmarks)
+            u = own.choose(states[-1][seed], times[:, step], noises[seed][step // own.hold])
+            actions[seed, :, step] = u
+            sent[seed] = plant_actions(u, own.policy.landmarks)
         states.append(envs.advance(sent))
         if envs.ended:
             break

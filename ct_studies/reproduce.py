@@ -17,8 +17,13 @@ from custom_envs import checks
 
 AGENTS = {"ct_ac_linearized": "Algorithm 1", "ct_ac_martingale": "martingale"}
 MIRRORS = {"B = -1": {"B": -1}, "s0 = -1": {"x0_mean": -1}}
-TICK_EPISODES = {"ct_ac_martingale": 240, "ct_q_learning": 240, "ct_ac_model_based": 3}
-PEER_TICK_EPISODES = {"ppo": 240, "sac": 8}  # SAC learns at every step, and so is far slower
+TICK_EPISODES = {
+    "ct_ac_martingale": 240,
+    "ct_q_learning": 240,
+    "ct_td3": 240,
+    "ct_ac_model_based": 3,
+}
+PEER_TICK_EPISODES = {"ppo": 240, "sac": 240}
 Layout = dict[str, dict[str, Cell]]  # by panel, then by curve
 
 

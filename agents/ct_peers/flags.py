@@ -66,7 +66,7 @@ class OffPolicyArgs(PeerArgs):
     """the steps of each copy between two updates"""
     gradient_steps: int = 1
     """Adam's steps in each update"""
-    n_steps: int = 1
+    n_steps: int = 4
     """the real rewards that a target sums, before it asks the critic"""
     learning_starts: int = 100
     """the first steps, which are random"""
@@ -74,7 +74,7 @@ class OffPolicyArgs(PeerArgs):
     """the most steps that are stored"""
     ent_coef: float | None = None
     """the weight of the entropy; None learns it, beginning at --first-ent-coef"""
-    first_ent_coef: float = 1.0
+    first_ent_coef: float = 0.05
     """where a learned weight of the entropy begins"""
 
     def validate(self) -> None:

@@ -23,10 +23,8 @@ class Args(PeerArgs):
     """the name of this experiment, used in the names of its run folders"""
     num_envs: int = 32
     """copies of the env that step together"""
-    rollout_steps: int = 128
+    rollout_steps: int = 64
     """the steps of each copy between two updates"""
-    minibatch: int = 512
-    """steps for each of Adam's"""
     n_epochs: int = 10
     """passes over the steps of an update"""
     gae_lambda: float = 0.95

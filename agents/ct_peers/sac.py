@@ -21,7 +21,9 @@ class Args(OffPolicyArgs):
     """the name of this experiment, used in the names of its run folders"""
     num_envs: int = 16
     """copies of the env that step together"""
-    tau: float = 0.005
+    learning_rate: float | None = 3e-3
+    """Adam's step"""
+    tau: float = 0.03
     """the share of the way to the critics that their slow copies move at each step"""
 
     def validate(self) -> None:

@@ -144,7 +144,9 @@ PUBLISHED: dict[str, dict[str, Flags]] = {  # by agent, and then by env
         "Swimmer-v5": _CROSSQ_ON_MUJOCO | {"gamma": 0.999},
         "Pendulum-v1": _CROSSQ | {"policy_delay": 2},
         "MountainCarContinuous-v0": (
-            _CROSSQ | _MOUNTAIN_CAR | {"learning_rate": 7e-4, "policy_delay": 2, "log_std_init": -1.0}
+            _CROSSQ
+            | _MOUNTAIN_CAR
+            | {"learning_rate": 7e-4, "policy_delay": 2, "log_std_init": -1.0}
         ),
     },
 }

@@ -18,7 +18,7 @@ class PlainArgs(CommonArgs):
     """The flags of an agent with plain networks, and with actions between -1 and 1."""
 
     probes: int | None = None
-    """the first updates, which find the useful actions; None means 1 to 6, or 0 for a foreign env"""
+    """updates that find the useful actions; None means 1 to 6, or 0 on another library's env"""
     reach: float = 20.0
     """with probes: the farthest action, over the push that matters if it is held for an episode"""
     action_limit: float = 10.0

@@ -87,7 +87,7 @@ class Leaderboard:
         return not any(result.remark.startswith("failed") for result in results)
 
     def standings(self) -> list[Standing]:
-        """Train whatever is due. Where a peer has two settings, one seed of each picks the better."""
+        """Train whatever is due. Of a peer's two settings, the first seed picks the better."""
         plan = self._plan()
         rivals = defaultdict(list)
         for entrant in plan:

@@ -12,7 +12,7 @@ RACES = {"time": "equal CPU time", "episodes": "equal episodes"}
 
 
 def draw(found: Overview) -> Figure:
-    """A large dot is the mean over the problems, with its 95% interval. A small one is a problem."""
+    """A large dot is the mean, with its 95% interval. A small one is a problem."""
     heights = {part: len(agents) + 1 for (part, _), agents in found.items()}
     races = list(dict.fromkeys(race for _, race in found))
     size = 9, ROW_HEIGHT * sum(heights.values()) + 0.4 * len(heights) + 0.7
@@ -24,7 +24,9 @@ def draw(found: Overview) -> Figure:
         axes = grid[list(heights).index(part), races.index(race)]
         axes.set_title(f"{PARTS[part]}, {RACES[race]}", fontsize=10)
         _panel(axes, agents)
-    figure.supxlabel("merit: 0 is the zero policy, and 1 the optimum or the best agent", fontsize=10)
+    figure.supxlabel(
+        "merit: 0 is the zero policy, and 1 the optimum or the best agent", fontsize=10
+    )
     return figure
 
 

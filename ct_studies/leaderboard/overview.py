@@ -70,7 +70,7 @@ def overview(standings: Sequence[Standing]) -> Overview:
         for agent, standing in agents.items():
             own = so_far.get(agent, Merits([], 0, 0))
             so_far[agent] = Merits(
-                own.by_problem + [shares[agent]] if agent in shares else own.by_problem,
+                [*own.by_problem, shares[agent]] if agent in shares else own.by_problem,
                 own.unfinished + standing.is_unfinished,
                 own.stopped + standing.is_stopped,
             )

@@ -59,7 +59,9 @@ class Standing(NamedTuple):
         """The score, the return, and each effort to each goal."""
         scores = self._each("score")
         efforts = (
-            scores and [effort(run, goal, x) for run in self.runs] for goal in GOALS for x in EFFORTS
+            scores and [effort(run, goal, x) for run in self.runs]
+            for goal in GOALS
+            for x in EFFORTS
         )
         return [median(own) if own else None for own in (scores, self._each("return"), *efforts)]
 

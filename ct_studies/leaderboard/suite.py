@@ -36,7 +36,8 @@ def _gymnasium(env_id: str, seconds: float, episodes: int, **flags: float) -> di
 
 _SYSTEMS = [env_id for env_id in BUILT_IN_SYSTEMS if env_id not in ("LQRd-v1", "RandomSystem-v0")]
 FAMILY = {
-    name: Entry("family", PROBLEMS[name]) for name in ("paper", "d=8", "double-integrator", *_SYSTEMS)
+    name: Entry("family", PROBLEMS[name])
+    for name in ("paper", "d=8", "double-integrator", *_SYSTEMS)
 }
 UNSEEN = {
     f"random-{seed}": Entry("unseen", random_system(seed))

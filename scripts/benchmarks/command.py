@@ -71,7 +71,7 @@ class Benchmark:
     num_seeds: int | None = None
     """the usual seed count; None means 20 for Algorithm 1, 3 for race, 1 for ablation, or 5"""
     problems: tuple[str, ...] = ()
-    """a suite's rows to measure, by name, or for ablation and search their agents; none means all"""
+    """a suite's rows, by name, or for ablation and search their agents; none means all"""
     rivals: bool = True
     """for race: run the peers too"""
     episodes: int = 200

@@ -15,7 +15,14 @@ from ct_core.support import episode_seeds
 from ct_studies.output import Rows
 from custom_envs import BUILT_IN_SYSTEMS
 
-FOREIGN_ENVS = "HalfCheetah-v5", "Hopper-v5", "Walker2d-v5", "Swimmer-v5", "Reacher-v5", "Pendulum-v1"
+FOREIGN_ENVS = (
+    "HalfCheetah-v5",
+    "Hopper-v5",
+    "Walker2d-v5",
+    "Swimmer-v5",
+    "Reacher-v5",
+    "Pendulum-v1",
+)
 TIMED_STEPS = 40  # in which none of those ends at rest
 
 

@@ -18,7 +18,12 @@ TUNING = {
     "linear-0": {"env_kwargs": linear_plant(0)},
 }
 RACES: dict[str, Race] = {"ppo": "time", "sac": "time", "crossq": "episodes"}  # what each is for
-CANDIDATES: dict[str, list[Flags]] = {  # each changes the defaults
+FIRST_GUESSES: dict[str, Flags] = {  # where they differ from the defaults
+    "ppo": {"rollout_steps": 128, "minibatch": 512},
+    "sac": {"n_steps": 1, "first_ent_coef": 1.0, "learning_rate": 1e-3, "tau": 0.005},
+    "crossq": {"n_steps": 1, "first_ent_coef": 1.0},
+}
+CANDIDATES: dict[str, list[Flags]] = {  # each changes the first guess
     "ppo": [
         {},
         {"log_std_init": -2.0},
@@ -46,7 +51,8 @@ def search(agents: Sequence[str]) -> Rows:
     for agent in agents or CANDIDATES:
         limits = budget(agent, Entry("family", {}), RACES[agent]) | {"eval_episodes": 200}
         for changes in CANDIDATES[agent]:
-            outcomes = on_all_cores([Job(agent, own | limits | changes) for own in TUNING.values()])
+            flags = FIRST_GUESSES[agent] | limits | changes
+            outcomes = on_all_cores([Job(agent, own | flags) for own in TUNING.values()])
             scores = np.array([-np.inf if s["score"] is None else s["score"] for (s,) in outcomes])
             words = " ".join(f"--{name.replace('_', '-')} {x}" for name, x in changes.items())
             mean = scores.clip(min=-1).mean()

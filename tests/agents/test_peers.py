@@ -31,7 +31,8 @@ def test_a_stored_policy_repeats_itself_with_the_period_of_an_angle(name, tmp_pa
     assert abs(turned - first) < 0.01 * abs(other - first)
 
 
-@pytest.mark.parametrize("seed", [3, pytest.param(8, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [3, 8])
 def test_a_peer_learns_alike_in_any_units(train, seed):
     def ratio(units):
         keywords = {"problem_seed": seed, "units": units}
@@ -47,6 +48,7 @@ def test_on_another_librarys_env_a_peer_has_the_librarys_discount_and_the_envs_b
     assert run.state["actor"]["landmarks"].flatten().tolist() == [-2, 0, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_the_published_settings_are_valid_flags(name):
     agent = import_agent(name)

@@ -234,7 +234,9 @@ def test_a_batch_gives_what_each_adapted_copy_gives_alone(monkeypatch):
         for step, action in enumerate(actions[:, 0, row].numpy()):
             state, reward, terminated, truncated, info = env.step(action)
             expected = [reward, *info["exploration_noise"], info["time"], *state]
-            assert torch.cat([x[0, row, step] for x in recorded]).tolist() == pytest.approx(expected)
+            assert torch.cat([x[0, row, step] for x in recorded]).tolist() == pytest.approx(
+                expected
+            )
             assert states[step][0, row].tolist() == pytest.approx(state)
             if terminated or truncated:
                 break

@@ -1,6 +1,7 @@
 """`Backprop`, `Replay` and `Features`, against torch's own autograd and against loops."""
 
 import copy
+import itertools
 import math
 
 import pytest
@@ -15,7 +16,7 @@ def random_network(seed):
     torch.manual_seed(seed)
     sizes = torch.randint(2, 12, (2 + seed % 3,)).tolist()
     modules = [nn.Linear(*sizes[:2])]
-    for inputs, outputs in zip(sizes[1:], sizes[2:], strict=False):
+    for inputs, outputs in itertools.pairwise(sizes[1:]):
         modules += [nn.LayerNorm(inputs, elementwise_affine=False)] * (seed % 2)
         modules += [nn.ReLU(), nn.Linear(inputs, outputs)]
     return nn.Sequential(*modules).double(), sizes

@@ -80,7 +80,14 @@ def test_a_wrapper_that_changes_what_the_model_sees_is_refused(tmp_path):
     assert not (tmp_path / "runs").exists()
 
 
-@pytest.mark.parametrize(("name", "flags"), [("ppo", {"rollout_steps": 16}), ("sac", {}), ("crossq", {})])
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("ppo", {"rollout_steps": 16}),
+        ("sac", {}),
+        pytest.param("crossq", {}, marks=pytest.mark.slow),
+    ],
+)
 def test_a_peer_trains_resumes_and_loads(name, flags, tmp_path, monkeypatch):
     agent, models = import_agent(name), []
     make_model = agent.make_model

@@ -73,6 +73,7 @@ AGENTS = {
     "model_based_angle": "ct_ac_model_based",
     "q_learning_angle": "ct_q_learning",
     "ppo": "ppo",
+    "sac": "sac",
 }
 
 
@@ -89,6 +90,11 @@ AGENTS = {
 def test_networks_from_before_units_give_what_they_gave(name, state, action, value):
     assert load_policy(FORMAT_2 / name)([state], 0.5).item() == pytest.approx(action, rel=1e-5)
     assert load_critic(FORMAT_2 / name)([state], 0.5).item() == pytest.approx(value, rel=1e-5)
+
+
+@pytest.mark.parametrize(("name", "action"), [("ppo", 0.0679791), ("sac", -5.49262)])
+def test_a_peer_from_before_the_probes_gives_what_it_gave(name, action):
+    assert load_policy(FORMAT_2 / name)([[-0.7]], 0.1).item() == pytest.approx(action, abs=1e-5)
 
 
 @pytest.mark.parametrize("name", AGENTS)
