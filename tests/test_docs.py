@@ -53,7 +53,7 @@ def run_examples(tmp_path, monkeypatch, capsys):
     [
         ("oracles.md", "-13.93"),
         ("runs.md", "Saved in runs/LQRd-v1"),
-        ("leaderboard.md", "Saved in runs/both/LQRd-v1__A2C"),
+        ("peers.md", "Saved in runs/both/LQRd-v1__A2C"),
     ],
 )
 def test_the_examples_print_what_they_say(run_examples, page, printed):

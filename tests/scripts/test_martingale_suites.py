@@ -61,7 +61,7 @@ def test_an_unknown_problem_or_a_missing_extra_is_refused(monkeypatch):
         benchmark.Benchmark(("solve",), problems=("d=9",)).run()
     monkeypatch.setattr(custom_envs.rendering, "find_spec", lambda name: None)
     with pytest.raises(BadInputError, match=r"\[peers\]"):
-        benchmark.Benchmark(("peers",)).run()
+        benchmark.Benchmark(("search",)).run()
 
 
 def test_the_research_suite_takes_a_folder_of_plants(tmp_path, monkeypatch, capsys):

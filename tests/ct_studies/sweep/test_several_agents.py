@@ -21,7 +21,7 @@ def read(file):
 def test_one_sweep_and_one_plot_show_our_agents_a_peer_and_a_copy(ticks, tmp_path, agent_file):
     shutil.copy(agent_file, tmp_path / "mine.py")
     agents = "ct_ac_martingale", "ct_q_learning", "ppo", "mine.py"
-    flags = "--gradient-steps", 1, "--damping", 0.1, 0.2, "--no-sde", "--out", "s"
+    flags = "--gradient-steps", 1, "--damping", 0.1, 0.2, "--num-envs", 4, "--out", "s"
     assert ticks("sweep", "--agent", *agents, *SMALL, *flags)[0] == 0
     cells = [(row["agent"], row["damping"]) for row in read(tmp_path / "s" / "cells.csv")]
     assert cells == [

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 
 import ct_ac_martingale
 import ct_core
@@ -24,11 +25,12 @@ def test_the_limits_kernel_is_accurate_on_the_states_of_a_run(d):
 @pytest.mark.parametrize(("nodes", "error"), [(2**13, 0.01), (2**18, 0.003)])
 def test_the_martingale_limit_has_the_kernel_of_its_mixture_and_no_cross_terms(nodes, error):
     x = np.array([[1.5, -1, 0.5, 1], [-0.3, 2, 0.1, 1]])
-    rng, count = np.random.default_rng(0), 2_000_000  # units, drawn as the agent's page says
-    W = rng.normal(size=(4, count))
-    W[:2] *= np.where(rng.random(count) < 0.5, 0.01 ** rng.random(count), 1) / 2**0.5
-    is_sharp, sharpness = rng.random(count) < 0.25, 30 ** rng.random(count)
-    W[2:, is_sharp] = np.array([sharpness, -sharpness * rng.random(count)])[:, is_sharp]
+    count = 2**20  # units, drawn as the agent's page says; at random they would be off by 0.3%
+    draws = stats.qmc.Sobol(9, seed=0).random(count).T
+    W = stats.norm.ppf(draws[:4])
+    W[:2] *= np.where(draws[4] < 0.5, 0.01 ** draws[5], 1) / 2**0.5
+    is_sharp, sharpness = draws[6] < 0.5, 30 ** draws[7]
+    W[2:, is_sharp] = np.array([sharpness, -sharpness * draws[8]])[:, is_sharp]
     slopes = (1 - np.tanh(x @ W) ** 2) * np.sqrt(np.where(is_sharp, sharpness, 1) / 3)
     expected = slopes @ slopes.T / count * (x @ x.T)
     args = ct_ac_martingale.Args(infinite_width=True, nodes=nodes)
