@@ -53,14 +53,22 @@ class Actor(nn.Module):
         policy = policy_class(*seen, lambda _: 0, use_sde=args.sde, **args.policy_keywords)
         return cls(policy, args, sizes)
 
-    def copy_units(self, seen: "AsPeersSeeIt", envs: VecEnv) -> None:
+    @property
+    def is_timed(self) -> bool:
+        return bool(self.unit[-1] < math.inf)
+
+    def ignore_time(self) -> None:
+        self.unit[-1] = math.inf
+
+    def copy_units(self, envs: VecEnv) -> None:
         if isinstance(envs, VecNormalize):
+            was_timed = self.is_timed
             statistics: Any = envs.obs_rms
             self.shift.copy_(torch.from_numpy(statistics.mean))
             self.unit.copy_(torch.from_numpy(np.sqrt(statistics.var + envs.epsilon)))
             self.largest.fill_(LARGEST_INPUT)
-        if not seen.is_timed:
-            self.unit[-1] = math.inf
+            if not was_timed:
+                self.ignore_time()
 
     def predict(self, states: Tensor, times: Tensor) -> Tensor:
         seen = (self.features(states, times[:, None]) - self.shift) / self.unit
@@ -73,7 +81,8 @@ class Actor(nn.Module):
 class AsPeersSeeIt(VecEnvWrapper):
     """Gives the features of the state and the time, and takes actions between -1 and 1."""
 
-    landmarks: Tensor  # the actor's
+    landmarks: Tensor  # this and the next are the actor's
+    is_timed: bool
 
     def __init__(self, recorder: ct_core.Recorder[PeerArgs]) -> None:
         env = recorder.make_env()
@@ -81,8 +90,7 @@ class AsPeersSeeIt(VecEnvWrapper):
         traits = Traits.of(env)
         self.sizes = ct_core.Sizes(traits.state_dim, traits.action_dim)
         self.dt = traits.dt
-        # After a truncation the peers bootstrap, and so solve a problem in which time is nothing.
-        self.is_timed = bool(recorder.args.use_time) and not traits.continuing
+        self.continuing = traits.continuing
         self._features = Features(recorder.args, self.sizes)
         envs: VecEnv
         if is_plain(env):

@@ -51,13 +51,17 @@ def _train_one_seed(
         )
         model.set_logger(Logger(None, []))  # the default makes a temporary folder
         actor = Actor(model.policy, args, seen.sizes)
-        actor.register_state_dict_pre_hook(lambda *_: actor.copy_units(seen, envs))  # type: ignore[no-untyped-call]
+        # After a truncation the peers bootstrap, and so solve a problem in which time is nothing.
+        if seen.continuing or not args.use_time:
+            actor.ignore_time()
+        actor.register_state_dict_pre_hook(lambda *_: actor.copy_units(envs))  # type: ignore[no-untyped-call]
         recorder.keep("model", ModelState(model))
         recorder.keep("actor", actor)
         seen.landmarks = actor.landmarks
+        seen.is_timed = actor.is_timed
 
         def policy(states: Any, time: float) -> Any:
-            actor.copy_units(seen, envs)
+            actor.copy_units(envs)
             s = torch.tensor(states, dtype=torch.float32)
             return actor.predict(s, torch.as_tensor(time).to(s).expand(len(s))).numpy()
 

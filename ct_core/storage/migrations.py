@@ -26,13 +26,11 @@ IMPLIED_KEYWORDS: Content = {"integrator": "euler", "substeps": 1, "continuing":
 IMPLIED_KEYWORDS |= dict.fromkeys(("N", "Cz", "Dz", "setpoint", "noise_dt", *OPERATING_POINT))
 # What the defaults were in formats 1 and 2.
 _FORMER_DEFAULTS = {"beta": 0.1, "integrator": "euler"}
-# The settings of those formats' peers that had no flag.
+# The settings of those formats' peers that had no flag, and are not today's defaults.
 _FORMER_PEERS: dict[object, Content] = {
     "ppo": {
         "probes": 0,
         "minibatch": 64,
-        "n_epochs": 10,
-        "gae_lambda": 0.95,
         "log_std_init": 0.0,
         "sde_sample_freq": 4,
     },

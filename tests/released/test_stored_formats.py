@@ -97,6 +97,15 @@ def test_a_peer_from_before_the_probes_gives_what_it_gave(name, action):
     assert load_policy(FORMAT_2 / name)([[-0.7]], 0.1).item() == pytest.approx(action, abs=1e-5)
 
 
+def test_a_peer_that_ignored_the_time_still_does_when_it_resumes(command, tmp_path):
+    folder = shutil.copytree(FORMAT_2 / "ppo_foreign", tmp_path / "run")
+    state = [[0.6, 0.8, -1.0]]
+    assert load_policy(folder)(state, 0.1).item() == pytest.approx(-0.05861652, abs=1e-6)
+    assert command("--resume", folder, "--episodes", 12, agent=import_agent("ppo"))[0] == 0
+    policy = load_policy(folder)
+    assert policy(state, 0.0).item() == policy(state, 0.4).item()
+
+
 @pytest.mark.parametrize("name", AGENTS)
 def test_format_2_reopens_and_resumes_as_the_problem_that_it_was(name, command, tmp_path):
     run = load_run(shutil.copytree(FORMAT_2 / name, tmp_path / name))
