@@ -86,6 +86,11 @@ class Recorder(Generic[ArgsT]):
         return self._log.episodes
 
     @property
+    def cpu_seconds(self) -> float:
+        """The CPU time of training until now, which `--cpu-limit` limits."""
+        return self._log.cpu_seconds + self._supervisor.uncounted_cpu_seconds
+
+    @property
     def training(self) -> bool:
         """False once its episodes or CPU time are used, it has diverged, or a signal says stop."""
         is_open = self._log.summary is None and not self._supervisor.stop.is_set()

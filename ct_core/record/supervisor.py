@@ -89,6 +89,11 @@ class Supervisor(Generic[ArgsT, LearnerT]):
         """What the process has done since the last update was not training."""
         self._cpu_clock = cpu_time()
 
+    @property
+    def uncounted_cpu_seconds(self) -> float:
+        """Those of the update that is under way."""
+        return cpu_time() - self._cpu_clock
+
     def refuse_to_drop_state(self) -> None:
         """The next checkpoint would lose what a stored one holds and the agent no longer keeps."""
         for log in self.logs:

@@ -1,6 +1,7 @@
 """A callback that gives a Stable-Baselines3 run a run folder."""
 
 import contextlib
+import math
 import sys
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -101,7 +102,11 @@ class RecordRun(BaseCallback):
             self._recorder.log([np.array(self._rewards[row]) for row in ended])
             for row in ended:
                 self._rewards[row] = []
-        return self._recorder.training or not len(ended)
+        elif self._recorder.cpu_seconds >= (self._recorder.args.cpu_limit or math.inf):
+            self._recorder.log()  # a slow model may need minutes to end its episode
+        else:
+            return True
+        return self._recorder.training
 
     def _on_training_end(self) -> None:
         if self._given is None:

@@ -48,6 +48,12 @@ def test_on_another_librarys_env_a_peer_has_the_librarys_discount_and_the_envs_b
     assert run.state["actor"]["landmarks"].flatten().tolist() == [-2, 0, 2]
 
 
+def test_the_cpu_limit_ends_a_peer_within_an_episode(train):
+    run = train("sac", env_id="Pendulum-v1", horizon=5.0, cpu_limit=1e-6)
+    assert (run.status, run.summary["episodes"]) == ("finished", 0)
+    assert "Training ended at --cpu-limit 1e-06." in run.summary["notes"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_the_published_settings_are_valid_flags(name):
