@@ -35,9 +35,12 @@ LARGEST_INPUT = 8.0  # in standard deviations
 RANDOM_RESPONSES = 400  # the actions are random for so many response times,
 MOST_RANDOM_EPISODES = 40  # or for so many episodes if that is sooner
 SETTLED_NOISE = 0.5  # the share of the first noise that is left in the end
+BOLD_SHARE = 0.125  # of the later episodes, which are as noisy as the first and find rare rewards
 LONGEST_LOOK = 0.05  # as a share of an episode: the stored actions are not the policy's
 NOISES_PER_LOOK = 3  # with more, each one matters too little for the critic to tell how
 # Learning
+FORESEEN_RESPONSES = 150  # on a foreign env the foresight is so many response times,
+FORESEEN_LIVES = 8  # or so many episodes of random actions: with more, it learns only not to fall
 VALUE_UNIT = 2.0  # in RMS sums of the rewards over one look-ahead
 TARGET_NOISE = 0.15  # on the target's action, so that the actor cannot exploit a spike of Q
 STEPS_PER_DRAW = 8  # Adam's steps whose targets are computed at once
@@ -73,7 +76,7 @@ class Args(PlainArgs):
     response_time: float | None = None
     """tau, in the env's unit of time; None measures it"""
     foresight: float | None = None
-    """1 / the discount rate, over sqrt(tau T); None means 4 on a foreign env, and else --beta"""
+    """1 / the discount rate, over tau; None chooses it on a foreign env, and else follows --beta"""
     look_ahead: float = 3.0
     """the time over which a target sums real rewards, over tau"""
     noise_memory: float = 0.6
@@ -97,11 +100,8 @@ class Args(PlainArgs):
         if self.cuda or self.learning_rate is None:
             raise ValueError("this agent needs a --learning-rate, and does not take --cuda")
 
-    def for_foreign_env(self, requested: set[str]) -> Self:
-        return super().for_foreign_env(requested).filled_in(foresight=4.0)
-
     def with_defaults(self, sizes: ct_core.Sizes) -> Self:
-        return PlainArgs.with_defaults(self.filled_in(episodes=400, foresight=math.inf), sizes)
+        return PlainArgs.with_defaults(self.filled_in(episodes=400), sizes)
 
     def weights_per_seed(self, sizes: ct_core.Sizes) -> tuple[str, int]:
         return f"--width {self.width}", 10 * self.width * (self.width + 2 * sum(sizes))
@@ -226,8 +226,17 @@ def coloured_noise(shape: tuple[int, ...], memory: float, generator: Generator) 
     return noise
 
 
+class ValueScale(NamedTuple):
+    """Q = level + unit * the critic's output. A long foresight makes the level far the larger."""
+
+    level: float
+    unit: float
+
+
 class Learner:
     """One seed's networks and replay buffer."""
+
+    COUNTS = "tau_steps", "life_steps", "hold", "episodes", "steps"
 
     def __init__(self, networks: dict[str, Any]) -> None:
         self.policy: Actor = networks["actor"]
@@ -239,6 +248,7 @@ class Learner:
         self.sizes = inputs, self.policy.landmarks.shape[1], 1, inputs, 1  # of `Transitions`
         self.buffer = Replay(sum(self.sizes))
         self.tau_steps = 0.0  # tau / dt, once it is known
+        self.life_steps = 0.0  # the mean length of the first, random episodes
         self.hold = 1  # the steps for which the noise is held
         self.episodes = 0  # those that were stored
         self.steps = 0  # of the critic's Adam
@@ -248,12 +258,13 @@ class Learner:
 
     def state_dict(self) -> dict[str, Any]:
         parts = {name: part.state_dict() for name, part in self._parts().items()}
-        return parts | {"counts": [self.tau_steps, self.hold, self.episodes, self.steps]}
+        return parts | {name: getattr(self, name) for name in self.COUNTS}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
-        self.tau_steps, self.hold, self.episodes, self.steps = state["counts"]
+        for name in self.COUNTS:
+            setattr(self, name, state[name])
 
     @property
     def slowing(self) -> float:
@@ -272,37 +283,51 @@ class Learner:
         settling = SETTLED_NOISE + (1 - SETTLED_NOISE) * self.slowing
         spread = 1.0 if self.is_warming_up else args.noise * settling
         memory = args.noise_memory * self.tau_steps / self.hold
-        return spread * coloured_noise(shape, memory, generator)
+        is_bold = torch.rand(envs.copies, 1, generator=generator) < BOLD_SHARE
+        return torch.where(is_bold, 1.0, spread) * coloured_noise(shape, memory, generator)
 
     def choose(self, states: Tensor, times: Tensor, noise: Tensor) -> Tensor:
         """The actor's u with its noise, for (episodes, d) states and (episodes, 1) scaled times."""
         x = self.policy.standardised(self.policy.features(states, times))
         return (self.actor(x).tanh() + noise).clamp(-1, 1)
 
+    def foresight_steps(self, envs: ct_core.EnvBatch, args: Args) -> float:
+        """The steps in which the discount falls by the factor e, unless beta makes it sooner."""
+        if args.foresight is not None:
+            return args.foresight * self.tau_steps
+        if not envs.is_foreign:
+            return math.inf
+        by_responses = FORESEEN_RESPONSES * self.tau_steps
+        by_lives = FORESEEN_LIVES * self.life_steps
+        return min(by_responses, by_lives, len(envs.times))
+
     def store(self, episodes: Episodes, envs: ct_core.EnvBatch, args: Args) -> None:
-        assert args.foresight is not None
         if not self.tau_steps:
             given = args.response_time and args.response_time / envs.dt
             self.tau_steps = given or response_steps(episodes)
+            self.life_steps = episodes.lengths.double().mean().item()
         steps = len(envs.times)
         look = math.ceil(min(args.look_ahead * self.tau_steps, LONGEST_LOOK * steps))
         hold = max(round(look / NOISES_PER_LOOK), 1)
         steps_ahead = hold * round(look / hold)
-        rate = max(1 / (args.foresight * math.sqrt(self.tau_steps * steps)), args.beta * envs.dt)
+        rate = max(1 / self.foresight_steps(envs, args), args.beta * envs.dt)
         new = transitions(episodes, self.hold, steps_ahead, math.exp(-rate))
         self.buffer.add(torch.cat(new, dim=1))
         self.episodes += len(episodes.lengths)
         self.hold = hold
 
-    def standardise(self) -> float:
-        """Set the inputs' units from the buffer. Returns the unit of Q."""
+    def standardise(self) -> ValueScale:
+        """Set the inputs' units from the buffer, and find those of Q."""
         mean = Transitions(*self.buffer.mean.split(self.sizes))
         deviation = Transitions(*self.buffer.deviation.split(self.sizes))
         self.policy.mean.copy_(mean.features)
         self.policy.deviation.copy_(deviation.features.where(deviation.features > 0, math.inf))
-        return VALUE_UNIT * mean.rewards.hypot(deviation.rewards).item() or 1.0
+        fading = 1 - mean.discounts.item()
+        level = mean.rewards.item() / fading if fading > 0 else 0.0  # the best constant Q
+        unit = VALUE_UNIT * mean.rewards.hypot(deviation.rewards).item()
+        return ValueScale(level, unit or 1.0)
 
-    def draw(self, size: int, unit: float, generator: Generator) -> tuple[Tensor, Tensor, Tensor]:
+    def draw(self, size: int, scale: ValueScale, generator: Generator) -> tuple[Tensor, ...]:
         """The inputs x, those of the critic, and the targets y, of so many stored steps."""
         drawn = Transitions(*self.buffer.sample(size, generator).split(self.sizes, dim=1))
         later = self.policy.standardised(drawn.later_features)
@@ -310,7 +335,8 @@ class Learner:
         actions = (self.actor(later).tanh() + noise).clamp(-1, 1)
         values = self.target(torch.cat([later, actions], dim=1))
         x = self.policy.standardised(drawn.features)
-        targets = drawn.rewards / unit + drawn.discounts * values
+        surpluses = drawn.rewards - (1 - drawn.discounts) * scale.level
+        targets = surpluses / scale.unit + drawn.discounts * values
         return x, torch.cat([x, drawn.actions], dim=1), targets
 
     def step_critic(self, inputs: Tensor, targets: Tensor, learning_rate: float) -> Tensor:
@@ -334,11 +360,11 @@ class Learner:
         assert args.learning_rate is not None
         if self.is_warming_up:
             return 0.0
-        unit = self.standardise()
+        scale = self.standardise()
         losses = []
         for _ in range(math.ceil(args.replay_ratio * played_steps / STEPS_PER_DRAW)):
             learning_rate = args.learning_rate * self.slowing
-            drawn = self.draw(STEPS_PER_DRAW * args.minibatch, unit, generator)
+            drawn = self.draw(STEPS_PER_DRAW * args.minibatch, scale, generator)
             for x, inputs, y in zip(*(part.split(args.minibatch) for part in drawn), strict=True):
                 errors = self.step_critic(inputs, y, learning_rate)
                 self.steps += 1

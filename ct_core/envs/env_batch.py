@@ -44,6 +44,7 @@ class EnvBatch:
         bounds: The lowest and the highest action, each (m,).
         periods: Of each coordinate of the state, (d,). It is inf unless that is an angle.
         continuing: Whether the problem goes on for ever, so that an episode is only truncated.
+        is_foreign: Whether the env is another library's.
         may_depend_on_time: False if the env is known to be the same at all times.
         u_nominal: The action at the operating point, (m,).
         exp_noise: The strength of the env's exploration noise: a number, or (m,).
@@ -81,6 +82,7 @@ class EnvBatch:
         self.bounds = self._tensor(space.low), self._tensor(space.high)
         self.periods = self._tensor(traits.periods)
         self.continuing = traits.continuing
+        self.is_foreign = problem.is_foreign
         self.may_depend_on_time = traits.may_depend_on_time
         self.u_nominal = self._tensor(traits.u_nominal)
         noise = np.asarray(

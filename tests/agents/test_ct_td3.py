@@ -86,6 +86,27 @@ def test_a_value_follows_a_time_limit_but_not_the_end_of_a_problem(train, env_id
     assert (run.state["actor"]["units.latest"] > 0) == ends
 
 
+@pytest.mark.parametrize(
+    ("flags", "steps"),
+    [({}, 15), ({"response_time": 1.0}, 20), ({"response_time": 1.0, "foresight": 2.0}, 40)],
+)
+def test_the_foresight_on_a_foreign_env_ends_with_an_episode_unless_it_is_given(
+    train, flags, steps
+):
+    """A step lasts 0.05, so 150 response times of 0.005 are 15 steps, and an episode has 20."""
+    flags = SMALL | {"env_id": "Pendulum-v1", "horizon": 1.0, "response_time": 0.005} | flags
+    (run,) = train(episodes=4, **flags)
+    discounts = run.state["learner"]["buffer"]["rows"][:, -1]
+    assert discounts.tolist() == pytest.approx([math.exp(-1 / steps)] * 80)
+
+
+def test_without_a_discount_or_an_end_the_targets_are_finite(train):
+    flags = {"env_id": "Pendulum-v1", "horizon": 0.5, "foresight": math.inf, "beta": 0.0}
+    (run,) = train(episodes=44, **flags, **SMALL)
+    assert run.status == "finished"
+    assert run.curves["q_loss"][-1] > 0
+
+
 def test_a_new_policy_holds_the_nominal_action_between_lopsided_bounds(train):
     plant = {"u_min": 290, "u_max": 330, "u_nominal": 300}
     (run,) = train(env_kwargs=plant, episodes=4, probes=0, **SMALL)
