@@ -1,7 +1,6 @@
 """What a plain network reads and what its outputs mean, the same for our TD3 and for its peers."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -67,7 +66,7 @@ class Features(nn.Module):
         return torch.cat([states, phases.cos(), times], dim=-1)
 
 
-def plant_actions(u: Tensor, landmarks: Iterable[Tensor]) -> Tensor:
+def plant_actions(u: Tensor, landmarks: Tensor) -> Tensor:
     """The actions that u stands for. `landmarks` has those at -1, 0 and 1, of shape (3, ..., m)."""
     low, nominal, high = landmarks
     return nominal.lerp(torch.where(u < 0, low, high), u.abs())

@@ -9,7 +9,6 @@ from types import ModuleType
 from typing import NamedTuple, get_args
 
 from ct_core.support import BadInputError, as_bad_input, print_table, say
-from ct_peers.zoo import PUBLISHED
 from ct_studies import output
 from ct_studies.leaderboard import overview, standings, suite
 from ct_studies.leaderboard.standings import Contest, Standing
@@ -131,14 +130,8 @@ class Leaderboard:
         name = Path(str(agent.__file__)).stem
         if entry.part == "gymnasium" and name in suite.FOR_OUR_ENVS:
             return {}
-        flags = entry.flags | {"eval_episodes": suite.EVAL_EPISODES[entry.part]}
-        if entry.part == "gymnasium":
-            flags["score_episodes"] = 0
-        flags |= suite.budget(name, entry, contest.race)
-        settings = {"default": flags}
-        if published := PUBLISHED.get(name, {}).get(contest.problem):
-            settings["zoo"] = flags | published
-        shown = ["agent", *["env_id"] * ("env_id" in flags), "seed"]
+        settings = suite.settings(name, contest.problem, entry, contest.race)
+        shown = ["agent", *["env_id"] * ("env_id" in entry.flags), "seed"]
         seeds = range(1, self._seeds(entry) + 1)
         return {
             Entrant(contest, name, label): make_cells(

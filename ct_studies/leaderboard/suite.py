@@ -3,6 +3,7 @@
 import math
 from typing import Literal, NamedTuple
 
+from ct_peers.zoo import PUBLISHED
 from ct_studies.problems import FIRST_UNSEEN, PROBLEMS, Flags, random_system
 from custom_envs import BUILT_IN_SYSTEMS
 
@@ -18,7 +19,7 @@ FOR_OUR_ENVS = frozenset(OURS) - {"ct_td3"}  # they sit out Gymnasium's
 
 SEEDS: dict[Part, int] = {"family": 2, "unseen": 1, "gymnasium": 3}
 EVAL_EPISODES: dict[Part, int] = {"family": 200, "unseen": 200, "gymnasium": 20}
-PATIENCE = 60.0  # the CPU seconds in which a run must play its episodes, in the race for those
+PATIENCE = 240.0  # the CPU seconds in which a run must play its episodes, in the race for those
 
 
 class Entry(NamedTuple):
@@ -50,7 +51,7 @@ MUJOCO = (  # each has some 20,000 steps in its episodes
     | _gymnasium("Swimmer-v5", 45, 20)
     | _gymnasium("Reacher-v5", 20, 400)
 )
-CLASSIC = _gymnasium("Pendulum-v1", 5, 40) | _gymnasium("MountainCarContinuous-v0", 15, 20, dt=0.05)
+CLASSIC = _gymnasium("Pendulum-v1", 5, 24) | _gymnasium("MountainCarContinuous-v0", 15, 8, dt=0.05)
 ENTRIES = FAMILY | UNSEEN | MUJOCO | CLASSIC
 OTHERS = {  # not in the suite, but they can be named
     name: Entry("family", PROBLEMS[name]) for name in ("d=32", "dt=0.002", "RandomSystem-v0")
@@ -65,6 +66,35 @@ USUAL_EPISODES_PER_SECOND = 300
 WITHOUT_A_SCHEDULE = ("ct_td3", *PEERS)
 MOST_EPISODES = 10**7
 MODEL_EPISODES = 10  # with more, the model-based agent would take minutes
+
+# The peers' defaults save CPU time. Where only episodes count, they learn more from each.
+FOR_FEW_EPISODES: dict[str, Flags] = {
+    "ppo": {"num_envs": 4, "rollout_steps": 128, "minibatch": 64},
+    "sac": {"num_envs": 4},
+}
+AS_PUBLISHED: Flags = {"num_envs": 4, "gradient_steps": 4}  # a step of Adam for each of the env
+
+
+def settings(agent: str, problem: str, entry: Entry, race: Race) -> dict[str, Flags]:
+    """The flags of an agent's runs: its defaults, and for some peers also the Zoo's."""
+    flags = entry.flags | budget(agent, entry, race)
+    flags["eval_episodes"] = EVAL_EPISODES[entry.part]
+    if entry.part == "gymnasium":
+        flags["score_episodes"] = 0
+    found = {"default": flags | _thrift(agent, entry, race)}
+    # On MuJoCo the Zoo's SAC would play half of its steps at random, and its CrossQ take an hour.
+    is_unfit = race == "episodes" and problem in MUJOCO and agent != "ppo"
+    if problem in PUBLISHED.get(agent, {}) and not is_unfit:
+        found["zoo"] = flags | PUBLISHED[agent][problem]
+    return found
+
+
+def _thrift(agent: str, entry: Entry, race: Race) -> Flags:
+    if race == "time":
+        return {}
+    if agent == "crossq" and entry.part == "gymnasium":
+        return AS_PUBLISHED
+    return FOR_FEW_EPISODES.get(agent, {})
 
 
 def budget(agent: str, entry: Entry, race: Race) -> Flags:

@@ -136,12 +136,12 @@ def replay_of(env: AnyEnv | Copies, seeds: Sequence[int]) -> LockstepReplay | Ve
 
 def vector_replay_of(env: AnyEnv | Copies, seeds: Sequence[int]) -> VectorReplay:
     if isinstance(env, list):
-        return VectorReplay(side_by_side(env[: len(seeds)]), Traits.of(env[0]), seeds)
+        return VectorReplay(_side_by_side(env[: len(seeds)]), Traits.of(env[0]), seeds)
     system = plain_system(env)
     return VectorReplay(ControlAffineVectorEnv(system, len(seeds)), Traits.of(system), seeds)
 
 
-def side_by_side(copies: Copies) -> gym.vector.SyncVectorEnv:
+def _side_by_side(copies: Copies) -> gym.vector.SyncVectorEnv:
     """A vector env whose `DivergenceError` names the copy. Its owner closes the copies."""
     rows = [_Row(copy, row) for row, copy in enumerate(copies)]
     return gym.vector.SyncVectorEnv([lambda env=env: env for env in rows])

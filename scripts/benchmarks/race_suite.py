@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from benchmarks.measurement import Job, on_all_cores
 from ct_peers.zoo import PUBLISHED
-from ct_studies.leaderboard.suite import MOST_EPISODES, PEERS
+from ct_studies.leaderboard.suite import ENTRIES, MOST_EPISODES, PEERS
 from ct_studies.output import Rows
 from ct_studies.problems import Flags
 
@@ -20,7 +20,6 @@ class Goal(NamedTuple):
     seconds: float
     least_return: float
     has_rivals: bool = False
-    dt: float | None = None
 
 
 GOALS = {
@@ -30,7 +29,7 @@ GOALS = {
     "Swimmer-v5": Goal(300, 150),
     "Reacher-v5": Goal(120, -5),
     "Pendulum-v1": Goal(5, -200),
-    "MountainCarContinuous-v0": Goal(60, 90, dt=0.05),
+    "MountainCarContinuous-v0": Goal(60, 90),
 }
 ROWS = (*GOALS, "frame-skip")
 
@@ -42,7 +41,7 @@ def race(rows: Sequence[str], num_seeds: int, with_rivals: bool) -> Rows:
             yield from _frame_skip(num_seeds)
             continue
         goal = GOALS[row]
-        flags: Flags = {"env_id": row, "dt": goal.dt, "cpu_limit": goal.seconds}
+        flags = ENTRIES[row].flags | {"cpu_limit": goal.seconds}
         own = _returns("ct_td3", flags, num_seeds)
         yield _row(row, "ct_td3", f"{goal.seconds:g} s", own, goal.least_return)
         if with_rivals and goal.has_rivals:

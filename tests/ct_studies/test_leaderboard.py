@@ -111,7 +111,7 @@ def test_the_better_of_a_peers_two_settings_gets_the_other_seeds(
 ):
     monkeypatch.setattr(suite, "budget", lambda *_: {"episodes": 8, "horizon": 1.0})
     tiny = {"num_envs": 2, "rollout_steps": 8, "learning_rate": 0.05}
-    monkeypatch.setattr("ct_studies.leaderboard.command.PUBLISHED", {"ppo": {"Pendulum-v1": tiny}})
+    monkeypatch.setattr(suite, "PUBLISHED", {"ppo": {"Pendulum-v1": tiny}})
     board = Leaderboard(
         usual_agents=("ppo", "ct_q_learning"),
         problems=("Pendulum-v1",),
