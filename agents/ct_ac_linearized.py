@@ -14,12 +14,12 @@ Use it to study the paper, not to solve a new problem, because the printed rule 
 - It never stops pushing, so the return falls again if training goes on too long.
 - Its critic does not learn the value, and hardly affects the actor.
 
-docs/ct_ac_linearized.md has the measurements.
+docs/ct_ac_linearized.md has the measurements, and ct_ac_gradient.py is this file repaired.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
@@ -29,6 +29,8 @@ from torch import Tensor, nn
 import ct_core
 
 AGENT = Path(globals().get("__file__", "notebook")).stem  # so a copy has its own name
+
+ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu, "erf": torch.erf}
 
 WHY_IT_FAILS = (
     "Algorithm 1 is not a policy gradient: it lowers the action wherever the state has been, "
@@ -51,6 +53,8 @@ class Args(ct_core.CommonArgs):
     """the actor's step is eta * alpha_actor; None means 0.5 / d^2"""
     alpha_critic: float | None = None
     """the critic's step is eta * alpha_critic; None means 0.5 / d^2"""
+    activation: Literal["tanh", "relu", "erf"] = field(default="tanh", kw_only=True)
+    """phi; only tanh runs on the fused backend"""
     network: Literal["linearized", "canonical"] = "linearized"
     """equation 7, or the two-layer network of equation 6 that it expands (torch backend only)"""
     scaling: Literal["section5", "listing2"] = "section5"
@@ -75,7 +79,7 @@ class Args(ct_core.CommonArgs):
 
 
 class TwoLayerNetwork(ct_core.Network):
-    """f(x) = n^(-1/2) sum_k C_k [tanh(W_k.x) + (D_k.x) tanh'(W_k.x)], for each seed (equation 7).
+    """f(x) = n^(-1/2) sum_k C_k [phi(W_k.x) + (D_k.x) phi'(W_k.x)], for each seed (equation 7).
 
     W and C are frozen. D is the first layer's displacement from W, stored apart because W + D would
     lose small steps in float32.
@@ -86,6 +90,7 @@ class TwoLayerNetwork(ct_core.Network):
 
     def __init__(self, args: Args, first_layer: Tensor, head: Tensor) -> None:
         super().__init__(args.width)
+        self.activation = ACTIVATIONS[args.activation]
         self.linearized = args.network == "linearized"
         self.register_buffer("first_layer", first_layer)
         self.register_buffer("head", head)
@@ -93,14 +98,13 @@ class TwoLayerNetwork(ct_core.Network):
 
     def forward(self, x: Tensor) -> Tensor:
         """(seeds, points, inputs) -> (seeds, points, outputs)."""
-        activation = torch.tanh
         initial = x @ self.first_layer
         change = x @ self.displacement
         if self.linearized:
-            hidden, slope = ct_core.value_and_slope(activation, initial)
+            hidden, slope = ct_core.value_and_slope(self.activation, initial)
             hidden = hidden + slope * change
         else:
-            hidden = activation(initial + change)
+            hidden = self.activation(initial + change)
         output = hidden @ self.head.mT / math.sqrt(self.width)
         return output
 

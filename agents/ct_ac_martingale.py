@@ -17,18 +17,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
-import gymnasium as gym
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d
 
 import ct_core
+from ct_core.envs import check_white_noise
 from ct_core.nets import Weights, least_squares, ratio
 from ct_theory import quadrature
-from custom_envs import Traits
 
 AGENT = Path(globals().get("__file__", "notebook")).stem  # so a copy has its own name
 
@@ -189,30 +187,6 @@ class Args(ct_core.CommonArgs):
         cause = f"--nodes {self.nodes}" if self.infinite_width else f"--width {self.width}"
         d, m = sizes
         return cause, self.hidden_units(m) * (7 * d + m + 15)
-
-
-def check_env(env: gym.Env[Any, Any]) -> None:
-    """Raise a ValueError unless the env adds white noise to the action, and reports it."""
-    traits = Traits.of(env)
-    if traits.has_controlled_diffusion:
-        raise ValueError("it has a controlled_diffusion, whose effect this gradient would miss")
-    if traits.exploration is None:
-        raise ValueError(
-            "an env with an exp_noise must name its scheme in an attribute exploration"
-        )
-    reason = "the gradient comes from the white noise that the env adds to the action, so"
-    if traits.exploration != "white":
-        raise ValueError(f"{reason} exploration must be 'white', not {traits.exploration!r}")
-    if traits.exp_noise is None or not np.all(traits.exp_noise > 0):
-        raise ValueError(f"{reason} exp_noise (--exploration-noise) must be above 0")
-    needed = ["exploration_noise"]
-    if not traits.noise_precedes_clip:  # else the reward includes the cost of b
-        needed.append("reward_action_gradient")
-    env.reset(seed=0)
-    *_, info = env.step(np.zeros_like(env.action_space.sample()))
-    for key in needed:
-        if key not in info or np.shape(info[key]) != env.action_space.shape:
-            raise ValueError(f"each step's info must hold {key!r}, in the shape of the action")
 
 
 class TangentNetwork(ct_core.Network):
@@ -765,7 +739,7 @@ def advice(actor: Actor) -> str:
 
 def train(args: Args) -> list[ct_core.Result]:
     """Train `args.num_seeds` seeds as one batch. Returns each one's result."""
-    with ct_core.Run(args, AGENT, networks=NETWORKS, check_env=check_env) as run:
+    with ct_core.Run(args, AGENT, networks=NETWORKS, check_env=check_white_noise) as run:
         assert run.args.probes is not None
         while run.training:
             with run.next_update():

@@ -11,6 +11,7 @@ from ct_core.nets import Network, PerSeed, Units, value_and_slope
 from ct_core.record import Recorder
 from ct_core.result import Result, load_run, load_runs
 from ct_core.run import Run, observing
+from ct_core.snapshot import Snapshot
 from ct_core.storage import Summary, load_critic, load_policy
 from ct_core.support import BadInputError, StorageError, initial_weights
 
@@ -24,6 +25,7 @@ __all__ = [
     "Result",
     "Run",
     "Sizes",
+    "Snapshot",
     "StorageError",
     "Summary",
     "Units",

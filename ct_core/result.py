@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
+from numpy.typing import ArrayLike
 from torch import nn
 
 from ct_core.envs import Problem, as_named, stored_problem, with_a_fresh_step
 from ct_core.flags import CommonArgs
 from ct_core.nets import StateFunction
 from ct_core.scoring import Scorer
+from ct_core.snapshot import Snapshot
 from ct_core.storage import (
     FIRST_COLUMNS,
     RUN_FILES,
@@ -32,6 +34,7 @@ from ct_core.storage import (
     env_keywords,
     load_function,
     load_network,
+    own_tangent_kernel,
     read_scores,
     read_summary,
     states_in,
@@ -144,6 +147,25 @@ class Result:
     def critic(self) -> StateFunction:
         """The critic as critic(s, t): (N, d) states -> (N,) values."""
         return load_function("critic", self.folder, self.agent)
+
+    @cached_property
+    def snapshots(self) -> list[Snapshot]:
+        """The actor along the way, in order. It is empty unless the run had `--snapshots`."""
+        rate = self.args.learning_rate
+        return [
+            Snapshot(self.folder, update, None if rate is None else rate * update, self.agent)
+            for update in self._files.snapshot_updates()
+        ]
+
+    def tangent_kernel(
+        self, x: ArrayLike, y: ArrayLike, t: float = 0.0, *, by_action: bool = False
+    ) -> Array:
+        """The actor's own kernel between the states x (N, d) and y (M, d), at the time `t`.
+
+        It is grad pi(x).grad pi(y), with the gradients in all the weights that train. The result is
+        the (N, M) mean over the actions, or with `by_action` (N, M, m, m) for each pair of them.
+        """
+        return own_tangent_kernel(self.folder, self.agent, None, x, y, t, by_action)
 
     @cached_property
     def model(self) -> Any:

@@ -222,6 +222,8 @@ class Run(Generic[ArgsT]):
             self._supervisor.start_cpu_clock()
         if (due := batch.due()) != batch.members:
             batch.regroup(due)
+        if due[0].update == 0:
+            self._supervisor.take_snapshots()
         batch.envs.update = due[0].update
         self._metrics = {}
         self._generators = []

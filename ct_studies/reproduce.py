@@ -24,6 +24,7 @@ TICK_EPISODES = {
     "ct_ac_model_based": 3,
 }
 PEER_TICK_EPISODES = {"ppo": 240, "sac": 240}
+PUBLISHED = {"A": 1, "x0_mean": 2, "u_max": 5}  # section 7.2 as published; Listing 1 differs
 Layout = dict[str, dict[str, Cell]]  # by panel, then by curve
 
 
@@ -44,14 +45,29 @@ class Reproduce:
             checks.integer("--workers", 1 if self.workers is None else self.workers, 1, 2**16)
         output.require_extra("ticks reproduce", "matplotlib", extra="render")
         output.make_folder("--out", self.out / "runs")
-        from ct_studies.plots import exploration, final_results, learning_curves
+        from ct_studies.plots import (
+            exploration,
+            final_results,
+            learning_curves,
+            policies,
+            two_clocks,
+        )
 
         figure, table = exploration.draw()
         output.save(self.out, {"exploration": table}, {"exploration": figure})
-        layouts = {"figure5": self._figure5(), "mirrored": self._mirrored()}
+        layouts = {
+            "figure5": self._dimensions((1, 2, 8, 32)),
+            "published": self._dimensions((1, 2, 8), env_kwargs=PUBLISHED),
+            "mirrored": self._mirrored(),
+        }
         ticks = self._ticks()
+        clocks = self._two_clocks()
         cells = [*_cells(layouts["figure5"])[::-1], *_cells(ticks)[::-1]]
-        failures = self._compute([*cells, *_cells(layouts["mirrored"])])
+        cells += [*_cells(layouts["published"]), *_cells(layouts["mirrored"]), clocks]
+        failures = self._compute(cells)
+        if clocks.state() == "done":
+            figure, table = two_clocks.draw({"": [Group("", clocks.runs())]}, policies.Slice())
+            output.save(self.out, {"two_clocks": table}, {"two_clocks": figure})
         if all(cell.state() == "done" for cell in _cells(ticks)):
             groups = [
                 Group(label, [run for cell in by_dt.values() for run in cell.runs()])
@@ -72,13 +88,22 @@ class Reproduce:
         say(f"Saved in {self.out}")
         return not failures
 
-    def _figure5(self) -> Layout:
+    def _dimensions(self, dimensions: Sequence[int], **problem: Any) -> Layout:
         flags = {"width": 1024, "num_seeds": 3} if self.quick else {"width": 4096, "num_seeds": 20}
         label = f"Algorithm 1, width {flags['width']}"
         return {
-            f"d = {d}": {label: self._cell("ct_ac_linearized", data_dim=d, **flags)}
-            for d in (1, 2, 8, 32)
+            f"d = {d}": {label: self._cell("ct_ac_linearized", data_dim=d, **flags, **problem)}
+            for d in dimensions
         }
+
+    def _two_clocks(self) -> Cell:
+        """To the gradient time 10."""
+        flags = (
+            {"width": 256, "episodes": 1280} if self.quick else {"width": 4096, "episodes": 5120}
+        )
+        return self._cell(
+            "ct_ac_gradient", env_id="ModulatedGain-v0", alpha_actor=10, snapshots=21, **flags
+        )
 
     def _mirrored(self) -> Layout:
         flags = {"width": 1024, "num_seeds": 20, "episodes": 640}
@@ -123,7 +148,8 @@ class Reproduce:
             cell.prepare()
         jobs: list[Callable[[], None]] = [*due]
         jobs[1:1] = [
-            functools.partial(draw, self.out, self.quick) for draw in (_errors, _theory_curve)
+            functools.partial(draw, self.out, self.quick)
+            for draw in (_errors, _theory_curve, _lazy)
         ]
         with stop_requests() as stop, progress_bar(auto_refresh=True) as progress:
             bar = progress.add_task("parts", total=len(jobs), note="")
@@ -159,3 +185,12 @@ def _theory_curve(out: Path, quick: bool) -> None:
     with thread_limit(1):
         finding = mean_curves(Plan(max_width=256, curve_seeds=20) if quick else Plan())
     output.save(out, finding.series, finding.figures)
+
+
+def _lazy(out: Path, quick: bool) -> None:
+    from ct_studies.theory_checks.findings import Plan
+    from ct_studies.theory_checks.networks import lazy
+
+    with thread_limit(1):
+        finding = lazy(Plan(max_width=1024, num_seeds=2) if quick else Plan())
+    output.save(out, finding.tables, finding.figures)

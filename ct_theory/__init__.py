@@ -1,9 +1,10 @@
-"""The paper's theory as code: kernels, the law of one gradient step, and the value's equation.
+"""The paper's theory as code: kernels, the law of one gradient step, and learning as a flow.
 
 The Ito-Taylor expansions are in `ct_theory.ito_taylor`, which alone imports SymPy.
 """
 
 from ct_theory.episodes import Episode, play
+from ct_theory.flow import Flow, Law, learning_flow
 from ct_theory.generator import value_residual
 from ct_theory.kernels import (
     nngp_kernel,
@@ -20,6 +21,8 @@ from ct_theory.scalar_step import OneStepLaw
 __all__ = [
     "MISPRINTS",
     "Episode",
+    "Flow",
+    "Law",
     "LinearizedNetwork",
     "Moments",
     "MultivariateOneStepLaw",
@@ -27,6 +30,7 @@ __all__ = [
     "PrintedOneStepLaw",
     "Variables",
     "gaussian_rule",
+    "learning_flow",
     "nngp_kernel",
     "nngp_kernel_derivative",
     "play",

@@ -1,65 +1,98 @@
-"""The kernels of the infinitely wide tanh network, for W ~ N(0, w I) and C ~ Unif(-1, 1):
+"""The kernels of infinitely wide networks. With one hidden layer and W ~ N(0, w I), they are
 
-    N(x, y) = 1/3 E[tanh(W.x) tanh(W.y)]          K(x, y) = (x.y) 1/3 E[tanh'(W.x) tanh'(W.y)]
+    N(x, y) = 1/3 E[phi(W.x) phi(W.y)]          K(x, y) = (x.y) 1/3 E[phi'(W.x) phi'(W.y)]
 
-Gauss-Hermite quadrature fails on large inputs, where tanh' is a spike. But the logistic law is a
-scale mixture of normals: tanh(u) = E erf(u / (sqrt(2) k)), with k Kolmogorov-distributed. So both
-are averages of the erf network's closed forms over two independent scales k and k':
+The 1/3 is the mean square of the frozen head, C ~ Unif(-1, 1). Each further hidden layer has
+weights ~ N(0, 1) that train, and divides its sum by sqrt(n). For (u, v) Gaussian with covariance N:
 
-    N = 2/(3 pi) E arcsin(c / sqrt(a b))          K = 2/(3 pi) (x.y) E (a b - c^2)^(-1/2)
+    N' = E[phi(u) phi(v)]                       K' = N' + K E[phi'(u) phi'(v)]
 
-with a = w x.x + k^2, b = w y.y + k'^2 and c = w x.y. Each function takes x (N, d) and y (M, d), and
-returns (N, M) in float64.
+Each function takes x (N, d) and y (M, d), and returns (N, M) in float64.
 """
 
-import functools
 import math
 from collections.abc import Callable
+from typing import get_args
 
 import numpy as np
 import scipy
 from numpy.typing import ArrayLike
 
+from ct_theory.activations import (
+    ActivationName,
+    Covariance,
+    ErfMixture,
+    Relu,
+    activation_named,
+    tanh_mixture,
+)
 from custom_envs import checks
 from custom_envs.checks import Array
 
+HEAD_VARIANCE = 1 / 3
+MAX_DEPTH = 64
 MAX_ENTRIES = 2**28  # 2 GiB
 LARGEST_INPUT = 1e40  # of sqrt(w) x; beyond any float32, and far from where (a b)^(3/2) overflows
 _BLOCK = 2**7  # rows and columns at a time, so that the temporaries stay in cache
 
-# The trapezoid rule in log k, which converges geometrically.
-_SCALES = np.exp(np.arange(math.log(0.2), math.log(4.5), 0.14))
 
-
-@functools.cache
-def _weights() -> Array:
-    """On first use, as scipy.stats takes longer to import than a short run takes to train."""
-    weights = _SCALES * scipy.stats.kstwobign.pdf(_SCALES)
-    return np.asarray(weights / weights.sum())
-
-
-def nngp_kernel(x: ArrayLike, y: ArrayLike, weight_variance: float) -> Array:
-    """N: the covariance of the network's outputs at x and y over initialisations."""
+def nngp_kernel(
+    x: ArrayLike,
+    y: ArrayLike,
+    weight_variance: float,
+    activation: ActivationName = "tanh",
+    depth: int = 1,
+) -> Array:
+    """N: the covariance of f(x) and f(y) over initialisations, with `depth` hidden layers."""
+    phi = _checked_activation(activation, depth)
 
     def block(pairs: _Pairs) -> Array:
-        return pairs.average(lambda root, *_: np.arctan2(pairs.dot, root))
+        pair = pairs.covariance
+        for _ in range(depth - 1):
+            pair = _after_a_layer(pair, phi)
+        return HEAD_VARIANCE * phi.values(pair)
 
     return _by_blocks(block, x, y, weight_variance)
 
 
-def tangent_kernel(x: ArrayLike, y: ArrayLike, weight_variance: float) -> Array:
-    """K: how far a unit gradient step on f(y) moves f(x)."""
+def tangent_kernel(
+    x: ArrayLike,
+    y: ArrayLike,
+    weight_variance: float,
+    activation: ActivationName = "tanh",
+    depth: int = 1,
+) -> Array:
+    """K: how far a unit gradient step on f(y) moves f(x), if all `depth` hidden layers train."""
+    phi = _checked_activation(activation, depth)
 
     def block(pairs: _Pairs) -> Array:
-        return pairs.dot * pairs.average(lambda root, *_: 1 / root) / weight_variance
+        pair = pairs.covariance
+        kernel = pairs.dot / weight_variance
+        for _ in range(depth - 1):
+            slopes = phi.slopes(pair)
+            pair = _after_a_layer(pair, phi)
+            kernel = pair.between + kernel * slopes
+        return HEAD_VARIANCE * kernel * phi.slopes(pair)
 
     return _by_blocks(block, x, y, weight_variance)
+
+
+def _checked_activation(activation: ActivationName, depth: int) -> Relu | ErfMixture:
+    checks.integer("depth", depth, 1, MAX_DEPTH)
+    checks.choice("activation", activation, get_args(ActivationName))
+    return activation_named(activation)
+
+
+def _after_a_layer(pair: Covariance, phi: Relu | ErfMixture) -> Covariance:
+    """The covariance of the next layer's sums."""
+    of_u, of_v = (phi.values(Covariance.of(own, own, own)) for own in (pair.of_u, pair.of_v))
+    return Covariance.of(of_u, of_v, phi.values(pair))
 
 
 def nngp_kernel_derivative(
     x: ArrayLike, y: ArrayLike, weight_variance: float, coordinate: int = 0
 ) -> Array:
-    """dN/dx_i, with i the `coordinate`. For the critic's input (s, t), -1 gives d/dt."""
+    """dN/dx_i of one tanh layer, with i the `coordinate`. For the critic, -1 gives d/dt."""
 
     def block(pairs: _Pairs) -> Array:
         y_i, y_across = pairs.y[:, coordinate], pairs.across(coordinate)[1]
@@ -73,7 +106,7 @@ def nngp_kernel_derivative(
 def tangent_kernel_derivative(
     x: ArrayLike, y: ArrayLike, weight_variance: float, coordinate: int = 0
 ) -> Array:
-    """dK/dx_i, with i the `coordinate`. For the critic's input (s, t), -1 gives d/dt."""
+    """dK/dx_i of one tanh layer, with i the `coordinate`. For the critic, -1 gives d/dt."""
 
     def block(pairs: _Pairs) -> Array:
         x_i, y_i = pairs.x[:, coordinate, None], pairs.y[:, coordinate]
@@ -101,7 +134,8 @@ class _Pairs:
             scipy.spatial.distance.cdist(self._u, sign * self._v, "sqeuclidean") for sign in (1, -1)
         ]
         self._versine = np.minimum(*chords) / 2  # 1 - |cos|
-        self._area = self.xx * self.yy * chords[0] * chords[1] / 4  # x.x y.y - (x.y)^2
+        area = self.xx * self.yy * chords[0] * chords[1] / 4  # x.x y.y - (x.y)^2
+        self.covariance = Covariance(self.xx, self.yy, self.dot, area)
 
     def across(self, i: int) -> tuple[Array, Array]:
         """Coordinate i of the part of x that is orthogonal to y, and the other way round."""
@@ -112,14 +146,8 @@ class _Pairs:
         )
 
     def average(self, term: Callable[[Array, float, float], Array]) -> Array:
-        """2/(3 pi) E term(sqrt(a b - c^2), k^2, k'^2)."""
-        total = np.zeros_like(self.dot)
-        for k2, weight in zip(_SCALES**2, _weights(), strict=True):
-            first = self._area + k2 * self.yy
-            for other_k2, other_weight in zip(_SCALES**2, _weights(), strict=True):
-                root = np.sqrt(first + other_k2 * (self.xx + k2))
-                total += weight * other_weight * term(root, k2, other_k2)
-        return 2 / (3 * math.pi) * total
+        """2/(3 pi) E term(sqrt(a b - c^2), k^2, k'^2), over the scales of tanh."""
+        return HEAD_VARIANCE * tanh_mixture().average(self.covariance, term)
 
 
 def checked_points(x: ArrayLike, y: ArrayLike, *coordinates: int) -> tuple[Array, Array]:

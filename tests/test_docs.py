@@ -9,6 +9,7 @@ from pathlib import Path
 import gymnasium as gym
 import pytest
 
+import ct_ac_gradient
 import ct_ac_infinite_width
 import ct_ac_linearized
 import ct_ac_martingale
@@ -119,6 +120,7 @@ def test_links_and_flags_exist(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
     commands = [
         ct_ac_linearized.Args,
+        ct_ac_gradient.Args,
         ct_ac_martingale.Args,
         ct_ac_infinite_width.Args,
         ct_ac_model_based.Args,

@@ -120,6 +120,7 @@ def test_the_wheel_holds_the_packages_the_agents_and_the_command(site, shell):
         "ct_studies",
         "ct_td3.py",
         "ct_theory",
+        "ct_ac_gradient.py",
         "ct_ac_infinite_width.py",
         "ct_ac_linearized.py",
         "ct_ac_martingale.py",

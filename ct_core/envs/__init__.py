@@ -14,6 +14,7 @@ from ct_core.envs.reopening import (
     with_a_fresh_step,
 )
 from ct_core.envs.trusted_code import note_as_named, trust
+from ct_core.envs.white_noise import check_white_noise
 
 __all__ = [
     "ChangedProblemError",
@@ -26,6 +27,7 @@ __all__ = [
     "check_known_rewards",
     "check_limits",
     "check_room",
+    "check_white_noise",
     "env_source",
     "fingerprint",
     "finite_bounds",

@@ -32,6 +32,7 @@ from custom_envs.sde import Integrator
 MAX_WIDTH = 2**24
 MAX_SEEDS = 4096
 MAX_EPISODES = 10**9
+MAX_SNAPSHOTS = 10**4
 MAX_WEIGHTS = 2**30  # 4 GiB
 MAX_SEED = 2**32 - 1  # one word of a SeedSequence; a longer seed would run into the update's word
 
@@ -187,6 +188,8 @@ class CommonArgs(_KnowsItsGivenFlags):
     """episodes for each score during training, or 0; None means 16, or 4 under a wrapper"""
     cpu_limit: float | None = field(default=None, kw_only=True)
     """end a seed's training early, and score it, once it has taken this many CPU seconds"""
+    snapshots: int = field(default=0, kw_only=True)
+    """keep the actor at so many moments, evenly spaced from the start to the end of training"""
     capture_video: bool = False
     """save a video of each seed's policy after 0, 10, 100, ... updates, and at the end"""
     track: bool = False
@@ -287,6 +290,7 @@ class CommonArgs(_KnowsItsGivenFlags):
         self.check_integer("action_dim", 1, checks.MAX_DIMENSION)
         self.check_integer("eval_episodes", 2, 10**6)
         self.check_integer("score_episodes", 0, 10**4)
+        self.check_integer("snapshots", 0, MAX_SNAPSHOTS)
         self.check_number("cpu_limit", positive=True, finite=False)
         self.check_integer("substeps", 1, checks.MAX_SUBSTEPS)
         self.check_integer("threads", 1, 2**16)

@@ -7,6 +7,7 @@ from ct_core.nets.network import Network, Scaled, State, share_seed, value_and_s
 from ct_core.nets.per_seed import PerSeed
 from ct_core.nets.plain_io import Features, PlainArgs, plant_actions
 from ct_core.nets.replay import Replay
+from ct_core.nets.tangent import tangent_kernel
 from ct_core.nets.units import Units
 
 __all__ = [
@@ -30,5 +31,6 @@ __all__ = [
     "ratio",
     "reader",
     "share_seed",
+    "tangent_kernel",
     "value_and_slope",
 ]

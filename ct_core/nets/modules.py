@@ -94,6 +94,15 @@ def reader(
     """
     if isinstance(network, Network):
         return partial(_of_one_seed, network)
+    return torch.no_grad()(differentiable_reader(network, state_dim, outputs))
+
+
+def differentiable_reader(
+    network: nn.Module, state_dim: int, outputs: int | None
+) -> Callable[[Tensor, Tensor], Tensor]:
+    """`reader`, with a graph if autograd is on."""
+    if isinstance(network, Network):
+        return lambda s, t: network.in_plant_units(network(network.inputs(s[None], t[None])))[0]
     readings: list[_Reading] = [
         lambda s, t: network(torch.column_stack([s, t])),
         lambda s, _: network(s),
@@ -107,7 +116,7 @@ def reader(
     for reading in readings:
         read = partial(_evaluated, network, reading)
         try:
-            with torch_seeded(0):
+            with torch_seeded(0), torch.no_grad():
                 result = read(states, states[:, 0].abs())
             if result.shape != (7, outputs or result.shape[-1]):
                 raise ValueError(f"7 states gave shape {tuple(result.shape)}")
@@ -126,7 +135,6 @@ def _of_one_seed(network: Network, states: Tensor, times: Tensor) -> Tensor:
     return network.in_plant_units(network.output(network.inputs(states[None], times[None])))[0]
 
 
-@torch.no_grad()
 def _evaluated(network: nn.Module, reading: _Reading, states: Tensor, times: Tensor) -> Tensor:
     """With dropout and the like switched off, in the module's own precision."""
     like = next((w for w in network.parameters() if w.is_floating_point()), states)

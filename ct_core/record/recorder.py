@@ -126,6 +126,7 @@ class Recorder(Generic[ArgsT]):
         Call this just before the loop: the seed's CPU time counts from here.
         """
         self._loop.policy = policy
+        self._supervisor.take_snapshots()
         self._supervisor.start_cpu_clock()
 
     def log(

@@ -120,6 +120,7 @@ class SeedLog:
             tracker.start(self.folder.path, self.config, self.env_steps, history)
         self.folder.write_json(self.folder.config, self.config)
         self.folder.replace_metrics(self._lines)
+        self.folder.remove_snapshots_after(self.update)
         self._lines = []
         self._has_new_points = self.folder.scores.exists()
         self._events = EventFile(

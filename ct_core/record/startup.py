@@ -28,7 +28,7 @@ from ct_core.flags import ArgsT, CommonArgs
 from ct_core.record.learner import Learner
 from ct_core.record.seed_log import SeedLog
 from ct_core.record.tracking import Tracker
-from ct_core.storage import ADJUSTABLE, RunFolder, new_configs, resumed_args, snapshot
+from ct_core.storage import ADJUSTABLE, RunFolder, make_checkpoint, new_configs, resumed_args
 from ct_core.support import BadInputError, allow_open_files, as_bad_input, say
 
 
@@ -145,5 +145,5 @@ def open_logs(
             log.start(tracker)
             if not log.folder.checkpoint.exists():
                 networks = learner.new_networks(log.seed)
-                log.folder.write_checkpoint(snapshot(agent, problem.sizes, 0, networks, {}))
+                log.folder.write_checkpoint(make_checkpoint(agent, problem.sizes, 0, networks, {}))
     return logs

@@ -17,10 +17,11 @@ from ct_core.record.learner import Learner, OptimizerWatch
 from ct_core.record.progress import Progress
 from ct_core.record.report import print_results
 from ct_core.record.seed_log import SeedLog, charts_of
+from ct_core.record.snapshots import Snapshots
 from ct_core.record.video import Camera
 from ct_core.result import Result
 from ct_core.scoring import Scorer
-from ct_core.storage import FIRST_COLUMNS, Status, Summary, has_finite_weights, snapshot
+from ct_core.storage import FIRST_COLUMNS, Status, Summary, has_finite_weights, make_checkpoint
 from ct_core.support import (
     BadInputError,
     Heartbeat,
@@ -89,6 +90,13 @@ class Supervisor(Generic[ArgsT, LearnerT]):
         """What the process has done since the last update was not training."""
         self._cpu_clock = cpu_time()
 
+    def take_snapshots(self) -> None:
+        """Those that are due. The time is not counted as training."""
+        if self.args.snapshots:
+            with self._untimed():
+                for member in self.learner.members:
+                    self._snapshots.take_if_due(member)
+
     @property
     def uncounted_cpu_seconds(self) -> float:
         """Those of the update that is under way."""
@@ -133,6 +141,7 @@ class Supervisor(Generic[ArgsT, LearnerT]):
         for member in members:
             member.cpu_seconds += (cpu_now - self._cpu_clock) / len(members)
         self._cpu_clock = cpu_now
+        self.take_snapshots()
         if any(map(self._scores.is_due, members)) and not self.stop.is_set():
             self._score_members()
         now = wall_time()
@@ -249,6 +258,7 @@ class Supervisor(Generic[ArgsT, LearnerT]):
             self.learner = make_learner(args, problem)
             cleanup.callback(self.learner.close)
             self._scorer = Scorer(problem, args.eval_episodes)
+        self._snapshots = Snapshots(args, agent, problem.sizes, self.learner)
         self._scores = Progress(problem, args, self._scorer)
         cleanup.callback(self._scores.close)
         for note in self._scorer.warnings:
@@ -262,6 +272,7 @@ class Supervisor(Generic[ArgsT, LearnerT]):
                 args, agent, problem, self.learner, folders, cleanup, self._new_folders, requested
             )
         for log in self.logs:
+            self._snapshots.begin(log)
             if log.summary is None and log.folder.summary.exists():
                 # Should this run be killed, an earlier score must not pass for its own.
                 log.folder.write_json(log.folder.summary, self._unscored(log, "interrupted"))
@@ -294,7 +305,9 @@ class Supervisor(Generic[ArgsT, LearnerT]):
                 self.diverge(member, "its weights are not finite")
             else:
                 sizes = self.problem.sizes
-                checkpoint = snapshot(self._agent, sizes, member.update, networks, member.kept)
+                checkpoint = make_checkpoint(
+                    self._agent, sizes, member.update, networks, member.kept
+                )
                 member.record_point()
                 member.flush(sync=True)  # first, so that metrics.csv is never behind the checkpoint
                 member.folder.write_checkpoint(checkpoint)

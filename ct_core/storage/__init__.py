@@ -1,6 +1,13 @@
 """Run folders: their files, their formats, and the networks that they hold."""
 
-from ct_core.storage.checkpoint import ROLES, Checkpoint, Networks, restore, snapshot, states_in
+from ct_core.storage.checkpoint import (
+    ROLES,
+    Checkpoint,
+    Networks,
+    make_checkpoint,
+    restore,
+    states_in,
+)
 from ct_core.storage.config import (
     ADJUSTABLE,
     Config,
@@ -17,6 +24,7 @@ from ct_core.storage.loading import (
     load_function,
     load_network,
     load_policy,
+    own_tangent_kernel,
 )
 from ct_core.storage.migrations import former_identity
 from ct_core.storage.run_folder import FIRST_COLUMNS, RUN_FILES, RunFolder, append, replace_file
@@ -52,13 +60,14 @@ __all__ = [
     "load_function",
     "load_network",
     "load_policy",
+    "make_checkpoint",
     "new_configs",
+    "own_tangent_kernel",
     "read_scores",
     "read_summary",
     "replace_file",
     "restore",
     "resumed_args",
-    "snapshot",
     "state_of",
     "states_in",
     "stored_args",

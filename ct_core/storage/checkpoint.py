@@ -27,7 +27,7 @@ _TYPES = {"agent": str, "update": int, "state_dim": int, "action_dim": int}
 _TYPES |= {"roles": list, "kept": dict, "probe": dict}
 
 
-def snapshot(
+def make_checkpoint(
     agent: str, sizes: Sizes, update: int, networks: Networks, kept: Mapping[str, Any]
 ) -> Checkpoint:
     """The checkpoint of one seed: only tensors, numbers and strings."""

@@ -9,17 +9,20 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import nn
 
 from ct_core.flags import CommonArgs, Sizes
-from ct_core.nets import Builder, Network, StateFunction, as_function, build
+from ct_core.nets import Builder, Network, StateFunction, as_function, build, tangent_kernel
 from ct_core.nets.fused import attach_kernels
 from ct_core.storage.checkpoint import Checkpoint, output_count, restore, states_in
 from ct_core.storage.config import Config, stored_args
 from ct_core.storage.run_folder import RunFolder
 from ct_core.support import BadInputError, as_bad_input
+from ct_theory.kernels import MAX_ENTRIES, checked_points
+from custom_envs import checks
 from custom_envs.checks import Array
 
 # A checkout has the agents in agents/, and the wheel has them beside this package.
@@ -28,6 +31,7 @@ AGENTS_FOLDER = _ROOT / "agents" if (_ROOT / "agents" / "ct_peers").is_dir() els
 
 BUILT_IN_AGENTS = {  # and each one's file in that folder
     "ct_ac_linearized": "ct_ac_linearized.py",
+    "ct_ac_gradient": "ct_ac_gradient.py",
     "ct_ac_martingale": "ct_ac_martingale.py",
     "ct_ac_model_based": "ct_ac_model_based.py",
     "ct_ac_infinite_width": "ct_ac_infinite_width.py",
@@ -69,9 +73,31 @@ def load_critic(
     return load_function("critic", Path(run_folder), agent_file)
 
 
-def load_function(role: str, path: Path, agent: AgentSource) -> StateFunction:
-    """The actor or the critic in the folder `path`, as a NumPy function."""
-    return _StoredFunction(role, _Stored.read(path), agent)
+def load_function(
+    role: str, path: Path, agent: AgentSource, snapshot: int | None = None
+) -> StateFunction:
+    """The actor or the critic in the folder `path`, or in a `snapshot`, as a NumPy function."""
+    return _StoredFunction(role, _Stored.read(path, snapshot), agent)
+
+
+def own_tangent_kernel(
+    path: Path,
+    agent: AgentSource,
+    snapshot: int | None,
+    x: ArrayLike,
+    y: ArrayLike,
+    t: float,
+    by_action: bool,
+) -> Array:
+    """See `Result.tangent_kernel`."""
+    actor, _, (d, m) = _build("actor", _Stored.read(path, snapshot), agent)
+    with as_bad_input(f"{path}: the actor's kernel"):
+        x, y = (checks.states_and_times(points, t, d)[0] for points in checked_points(x, y))
+        if len(x) * len(y) * m**2 > MAX_ENTRIES:
+            raise ValueError(f"with {m} actions it is above the limit of {MAX_ENTRIES:,} entries")
+        left, right = (torch.from_numpy(points.astype(np.float32)) for points in (x, y))
+        kernel: Array = tangent_kernel(actor, m, left, right, checks.number("t", t)).numpy()
+    return kernel if by_action else kernel.trace(axis1=2, axis2=3) / m
 
 
 def load_network(name: str, path: Path, agent: AgentSource) -> tuple[nn.Module, CommonArgs, Sizes]:
@@ -85,9 +111,9 @@ class _Stored(NamedTuple):
     config: Config
 
     @classmethod
-    def read(cls, path: Path) -> Self:
+    def read(cls, path: Path, snapshot: int | None = None) -> Self:
         folder = RunFolder(path)
-        return cls(folder, folder.read_checkpoint(), folder.read_json(folder.config))
+        return cls(folder, folder.read_checkpoint(snapshot), folder.read_json(folder.config))
 
 
 class _StoredFunction:

@@ -65,13 +65,33 @@ class RunFolder:
         return content if migrate is None else migrate(content, version)
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
-        buffer = io.BytesIO()  # on a file, torch.save would hide the cause of a failed write
-        torch.save({"format_version": FORMAT_VERSION, **checkpoint}, buffer)
-        replace_file(self.checkpoint, buffer.getbuffer())
+        _save(self.checkpoint, checkpoint)
 
-    def read_checkpoint(self) -> Checkpoint:
-        with reading(self.checkpoint):
-            stream = io.BytesIO(self.checkpoint.read_bytes())
+    def write_snapshot(self, checkpoint: Checkpoint) -> None:
+        """A snapshot is a checkpoint that holds the actor alone."""
+        file = self._snapshot(checkpoint["update"])
+        with writing(file):
+            file.parent.mkdir(exist_ok=True)
+        _save(file, checkpoint)
+
+    def snapshot_updates(self) -> list[int]:
+        names = (file.name for file in self.path.glob("snapshots/*"))
+        matches = (re.fullmatch(r"update-(0|[1-9][0-9]*)\.pt", name) for name in names)
+        return sorted(int(match[1]) for match in matches if match)
+
+    def remove_snapshots_after(self, update: int) -> None:
+        for file in (self._snapshot(later) for later in self.snapshot_updates() if later > update):
+            with writing(file):
+                file.unlink()
+
+    def _snapshot(self, update: int) -> Path:
+        return self.path / "snapshots" / f"update-{update}.pt"
+
+    def read_checkpoint(self, snapshot: int | None = None) -> Checkpoint:
+        """The last checkpoint, or the `snapshot` of that update."""
+        file = self.checkpoint if snapshot is None else self._snapshot(snapshot)
+        with reading(file):
+            stream = io.BytesIO(file.read_bytes())
             try:
                 if zipfile.ZipFile(stream).testzip() is not None:  # torch checks no CRC
                     raise zipfile.BadZipFile
@@ -112,6 +132,12 @@ class RunFolder:
 
     def replace_metrics(self, lines: Sequence[str]) -> None:
         replace_file(self.metrics, "".join(line + "\n" for line in lines).encode())
+
+
+def _save(file: Path, checkpoint: Checkpoint) -> None:
+    buffer = io.BytesIO()  # on a file, torch.save would hide the cause of a failed write
+    torch.save({"format_version": FORMAT_VERSION, **checkpoint}, buffer)
+    replace_file(file, buffer.getbuffer())
 
 
 def _one_key_a_line(value: Any, margin: str = "\n") -> str:

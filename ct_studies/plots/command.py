@@ -19,8 +19,9 @@ class Plot:
 
     folders: Folders
     """seed folders, or folders that hold them, such as a sweep's"""
-    figure: Literal["curves", "policy", "trajectories", "model"] = "curves"
-    """learning curves; the policy and the value; an episode's states and actions; the drift"""
+    figure: Literal["curves", "policy", "trajectories", "model", "two-clocks"] = "curves"
+    """learning curves; the policy and the value; an episode's states and actions; the drift;
+    the state's distribution as training goes on, for a run with --snapshots"""
     out: Path | None = None
     """the files' path, to which .png, .pdf and .csv are added; None means runs/FIGURE"""
     group_by: tuple[str, ...] = ()
@@ -34,7 +35,7 @@ class Plot:
     scale: Literal["auto", "linear", "log"] = "auto"
     """the curves' y axis; auto is log for values of one sign that span a factor of 10"""
     coordinate: int = 0
-    """the coordinate of the state along which a policy or a model is drawn"""
+    """the coordinate of the state that two-clocks follows, and along which a function is drawn"""
     component: int = 0
     """the component of the action that is drawn"""
     time: float = 0.0
@@ -52,6 +53,7 @@ class Plot:
             models,
             policies,
             trajectories,
+            two_clocks,
         )
 
         stem = Path("runs", self.figure) if self.out is None else self.out
@@ -68,6 +70,7 @@ class Plot:
         if self.fit and not is_final:
             raise BadInputError("--fit needs a flag as --x, as in --x dt")
         arranged = arrange(runs, self.group_by, self.panels, along=x if is_final else None)
+        line = policies.Slice(self.coordinate, self.component, self.time)
         if is_final:
             figure, table = final_results.draw(arranged, x, self.metric, self.scale, self.fit)
         elif self.figure == "curves":
@@ -77,8 +80,9 @@ class Plot:
             figure, table = trajectories.draw(arranged, self.agent_file)
         elif self.figure == "model":
             figure, table = models.draw(arranged, self.coordinate)
+        elif self.figure == "two-clocks":
+            figure, table = two_clocks.draw(arranged, line)
         else:
-            line = policies.Slice(self.coordinate, self.component, self.time)
             figure, table = policies.draw(arranged, line, self.agent_file)
         output.make_folder("--out", stem.parent)
         output.save(stem.parent, {stem.name: table}, {stem.name: figure}, formats=("png", "pdf"))

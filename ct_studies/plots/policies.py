@@ -33,8 +33,8 @@ class Slice:
     component: int = 0  # of the action
     time: float = 0.0
 
-    def states(self, problem: Problem, policy: Policy) -> Array:
-        """The line, over the range in which `policy` keeps the state."""
+    def check(self, problem: Problem) -> None:
+        """Raise a ValueError that names the first flag out of its range."""
         d, m = problem.sizes
         checks.integer("--coordinate", self.coordinate, 0, d - 1)
         checks.integer("--component", self.component, 0, m - 1)
@@ -42,6 +42,10 @@ class Slice:
             raise ValueError(
                 f"--time must be in [0, {problem.steps * problem.dt:g}), got {self.time}"
             )
+
+    def states(self, problem: Problem, policy: Policy) -> Array:
+        """The line, over the range in which `policy` keeps the state."""
+        self.check(problem)
         paths = states_and_actions(problem, policy, EPISODES)[0]
         is_played = np.asarray(np.isfinite(paths).all(axis=2))
         reached = np.flatnonzero(is_played.any(axis=0))

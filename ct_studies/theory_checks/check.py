@@ -22,6 +22,12 @@ Check = Literal[
     "visited_kernel",
     "martingale_limit",
     "scores_against_dt",
+    "flow",
+    "flow_speed",
+    "deep_kernels",
+    "deep_flow",
+    "lazy",
+    "gradient_scores",
 ]
 
 
@@ -34,7 +40,9 @@ class CheckTheory:
     gaussian: an untrained network's output; coupled, mean_curves: learning at finite and infinite
     width; orders: the Ito-Taylor schemes and Lemma 4.2; one_path: the error in dt on one Brownian
     path; many_dimensions: the one-step law there; visited_kernel: the limit's on a run's states;
-    martingale_limit: that agent at finite and infinite width; scores_against_dt: three agents'"""
+    martingale_limit: that agent at finite and infinite width; scores_against_dt: three agents';
+    flow, deep_flow: the flow against networks; flow_speed: its time against theirs; deep_kernels:
+    the limit's against networks' own; lazy: how far those move; gradient_scores: that agent's"""
     out: Path = Path("runs/theory")
     """the folder for the figures (PNG) and the tables (CSV)"""
     max_width: int = 2**16
@@ -58,10 +66,12 @@ class CheckTheory:
         output.make_folder("--out", self.out)
         from ct_studies.theory_checks import (
             curves,
+            flow,
             gaussian,
             kernel_accuracy,
             many_dimensions,
             martingale_limit,
+            networks,
             one_step,
             orders,
             small_ticks,
@@ -82,6 +92,12 @@ class CheckTheory:
             "visited_kernel": kernel_accuracy.visited_kernel,
             "martingale_limit": martingale_limit.martingale_limit,
             "scores_against_dt": small_ticks.scores_against_dt,
+            "flow": flow.flow,
+            "flow_speed": flow.flow_speed,
+            "deep_kernels": networks.deep_kernels,
+            "deep_flow": flow.deep_flow,
+            "lazy": networks.lazy,
+            "gradient_scores": networks.gradient_scores,
         }
         plan, claims = Plan(self.max_width, self.num_seeds, self.curve_seeds, self.step), []
         for name in self.checks:

@@ -51,6 +51,9 @@ class Finding:
     def at_most(self, text: str, value: float, bound: float) -> None:
         self.claims.append(Claim(f"{text} <= {bound:g}", f"{value:.3g}", value <= bound))
 
+    def at_least(self, text: str, value: float, bound: float) -> None:
+        self.claims.append(Claim(f"{text} >= {bound:g}", f"{value:.4g}", value >= bound))
+
     def between(self, text: str, values: Sequence[float], low: float, high: float) -> None:
         measured = " to ".join(dict.fromkeys(f"{x:.2f}" for x in (min(values), max(values))))
         met = all(low <= value <= high for value in values)

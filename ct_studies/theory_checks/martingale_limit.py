@@ -12,7 +12,10 @@ from ct_studies.output import without_a_trace
 from ct_studies.theory_checks.findings import Finding, Plan, Rate, relative_error
 from custom_envs.checks import Array
 
-UPDATES, WIDEST, NUDGE = 50, 4096, 1e-4
+UPDATES = 50
+CLAIMED_UPDATES = 15  # after these, its safeguards have amplified any difference
+WIDEST = 4096
+NUDGE = 1e-4
 PROBLEMS = ("LQRd-v1", "StochasticPendulum-v0")
 
 
@@ -48,12 +51,14 @@ def martingale_limit(plan: Plan) -> Finding:
         nudged = replace(args, infinite_width=True, critic_step=args.critic_step * (1 + NUDGE))
         itself = first_returns(nudged, UPDATES)
         curves = np.stack([first_returns(replace(args, width=n), UPDATES) for n in widths], axis=1)
-        for updates in sorted({min(5, UPDATES), min(15, UPDATES), UPDATES}):
+        for updates in (5, CLAIMED_UPDATES, UPDATES):
             rate = Rate(widths, relative_error(curves[..., :updates], limit[:, None, :updates]))
             rate.draw(right, f"first {updates} updates")
             own_gaps = relative_error(itself[:, :updates], limit[:, :updates])
             rows.append((env_id, updates, *rate.typical, rate, np.median(own_gaps)))
-        finding.between(f"martingale limit, {env_id}: slope of the gap", [rate.slope], -0.7, -0.3)
+            if updates == CLAIMED_UPDATES:
+                claim = f"martingale limit, {env_id}: slope of the gap in {updates} updates"
+                finding.between(claim, [rate.slope], -0.7, -0.3)
         for index in (0, -1):
             left.plot(curves[0, index], linewidth=2.5, alpha=0.5, label=f"n = {widths[index]}")
         left.plot(limit[0], "k", linewidth=0.8, label="limit")

@@ -243,3 +243,12 @@ def test_cuda_agrees_with_the_cpu(train):
     on_gpu, on_cpu = (train(cuda=cuda, num_seeds=2) for cuda in (True, False))
     for gpu, cpu in zip(on_gpu, on_cpu, strict=True):
         assert gpu.summary["return"] == pytest.approx(cpu.summary["return"], rel=1e-4)
+
+
+@pytest.mark.parametrize("activation", ["relu", "erf"])
+def test_the_activation_flag_chooses_the_layer(train, activation):
+    (run,) = train(activation=activation, alpha_actor=0.01)
+    W, D, C = (run.state["actor"][key].double() for key in ("first_layer", "displacement", "head"))
+    phi = getattr(torch, activation)
+    hidden = phi(W) + (phi(W + 1e-6 * D) - phi(W)) / 1e-6
+    assert run.policy([[1.0]], 0).item() == pytest.approx((C * hidden).sum().item() / 8, rel=1e-4)

@@ -8,6 +8,7 @@ from ct_core.storage import import_agent
 BUDGETS = {
     "ct_ac_linearized": {"width": 256},
     "ct_ac_infinite_width": {"width": 256},
+    "ct_ac_gradient": {"width": 256, "episodes": 800},
     "ct_ac_martingale": {"width": 64, "episodes": 240},
     "ct_q_learning": {"episodes": 200},
     "ct_ac_model_based": {"episodes": 2},

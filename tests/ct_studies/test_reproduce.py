@@ -3,7 +3,7 @@ import csv
 import pytest
 
 from ct_studies import reproduce
-from ct_studies.theory_checks import curves, one_step
+from ct_studies.theory_checks import curves, networks, one_step
 from ct_studies.theory_checks.findings import Plan
 
 
@@ -19,6 +19,7 @@ def test_it_draws_every_figure_with_its_table(tmp_path, monkeypatch):
     monkeypatch.setattr(reproduce, "run_on_pool", lambda jobs, *_: ((job, job()) for job in jobs))
     monkeypatch.setattr(reproduce, "TICK_EPISODES", {"ct_ac_martingale": 8})
     monkeypatch.setattr(reproduce, "PEER_TICK_EPISODES", {"ppo": 8})
+    monkeypatch.setattr(networks, "LAZY_FLAGS", networks.LAZY_FLAGS | {"episodes": 16})
     monkeypatch.setattr(Plan, "widths", [16, 64])
     monkeypatch.setattr(one_step, "Args", lambda **flags: curves.finite.Args(dt=0.25, **flags))
     monkeypatch.setattr(curves, "independent_curves", lambda *_: make_curves(1, 2))
@@ -26,6 +27,7 @@ def test_it_draws_every_figure_with_its_table(tmp_path, monkeypatch):
 
     assert reproduce.Reproduce(tmp_path, quick=True).run()
     names = {"exploration", "figure5", "mirrored", "theory_curve", "error_against_width", "ticks"}
+    names |= {"published", "two_clocks", "lazy"}
     assert {file.stem for file in tmp_path.glob("*.png")} == names
     assert {file.stem for file in tmp_path.glob("*.csv")} == names
     with (tmp_path / "figure5.csv").open() as stream:

@@ -4,6 +4,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
+from scipy import special, stats
 
 import ct_theory
 from ct_studies.theory_checks.kernel_accuracy import KERNELS, errors_on_random_pairs, rule_error
@@ -164,3 +165,24 @@ def test_a_rule_has_the_nodes_that_were_asked_for(inputs, count):
     assert nodes.shape == (inputs, count)
     assert weights.sum() == pytest.approx(1)
     assert nodes**2 @ weights == pytest.approx(1, abs=0.3 if count < 64 else 0.01)
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3])
+@pytest.mark.parametrize("activation", ["relu", "erf", "tanh"])
+def test_deep_kernels_against_sums_over_each_layers_normals(activation, depth):
+    phi, slope = {
+        "relu": (lambda u: u.clip(min=0), lambda u: u > 0),
+        "erf": (special.erf, lambda u: 2 / np.pi**0.5 * np.exp(-(u**2))),
+        "tanh": (np.tanh, lambda u: np.cosh(u) ** -2.0),
+    }[activation]
+    x = np.random.default_rng(depth).normal(size=(2, 3))
+    normals = special.ndtri(stats.qmc.Sobol(2, rng=0).random(2**16)).T
+    N, K = 0.7 * x @ x.T, x @ x.T
+    for _ in range(depth):
+        u = np.linalg.cholesky(N) @ normals
+        N = phi(u) @ phi(u).T / u.shape[1]
+        K = N + K * (slope(u)[:, None] * slope(u)).mean(axis=-1)
+    settings = {"weight_variance": 0.7, "activation": activation, "depth": depth}
+    assert ct_theory.nngp_kernel(x, x, **settings) == pytest.approx(N / 3, rel=2e-3, abs=1e-5)
+    frozen_head = (K - N) / 3
+    assert ct_theory.tangent_kernel(x, x, **settings) == pytest.approx(frozen_head, 2e-3, 1e-5)

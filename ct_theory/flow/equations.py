@@ -1,0 +1,204 @@
+"""The flow as an ordinary differential equation, for the functions' values at a few nodes.
+
+With rho the state's law under the present policy, a function f with the kernel K moves as
+
+    d f(x) / d tau = alpha sum_k exp(-beta t_k) dt int K(x, s) w(s, t_k) rho(s, t_k) ds
+
+For the gradient rule w = dr/da + h' dv/ds, with the policy's true value. For the printed rule w is
+delta = dv/dt + r - beta v, with the critic's v, and the critic moves in the same way.
+
+Interpolating K(x, .) puts that integral on the nodes, so f = start + sum_j K(., node_j) weight_j.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import scipy
+from numpy.typing import ArrayLike
+
+from ct_theory.flow.grid import Grid
+from ct_theory.flow.interpolation import Nodes, Spline
+from ct_theory.flow.law import Slab
+from ct_theory.flow.paths import Paths
+from custom_envs import checks
+from custom_envs.checks import Array
+from custom_envs.sde import ControlAffineSystem
+
+Rule = Literal["printed", "gradient"]
+Kernel = Callable[[Array, Array], ArrayLike]
+
+CRITIC_SHARE = 3  # the critic has so many times fewer nodes in the state, as it has some in t too
+
+
+class Learner(NamedTuple):
+    """What a wide network is to the flow: its first function, its kernel and its step."""
+
+    role: str  # the prefix of its keywords
+    outputs: int
+    first_function: Callable[[Array], ArrayLike] | None
+    kernel: Kernel
+    alpha: float
+
+    def start(self, x: Array) -> Array:
+        """(N, outputs)."""
+        shape = len(x), self.outputs
+        if self.first_function is None:
+            return np.zeros(shape)
+        values = checks.real_array(f"what {self.role}start returns", self.first_function(x))
+        if values.shape != shape and not (self.outputs == 1 and values.shape == shape[:1]):
+            raise ValueError(f"{self.role}start must give shape {shape} here, got {values.shape}")
+        return values.reshape(shape)
+
+    def gram(self, x: Array, y: Array) -> Array:
+        """(N, M), or (N, M, outputs, outputs)."""
+        gram = checks.real_array(f"what {self.role}kernel returns", self.kernel(x, y))
+        shapes = (len(x), len(y)), (len(x), len(y), self.outputs, self.outputs)
+        if gram.shape not in shapes:
+            raise ValueError(
+                f"{self.role}kernel must give shape {shapes[0]} or {shapes[1]} here, got "
+                f"{gram.shape}"
+            )
+        return gram
+
+    def moved(self, x: Array, nodes: Array, weights: Array) -> Array:
+        """The function at x, once the (M, outputs) `weights` have gathered on the `nodes`."""
+        return self.start(x) + kernel_sum(self.gram(x, nodes), weights)
+
+
+def kernel_sum(gram: Array, weights: Array) -> Array:
+    if gram.ndim == 2:
+        return gram @ weights
+    return np.asarray(np.tensordot(gram, weights, ((1, 3), (0, 1))))
+
+
+class Problem(NamedTuple):
+    """Only the printed rule has a `critic`. As a baseline, one changes nothing in the mean."""
+
+    system: ControlAffineSystem
+    beta: float
+    actor: Learner
+    critic: Learner | None
+
+    @property
+    def times(self) -> Array:
+        return self.system.dt * np.arange(self.system.steps)
+
+    def occupancy(self, slab: Slab) -> Array:
+        """exp(-beta t) rho dt, of shape (k, N)."""
+        discounts = np.exp(-self.beta * self.times[slab.steps])
+        return np.asarray(discounts[:, None] * slab.masses * self.system.dt)
+
+
+class Equations:
+    """The unknowns are the actor's and the critic's values at the nodes, and then their weights.
+
+    No rate depends on the weights. They only give the functions away from the nodes.
+    """
+
+    def __init__(
+        self, problem: Problem, episodes: Grid | Paths, visited: Array, node_count: int
+    ) -> None:
+        self.problem = problem
+        self.episodes = episodes
+        self.nodes = Nodes(visited, node_count)
+        self._learners = [problem.actor]
+        self._points = [self.nodes.points]
+        if problem.critic is not None:
+            self._critic_nodes = _CriticNodes(problem, visited, node_count // CRITIC_SHARE)
+            self._learners.append(problem.critic)
+            self._points.append(self._critic_nodes.points)
+        pairs = list(zip(self._learners, self._points, strict=True))
+        self._grams = [learner.gram(points, points) for learner, points in pairs]
+        self._starts = [learner.start(points) for learner, points in pairs]
+        self.start = _joined([*self._starts, *map(np.zeros_like, self._starts)])
+
+    def rates(self, _gradient_time: float, unknowns: Array) -> Array:
+        """NaN if an episode overflows, which makes the solver take a shorter step."""
+        try:
+            slabs = self.episodes.slabs(self.policy(unknowns), self.problem.critic is None)
+        except FloatingPointError:
+            return np.full_like(unknowns, np.nan)
+        if self.problem.critic is None:
+            pushes = [self._gradient_rule(slabs)]
+        else:
+            pushes = self._printed_rule(slabs, critic_values=self._parts(unknowns)[1])
+        of_weights = [own.alpha * push for own, push in zip(self._learners, pushes, strict=True)]
+        return _joined([*map(kernel_sum, self._grams, of_weights), *of_weights])
+
+    def _gradient_rule(self, slabs: list[Slab]) -> Array:
+        moments: Any = 0.0
+        for slab in slabs:
+            assert slab.slopes is not None
+            signal = np.einsum("kn,knm->nm", self.problem.occupancy(slab), slab.slopes)
+            moments += self.nodes.basis(slab.states).T @ signal
+        return self.nodes.shared_out(moments)
+
+    def _printed_rule(self, slabs: list[Slab], critic_values: Array) -> list[Array]:
+        critic = self._critic_nodes
+        coefficients = critic.coefficients(critic_values)
+        of_actor: Any = 0.0
+        of_critic: Any = 0.0
+        for slab in slabs:
+            basis = critic.in_state.basis(slab.states)
+            by_moment = (basis @ coefficients).T
+            value = critic.in_time[slab.steps] @ by_moment
+            value_rate = critic.rate_in_time[slab.steps] @ by_moment
+            delta = value_rate + slab.reward_rates - self.problem.beta * value
+            signal = self.problem.occupancy(slab) * delta
+            of_actor += self.nodes.basis(slab.states).T @ signal.sum(axis=0)
+            of_critic += basis.T @ (signal.T @ critic.in_time[slab.steps])
+        # Algorithm 1 sums its gradient over the actions, so each gets the same push.
+        for_each_action = np.outer(of_actor, np.ones(self.problem.actor.outputs))
+        on_critic = critic.in_state.shared_out(of_critic)
+        return [self.nodes.shared_out(for_each_action), on_critic.reshape(-1, 1)]
+
+    def policy(self, unknowns: Array) -> Spline:
+        """Quick, and accurate among the nodes."""
+        return Spline(self.nodes, self.nodes.coefficients(self._parts(unknowns)[0]))
+
+    def exact(self, learner: Learner, x: Array, unknowns: Array) -> Array:
+        """The actor or the critic at any inputs."""
+        index = self._learners.index(learner)
+        weights = self._parts(unknowns)[len(self._learners) + index]
+        return learner.moved(x, self._points[index], weights)
+
+    def sizes(self, first_change: Array) -> Array:
+        """What counts as large in each unknown. Nothing does in a weight."""
+        changes = self._parts(first_change)
+        of_values = [
+            np.full(start.shape, max(np.abs(start).mean(), np.abs(change).mean()) or 1)
+            for start, change in zip(self._starts, changes, strict=False)
+        ]
+        return _joined([*of_values, *(np.full(start.shape, np.inf) for start in self._starts)])
+
+    def _parts(self, unknowns: Array) -> list[Array]:
+        shapes = [start.shape for start in self._starts] * 2
+        parts = np.split(unknowns, np.cumsum([math.prod(shape) for shape in shapes[:-1]]))
+        return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+class _CriticNodes:
+    """Each of some states at each of a few moments, with a cubic spline in the time."""
+
+    def __init__(self, problem: Problem, visited: Array, count: int) -> None:
+        self.in_state = Nodes(visited, count)
+        # A unit tanh(w t) changes on the scale of t itself, but no faster than near t = 1.
+        end = math.asinh(problem.system.steps * problem.system.dt)
+        moments = np.sinh(np.linspace(0, end, 5 + math.ceil(2 * end)))
+        spline = scipy.interpolate.CubicSpline(moments, np.eye(len(moments)))
+        self.in_time: Array = spline(problem.times)  # (steps, moments)
+        self.rate_in_time: Array = spline(problem.times, 1)
+        states = self.in_state.points
+        self.points = np.column_stack(
+            [states.repeat(len(moments), axis=0), np.tile(moments, len(states))]
+        )
+
+    def coefficients(self, values: Array) -> Array:
+        """(terms, moments), from the values at `points`."""
+        return self.in_state.coefficients(values.reshape(len(self.in_state.points), -1))
+
+
+def _joined(parts: list[Array]) -> Array:
+    return np.concat([part.ravel() for part in parts])
