@@ -533,7 +533,20 @@ class Actor(KernelNetwork):
         return self.units.plant_actions(self.output(states, times, variants))
 
     def predict(self, states: Tensor, times: Tensor) -> Tensor:
-        return torch.from_numpy(self.act(states.double().numpy(), times.double().numpy()))
+        """`act` in torch, which can be exported."""
+        x = self.units.scaled_states(states.double())
+        angles = torch.from_numpy(np.flatnonzero(self.periods < np.inf))
+        if len(angles):
+            frequencies = torch.from_numpy(2 * np.pi / self.periods[self.periods < np.inf])
+            phases = (states.index_select(1, angles) * frequencies).float()
+            x = torch.cat([x.index_copy(1, angles, phases.sin().to(x)), phases.cos().to(x)], dim=1)
+        clock = self.units.scaled_times(times.double()[:, None])
+        x = torch.cat([x, clock, torch.ones_like(clock)], dim=1)
+        hidden = torch.tanh(x.float() @ torch.from_numpy(self.first_layer))
+        slopes = (1 - hidden**2) * torch.from_numpy(self.head)
+        gains = torch.tensordot(slopes, torch.from_numpy(self.displacement), dims=1)
+        outputs: Tensor = (x[..., None] * gains).sum(dim=1)
+        return self.units.plant_actions(outputs)
 
 
 class Critic(KernelNetwork):

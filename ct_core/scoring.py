@@ -37,6 +37,10 @@ CONTINUING = (
     "and cannot be compared with them."
 )
 
+FITTED = (
+    "The system was fitted to a log, so these numbers are the model's, and the plant's may differ."
+)
+
 # What stands in for `optimal_control`, as where the cells of a sweep share their oracles.
 oracle_source = ContextVar[Callable[[Problem], Oracle] | None]("oracle_source", default=None)
 
@@ -99,6 +103,8 @@ class Scorer:
         notes = self.warnings
         if self._problem.traits.continuing:
             notes.append(CONTINUING)
+        if self._problem.traits.is_logged is not None:
+            notes.append(FITTED)
         if self._zero_action.any():
             action = ", ".join(f"{x:.5g}" for x in self._zero_action[:6])
             more = ", ..." * (len(self._zero_action) > 6)
@@ -153,7 +159,14 @@ class Scorer:
         self, seed: int, episodes: int, seconds: float, policy: Policy, watch: Watcher | None = None
     ) -> Summary:
         """Evaluate `policy` on this seed's fresh episodes. Raises `DivergenceError` if it does."""
-        played, optimal, zero = self._sample(policy, self._episodes, evaluation_seed(seed), watch)
+        logged_shares: list[float] = []
+
+        def watched(states: Array, time: float) -> ArrayLike:
+            if (is_logged := self._problem.traits.is_logged) is not None:
+                logged_shares.append(float(is_logged(states).mean()))
+            return policy(states, time)
+
+        played, optimal, zero = self._sample(watched, self._episodes, evaluation_seed(seed), watch)
         assert played is not None
         learned, remark = self._sharpened(played, optimal)
 
@@ -162,6 +175,11 @@ class Scorer:
         summary["return_standard_error"] = learned.standard_error
         if remark is not None:
             summary["notes"].append(f"Seed {seed}: {remark}.")
+        if logged_shares:
+            summary["notes"].append(
+                f"Seed {seed} spends {1 - np.mean(logged_shares):.1%} of its time outside the "
+                "logged states, where the model only extrapolates."
+            )
         if zero is not None:
             summary["zero_policy_return"] = self._sharpened(zero, optimal)[0].mean
         if self._problem.is_foreign:

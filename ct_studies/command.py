@@ -13,6 +13,7 @@ SUBCOMMANDS = {
     "sweep": ("sweep.command:Sweep", "train a grid of runs, on this machine or on Slurm"),
     "plot": ("plots.command:Plot", "draw learning curves or policies, with intervals"),
     "evaluate": ("evaluate:Evaluate", "score stored policies, on their own env or a changed one"),
+    "export": ("export:Export", "write a policy as ONNX or as a torch.export program"),
     "trust": ("trust:Trust", "let run folders run the Python file or module of their env"),
     "leaderboard": (
         "leaderboard.command:Leaderboard",

@@ -3,7 +3,6 @@
 import contextlib
 import csv
 import io
-import itertools
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -28,27 +27,36 @@ def save(
     folder: Path,
     tables: Mapping[str, Rows],
     figures: Mapping[str, "Figure"],
-    formats: Sequence[str] = ("png",),
 ) -> None:
+    """A figure's label is its caption, which goes beside it as text."""
     for name, rows in tables.items():
         write_csv(folder / f"{name}.csv", rows)
-    for (name, figure), suffix in itertools.product(figures.items(), formats):
-        save_figure(folder / f"{name}.{suffix}", figure)
+    for name, figure in figures.items():
+        from ct_studies import legends  # which needs Matplotlib, as a table does not
+
+        legends.uncover(figure)
+        for suffix in ("png", "pdf"):
+            save_figure(folder / f"{name}.{suffix}", figure)
+        if caption := figure.get_label():
+            save_bytes(folder / f"{name}.txt", f"{caption}\n".encode())
 
 
 def save_figure(file: Path, figure: "Figure") -> None:
+    import matplotlib
+
     picture = io.BytesIO()
-    figure.savefig(picture, format=file.suffix.removeprefix("."))
-    _replace(file, picture.getvalue())
+    with matplotlib.rc_context({"pdf.fonttype": 42}):  # TrueType: many venues reject Type 3
+        figure.savefig(picture, format=file.suffix.removeprefix("."))
+    save_bytes(file, picture.getvalue())
 
 
 def write_csv(file: Path, rows: Rows) -> None:
     text = io.StringIO(newline="")
     csv.writer(text).writerows(map(_inert, row) for row in rows)
-    _replace(file, text.getvalue().encode())
+    save_bytes(file, text.getvalue().encode())
 
 
-def _replace(file: Path, data: bytes) -> None:
+def save_bytes(file: Path, data: bytes) -> None:
     """If the write fails, an earlier file stays. A pipe or a device has nothing to keep."""
     if file.exists() and not file.is_file():
         with writing(file):

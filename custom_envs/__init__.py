@@ -12,6 +12,7 @@ from custom_envs.converse_hjb_env import ConverseHJBEnv
 from custom_envs.cstr_env import CSTREnv
 from custom_envs.double_well_env import DoubleWellEnv
 from custom_envs.env_file import read_env_file
+from custom_envs.fitting import FittedSystem, UninformativeLogError, fit_system, load_fit
 from custom_envs.interfaces import (
     ContinuousTime,
     ControlAffineEnv,
@@ -51,6 +52,7 @@ __all__ = [
     "DivergenceError",
     "DoubleWellEnv",
     "Evaluation",
+    "FittedSystem",
     "Kind",
     "LQRdEnv",
     "MertonEnv",
@@ -68,9 +70,12 @@ __all__ = [
     "StochasticPendulumEnv",
     "TrackingEnv",
     "Traits",
+    "UninformativeLogError",
     "episode_steps",
     "evaluate_on_observations",
     "evaluate_policy",
+    "fit_system",
+    "load_fit",
     "optimal_control",
     "read_env_file",
     "register_system",

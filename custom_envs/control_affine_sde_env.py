@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from custom_envs import checks
 from custom_envs.checks import Array
+from custom_envs.fitting import Logged
 from custom_envs.interfaces import ControlAffineEnv, ControlAffineVectorEnv
 from custom_envs.sde import (
     FIXED_SETTINGS,
@@ -60,6 +61,8 @@ class ControlAffineSDEEnv(ControlAffineEnv):
 
     `optimal_return` is a yardstick too. It holds for `optimal_beta`, and for these very keywords.
 
+    `logged` comes with the keywords of `fit_system`. It knows which states the log showed.
+
     `control_matrix` and `diffusion` may be constants instead: a matrix, a number for that multiple
     of the identity, or a vector, which is the one column of h or the diagonal of sigma.
 
@@ -88,8 +91,14 @@ class ControlAffineSDEEnv(ControlAffineEnv):
         optimal_policy: Callable[[Array, float], ArrayLike] | None = None,
         optimal_return: float | None = None,
         optimal_beta: float | None = None,
+        logged: Logged | None = None,
         **settings: Any,
     ) -> None:
+        self.logged = logged
+        if logged is not None:
+            if not isinstance(logged, Logged):
+                raise ValueError("logged must be the one among a fit's keywords")
+            settings = logged.defaults | settings
         if (diffusion is None) == (controlled_diffusion is None):
             raise ValueError("give either diffusion or controlled_diffusion")
         if exits is None and exit_reward is not None:

@@ -20,6 +20,7 @@ from benchmarks.command import Benchmark
 from ct_core.storage import import_agent
 from ct_peers import crossq, ppo, sac
 from ct_studies.evaluate import Evaluate
+from ct_studies.export import Export
 from ct_studies.leaderboard.command import Leaderboard
 from ct_studies.plots.command import Plot
 from ct_studies.reproduce import Reproduce
@@ -130,7 +131,7 @@ def test_links_and_flags_exist(page):
         sac.Args,
         crossq.Args,
     ]
-    commands += [Benchmark, CheckTheory, Evaluate, Leaderboard, Plot, Reproduce, Sweep]
+    commands += [Benchmark, CheckTheory, Evaluate, Export, Leaderboard, Plot, Reproduce, Sweep]
     known = {field.name.replace("_", "-") for cls in commands for field in fields(cls)}
     switches = {f.name for cls in commands for f in fields(cls) if f.default is True}
     known |= {f"no-{name.replace('_', '-')}" for name in switches}

@@ -6,7 +6,7 @@ from typing import Any, Self
 import gymnasium as gym
 import numpy as np
 import torch
-from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 from torch import Tensor, nn
@@ -72,10 +72,15 @@ class Actor(nn.Module):
 
     def predict(self, states: Tensor, times: Tensor) -> Tensor:
         seen = (self.features(states, times[:, None]) - self.shift) / self.unit
-        u, _ = self.policy.predict(
-            seen.clamp(-self.largest, self.largest).numpy(), deterministic=True
-        )
-        return plant_actions(torch.as_tensor(u), self.landmarks)
+        return plant_actions(self._mode(seen.clamp(-self.largest, self.largest)), self.landmarks)
+
+    def _mode(self, seen: Tensor) -> Tensor:
+        """The library's deterministic `predict`, but in torch alone, so that it can be exported."""
+        policy: Any = self.policy
+        policy.set_training_mode(False)
+        if isinstance(policy, ActorCriticPolicy):
+            return torch.clamp(policy.action_net(policy.mlp_extractor.forward_actor(seen)), -1, 1)
+        return torch.tanh(policy.actor.mu(policy.actor.latent_pi(seen)))
 
 
 class AsPeersSeeIt(VecEnvWrapper):

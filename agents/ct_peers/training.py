@@ -60,6 +60,7 @@ def _train_one_seed(
         seen.landmarks = actor.landmarks
         seen.is_timed = actor.is_timed
 
+        @torch.no_grad()
         def policy(states: Any, time: float) -> Any:
             actor.copy_units(envs)
             s = torch.tensor(states, dtype=torch.float32)

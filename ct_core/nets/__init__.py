@@ -2,7 +2,15 @@
 
 from ct_core.nets.backprop import Backprop
 from ct_core.nets.least_squares import Weights, least_squares, ratio
-from ct_core.nets.modules import Builder, StateFunction, as_function, batch_policy, build, reader
+from ct_core.nets.modules import (
+    Builder,
+    StateFunction,
+    as_function,
+    batch_policy,
+    build,
+    differentiable_reader,
+    reader,
+)
 from ct_core.nets.network import Network, Scaled, State, share_seed, value_and_slope
 from ct_core.nets.per_seed import PerSeed
 from ct_core.nets.plain_io import Features, PlainArgs, plant_actions
@@ -26,6 +34,7 @@ __all__ = [
     "as_function",
     "batch_policy",
     "build",
+    "differentiable_reader",
     "least_squares",
     "plant_actions",
     "ratio",

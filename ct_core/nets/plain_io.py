@@ -69,4 +69,4 @@ class Features(nn.Module):
 def plant_actions(u: Tensor, landmarks: Tensor) -> Tensor:
     """The actions that u stands for. `landmarks` has those at -1, 0 and 1, of shape (3, ..., m)."""
     low, nominal, high = landmarks
-    return nominal.lerp(torch.where(u < 0, low, high), u.abs())
+    return torch.lerp(nominal, torch.where(u < 0, low, high), u.abs())

@@ -27,6 +27,10 @@ def draw(found: Overview) -> Figure:
     figure.supxlabel(
         "merit: 0 is the zero policy, and 1 the optimum or the best agent", fontsize=10
     )
+    figure.set_label(
+        "A large dot is an agent's mean merit, with its 95% interval over the problems. A small "
+        "dot is one problem. Our agents are blue, and their peers orange."
+    )
     return figure
 
 

@@ -23,7 +23,7 @@ class Plot:
     """learning curves; the policy and the value; an episode's states and actions; the drift;
     the state's distribution as training goes on, for a run with --snapshots"""
     out: Path | None = None
-    """the files' path, to which .png, .pdf and .csv are added; None means runs/FIGURE"""
+    """the files' path, to which .png, .pdf, .csv and .txt are added; None means runs/FIGURE"""
     group_by: tuple[str, ...] = ()
     """flags or env keywords that tell the curves apart; any others that differ are added"""
     panels: tuple[str, ...] = ()
@@ -85,5 +85,5 @@ class Plot:
         else:
             figure, table = policies.draw(arranged, line, self.agent_file)
         output.make_folder("--out", stem.parent)
-        output.save(stem.parent, {stem.name: table}, {stem.name: figure}, formats=("png", "pdf"))
-        say(f"Saved {stem}.png, .pdf and .csv")
+        output.save(stem.parent, {stem.name: table}, {stem.name: figure})
+        say(f"Saved {stem}.png, .pdf and .csv, and the caption as .txt")

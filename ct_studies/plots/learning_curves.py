@@ -13,6 +13,7 @@ from ct_studies.plots.groups import Group
 from custom_envs.checks import Array
 
 POINTS = 256  # a longer curve is averaged over runs of consecutive updates
+X_LABELS = {"cpu_seconds": "CPU time (s)", "step": "env steps", "episode": "episodes"}
 
 
 class Curve(NamedTuple):
@@ -77,7 +78,10 @@ def draw(
             axes.set_xscale("log")
         for group, drawn in zip(groups, curves, strict=True):
             _draw_divergence(axes, group, drawn, x_column, colours[group.label])
-        axes.set(xlabel=x_column.replace("_", " "), ylabel=metric.replace("_", " "))
+        axes.set(
+            xlabel=X_LABELS.get(x_column, x_column.replace("_", " ")),
+            ylabel=metric.replace("_", " "),
+        )
         style.finish(axes, title)
     style.caption(figure)
     return figure, rows

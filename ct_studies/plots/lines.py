@@ -23,7 +23,7 @@ class Line(NamedTuple):
 
 
 def draw(
-    columns: Mapping[str, Sequence[Line]], rows: Mapping[Any, str], x_label: str, title: str
+    columns: Mapping[str, Sequence[Line]], rows: Mapping[Any, str], x_label: str, caption: str
 ) -> tuple[Figure, list[Sequence[object]]]:
     """`rows` has the label of each row's key. The table has a row for each point, and no header."""
     lines = (line for column in columns.values() for line in column)
@@ -46,5 +46,5 @@ def draw(
             ]
         axes.set(xlabel=x_label if row == len(rows) - 1 else "", ylabel=rows[key])
         style.finish(axes, "" if row else column, legend=not row)
-    figure.suptitle(title, fontsize=9, color="0.3")
+    figure.set_label(caption)
     return figure, table

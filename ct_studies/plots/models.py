@@ -29,8 +29,8 @@ def draw(
         columns[title], own_names = _lines(groups, coordinate)
         names += own_names[len(names) :]
     rows = {index: f"drift of\n{name}" for index, name in enumerate(names[:MOST_COMPONENTS])}
-    title = "Under the nominal action, on a line through the visited states"
-    figure, table = lines.draw(columns, rows, names[coordinate], title)
+    caption = "The drift under the nominal action, on a line through the visited states."
+    figure, table = lines.draw(columns, rows, names[coordinate], caption)
     return figure, [("panel", "group", "seed", "component", "state", "drift"), *table]
 
 

@@ -13,11 +13,12 @@ from ct_core import load_critic, load_policy
 from ct_core.envs import Problem
 from ct_core.nets import StateFunction
 from ct_core.support import as_bad_input
+from ct_studies.episodes import states_and_actions
 from ct_studies.intervals import interquartile_mean
 from ct_studies.plots import style
 from ct_studies.plots.cuts import cut_through
 from ct_studies.plots.groups import Group
-from ct_studies.plots.trajectories import Yardsticks, label_of, problem_key, states_and_actions
+from ct_studies.plots.trajectories import Yardsticks, label_of, problem_key
 from custom_envs import Oracle, Policy, checks
 from custom_envs.checks import Array
 

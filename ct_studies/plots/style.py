@@ -8,8 +8,6 @@ from matplotlib import colormaps, ticker
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
-from matplotlib.legend import Legend
-from matplotlib.transforms import offset_copy
 
 from ct_core import BadInputError
 from ct_studies.intervals import Interval
@@ -18,7 +16,6 @@ from custom_envs.checks import Array
 MAX_PANELS, MAX_GROUPS = 64, 40
 LOWEST_SCORE = -0.25  # that a figure shows unless --scale is given
 PANEL_HEIGHT = 3.5  # inches
-LARGEST_LEGEND = 2.2  # square inches that a legend may take from a panel
 
 Scale = Literal["auto", "linear", "log"]
 
@@ -65,8 +62,8 @@ def caption(figure: Figure, before: str = "") -> None:
     """Say what the lines are, and what the bands are if there are any."""
     shown = (item for axes in figure.axes for item in axes.collections)
     has_band = any(isinstance(item, PolyCollection) and _has_area(item) for item in shown)
-    text = "Interquartile mean over seeds, with a 95% band" if has_band else "No interval is shown"
-    figure.suptitle(before + text, fontsize=9, color="0.3")
+    band = "a 95% band" if has_band else "no interval"
+    figure.set_label(f"{before}A line is the interquartile mean over the seeds, with {band}.")
 
 
 def _has_area(band: PolyCollection) -> bool:
@@ -108,22 +105,6 @@ def finish(axes: Axes, title: str, legend: bool = True) -> None:
     axes.grid(alpha=0.25)
     for label in (axes.xaxis.label, axes.yaxis.label):
         label.set_parse_math(False)
-    if not legend:
-        return
-    width, height = np.array(_legend(axes).get_window_extent().size) / axes.figure.dpi
-    if width * height > LARGEST_LEGEND or height > PANEL_HEIGHT / 2:
-        # Below the panel, in room that is added to every row.
-        figure, rows = axes.figure, axes.get_subplotspec().get_geometry()[0]  # type: ignore[union-attr]
-        assert isinstance(figure, Figure)
-        below = offset_copy(axes.transAxes, figure, y=-0.55)
-        _legend(axes, loc="upper center", bbox_to_anchor=(0.5, 0), bbox_transform=below)
-        figure.set_figheight(
-            max(figure.get_figheight(), (PANEL_HEIGHT + height + 0.2) * rows + 0.4)
-        )
-
-
-def _legend(axes: Axes, **place: Any) -> Legend:
-    legend = axes.legend(fontsize=8, **place)
-    for text in legend.get_texts():
-        text.set(parse_math=False, text=textwrap.fill(text.get_text(), 60))
-    return legend
+    if legend:
+        for text in axes.legend(fontsize=8).get_texts():
+            text.set(parse_math=False, text=textwrap.fill(text.get_text(), 60))

@@ -1,11 +1,8 @@
 """States and actions against time, under the learned policies and under the yardstick's."""
 
-import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import cast
 
-import gymnasium as gym
 import numpy as np
 from matplotlib.figure import Figure
 
@@ -13,12 +10,11 @@ import custom_envs
 from ct_core import BadInputError, Result, load_policy
 from ct_core.envs import Problem
 from ct_core.support import say
+from ct_studies.episodes import states_and_actions
 from ct_studies.plots import lines
 from ct_studies.plots.groups import Group
 from ct_studies.plots.lines import MOST_SEEDS, Line
 from custom_envs import Oracle, Policy
-from custom_envs.checks import Array
-from custom_envs.interfaces import replay_of
 from custom_envs.rendering.pictures import broken_at_wraps
 
 MOST_STATES = 6
@@ -53,18 +49,6 @@ def label_of(oracle: Oracle) -> str:
     return names.get(oracle.kind, "best known policy")
 
 
-def states_and_actions(problem: Problem, policy: Policy, episodes: int) -> tuple[Array, Array]:
-    """Both are (episodes, steps, size), and NaN after an end. Episode i has the noise of seed i."""
-    space = cast(gym.spaces.Box, problem.env.action_space)
-    states, actions = (np.full((episodes, problem.steps, size), np.nan) for size in problem.sizes)
-    with problem.envs_to_score(episodes) as envs, contextlib.suppress(custom_envs.DivergenceError):
-        for move in replay_of(envs, range(episodes)).play(policy):
-            rows = move.is_played
-            states[rows, move.step] = move.states[rows]
-            actions[rows, move.step] = move.actions[rows].clip(space.low, space.high)
-    return states, actions
-
-
 def draw(
     arranged: Mapping[str, Sequence[Group]], agent_file: Path | None = None
 ) -> tuple[Figure, list[Sequence[object]]]:
@@ -73,8 +57,8 @@ def draw(
     rows = {name: name for column in columns.values() for line in column for name in line.curves}
     if not rows:
         raise BadInputError("every seed has diverged, so there is no trajectory to draw")
-    title = "One episode of each policy, all on the same noise"
-    figure, table = lines.draw(columns, rows, "time", title)
+    caption = "One episode of each policy, all on the same noise."
+    figure, table = lines.draw(columns, rows, "time", caption)
     return figure, [("panel", "group", "seed", "coordinate", "time", "value"), *table]
 
 

@@ -14,11 +14,11 @@ from matplotlib.patches import Patch
 
 from ct_core import BadInputError, Result, Snapshot
 from ct_core.support import as_bad_input, say
+from ct_studies.episodes import states_and_actions
 from ct_studies.plots import style
 from ct_studies.plots.cuts import cut_through
 from ct_studies.plots.groups import Group
 from ct_studies.plots.policies import POINTS, Slice
-from ct_studies.plots.trajectories import states_and_actions
 from ct_studies.prediction import predicted_flow
 from ct_theory import Flow
 from custom_envs import DivergenceError
@@ -49,6 +49,10 @@ def draw(arranged: Mapping[str, Sequence[Group]], line: Slice) -> tuple[Figure, 
         if not run.snapshots:
             raise BadInputError(f"{run.folder} has no snapshots: train with --snapshots 21")
     figure = Figure((9.6, 5.8 * len(runs)), dpi=130, layout="constrained")
+    figure.set_label(
+        "Above, the state's distribution within an episode, at several moments of training. Below, "
+        "the policy at those moments, and the return. Dashed lines are the flow's prediction."
+    )
     rows: list[Row] = [("group", "seed", "update", "quantity", "x", "learned", "predicted")]
     parts = figure.subfigures(len(runs), squeeze=False)[:, 0]
     for part, (label, run) in zip(parts, runs.items(), strict=True):

@@ -12,9 +12,9 @@ import ct_ac_linearized
 import ct_core
 from ct_core.scoring import less_luck
 from ct_core.storage import import_agent
+from ct_studies.episodes import states_and_actions
 from ct_studies.output import without_a_trace
 from ct_studies.plots import style
-from ct_studies.plots.trajectories import states_and_actions
 from ct_studies.prediction import predicted_flow
 from ct_studies.problems import PROBLEMS, Flags
 from ct_studies.theory_checks.findings import Finding, Plan, Rate

@@ -96,7 +96,9 @@ def error_against_width(plan: Plan, stages: list[str]) -> tuple[Finding, dict[st
             last = max(rate.typical[-1] for rate in rates)
             finding.at_most(f"{case}: last errors", last, plan.bound(0.02))
     panels[0, 0].set_ylim(bottom=panels[0, 0].get_ylim()[0] / 10)  # room for the legends
-    panels[0, 0].figure.suptitle("The corrected law (solid) and the printed one (dotted)")
+    panels[0, 0].figure.set_label(
+        "The error of the corrected law (solid) and the printed one (dotted)."
+    )
     return finding, widest
 
 
@@ -115,7 +117,7 @@ def _along_an_episode(finding: Finding, widest: dict[str, list[RealStep]]) -> No
     for axes in panels[-1]:
         axes.set_xlabel("time")
     panels[0, 0].legend()
-    panels[0, 0].figure.suptitle(f"One step of a trained network of width {step.args.width}")
+    panels[0, 0].figure.set_label(f"One step of a trained network of width {step.args.width}.")
 
 
 def _each_misprint(finding: Finding, widest: dict[str, list[RealStep]]) -> None:

@@ -69,8 +69,8 @@ class Learner(NamedTuple):
 
 def kernel_sum(gram: Array, weights: Array) -> Array:
     if gram.ndim == 2:
-        return gram @ weights
-    return np.asarray(np.tensordot(gram, weights, ((1, 3), (0, 1))))
+        return np.asarray(gram @ weights)
+    return np.asarray(np.tensordot(gram, weights, ((1, 3), (0, 1))), float)
 
 
 class Problem(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Any, Self, cast
 
 import gymnasium as gym
 import numpy as np
+from numpy.typing import NDArray
 
 from custom_envs.checks import Array
 from custom_envs.sde import default_nominal_action, episode_steps
@@ -27,6 +28,7 @@ class Traits:
         functions_of_time: The names of its functions that take a parameter `t`.
         may_depend_on_time: False if it is continuing, or lists no such function.
         noise_precedes_clip: Whether the env gets clip(a + b), and charges for it.
+        is_logged: For a system that was fitted to a log: which (N, d) states that log showed.
         reward_rate: Only a model-based agent may call this, or `terminal_reward`.
     """
 
@@ -52,6 +54,7 @@ class Traits:
     substeps: int
     normals_per_step: int
     rewards_are_costs: bool
+    is_logged: Callable[[Array], NDArray[np.bool_]] | None
     reward_rate: Callable[..., Array] | None
     terminal_reward: Callable[..., Array] | None
 
@@ -109,6 +112,7 @@ class Traits:
             substeps=read("substeps", 1),
             normals_per_step=read("normals_per_step", d + m),
             rewards_are_costs=bool(read("rewards_are_costs")),
+            is_logged=getattr(read("logged"), "contains", None) if keeps_states else None,
             reward_rate=read("reward_rate"),
             terminal_reward=read("terminal_reward"),
         )

@@ -14,6 +14,7 @@ from benchmarks import (
     ablation_suite,
     env_suites,
     linearized_suites,
+    log_suite,
     martingale_suites,
     peer_search,
     race_suite,
@@ -45,6 +46,8 @@ Suite = Literal[
     "overhead",
     "search",
     "race",
+    "logs",
+    "log_size",
 ]
 
 
@@ -65,6 +68,7 @@ class Benchmark:
     search: the candidates for each peer's defaults; race: TD3 on Gymnasium's envs, and its peers;
     model: the model-based agent, in a few episodes of each problem;
     unseen: three agents on problems that their defaults were not tuned on;
+    logs: policies from systems that are fitted to logs; log_size: a fit's time and memory;
     ablation: those agents without each of their safeguards"""
     width: int | None = None
     """the usual width; None means 4096 for Algorithm 1, and else 256"""
@@ -154,6 +158,12 @@ class Benchmark:
     def race(self) -> Rows:
         return race_suite.race(self.problems, self.num_seeds or 3, self.rivals)
 
+    def logs(self) -> Rows:
+        return log_suite.logs(self.problems)
+
+    def log_size(self) -> Rows:
+        return log_suite.log_size(self.repeats)
+
     def _sizes(self, width: int | None, num_seeds: int) -> dict[str, Any]:
         """A suite's usual sizes, unless the flags give others."""
         width = width if self.width is None else self.width
@@ -176,6 +186,7 @@ class Benchmark:
             "solve": TARGETS,
             "search": peer_search.CANDIDATES,
             "race": race_suite.ROWS,
+            "logs": log_suite.PROBLEMS,
             "unseen": unseen_suite.ROWS,
             "ablation": ablation_suite.STUDIES,
             "research": research_suite.cases(self.plants),
@@ -190,5 +201,7 @@ class Benchmark:
             raise ValueError("--suites commands cannot measure a process on Windows")
         if {"search", "race"} & {*self.suites}:
             require_extra("This suite", "sb3_contrib", extra="peers")
+        if {"logs", "log_size"} & {*self.suites}:
+            require_extra("This suite", "pandas", extra="logs")
         if {"overhead", "race"} & {*self.suites}:
             require_extra("This suite", "mujoco", extra="mujoco")

@@ -8,7 +8,8 @@ from matplotlib.image import imread
 
 import ct_core
 from ct_core import load_runs
-from ct_studies.plots import exploration, learning_curves, policies, trajectories
+from ct_studies import legends, output
+from ct_studies.plots import exploration, learning_curves, policies, style, trajectories
 from ct_studies.plots.command import Plot
 from ct_studies.plots.cuts import cut_through
 from ct_studies.plots.groups import Group, arrange
@@ -174,6 +175,7 @@ def test_a_long_legend_covers_no_curve_and_stays_in_the_figure(train, tmp_path):
     (run,) = load_runs(*[train()[0].folder])
     groups = [Group(f"exp-name = {'a long name ' * 8}, width = {n}", [run]) for n in range(12)]
     figure, _ = learning_curves.draw({"": groups})
+    legends.uncover(figure)
     figure.draw_without_rendering()
     (axes,) = figure.axes
     legend = axes.get_legend().get_window_extent()
@@ -219,9 +221,24 @@ def test_seeds_that_learned_mirror_images_are_not_averaged(train, plot, monkeypa
 
 @pytest.mark.parametrize("seeds", [1, 2])
 def test_a_caption_claims_a_band_only_where_there_is_one(train, tmp_path, seeds):
-    arranged = arrange(train(num_seeds=seeds), (), ())
-    figure, _ = learning_curves.draw(arranged, "episode", "discounted_return", "auto")
-    assert ("95%" in figure.get_suptitle()) == (seeds > 1)
+    figure, _ = learning_curves.draw(arrange(train(num_seeds=seeds), (), ()))
+    output.save(tmp_path, {}, {"curves": figure})
+    assert ("95%" in (tmp_path / "curves.txt").read_text()) == (seeds > 1)
+    assert not figure.get_suptitle()
+    pdf = (tmp_path / "curves.pdf").read_bytes()
+    assert (b"/CIDFontType2" in pdf, b"/Type3" in pdf) == (True, False)
+
+
+@pytest.mark.parametrize("curves", [1, 12])
+def test_a_legend_moves_below_its_panel_if_it_would_cover_a_curve(tmp_path, curves):
+    figure, (axes,) = style.panels(1)
+    for height in range(curves):
+        axes.plot([0, 1], [height, height], label=f"curve {height}")
+    style.finish(axes, "")
+    output.save(tmp_path, {}, {"figure": figure})
+    box = axes.get_legend().get_window_extent()
+    assert (box.y1 < axes.bbox.y0) == (curves > 1)
+    assert box.y0 >= 0
 
 
 @pytest.mark.parametrize("suffix", ["csv", "png"])

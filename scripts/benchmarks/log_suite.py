@@ -1,0 +1,135 @@
+"""Systems that are fitted to simulated logs: what a policy from the fit earns on the true plant."""
+
+import statistics
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+import ct_ac_model_based
+import custom_envs
+from ct_core import CommonArgs
+from ct_core.envs import Problem, make_problem
+from ct_core.scoring import Scorer, oracle_source
+from ct_studies.output import Rows, without_a_trace
+from ct_studies.problems import FIRST_UNSEEN, Flags, random_system
+from custom_envs import ControlAffineEnv, FittedSystem
+from custom_envs.checks import Array
+from custom_envs.interfaces import plain_system
+from custom_envs.sde import substep
+
+EPISODES = 40
+TICKS = 4  # of the simulation in one dt; two rows are 2 to 6 of them apart
+SENSOR_NOISE = 0.01  # as a share of each state's spread
+RENEWAL = 0.3  # the chance that an action's random step changes in a row
+STEP_SIZE = 0.05  # as a share of the action's range
+PROBLEMS: dict[str, Flags] = {"QuadrupleTank-v0": {"env_id": "QuadrupleTank-v0"}}
+PROBLEMS |= {f"random-{FIRST_UNSEEN + i}": random_system(FIRST_UNSEEN + i) for i in range(10)}
+
+
+def simulated_log(
+    system: ControlAffineEnv, policy: custom_envs.Policy | None, episodes: int = EPISODES
+) -> Any:
+    """Random steps are added to the `policy`, or to the nominal action. The plant is continuous."""
+    import pandas as pd  # which the other suites do without
+
+    rng = np.random.default_rng(0)
+    tick = system.dt / TICKS
+    state = system.first_states(rng.standard_normal((episodes, system.state_dim)))
+    steps = np.zeros((episodes, system.action_dim))
+    ticks = 0
+    rows = []
+    while ticks < TICKS * system.steps:
+        fresh = STEP_SIZE * (system.u_max - system.u_min) * rng.standard_normal(steps.shape)
+        steps = np.where(rng.random(steps.shape) < RENEWAL, fresh, steps)
+        base = system.u_nominal if policy is None else policy(state, ticks * tick)
+        action = np.clip(np.add(base, steps), system.u_min, system.u_max)
+        rows.append(np.column_stack([np.full(episodes, ticks * tick), state, action]))
+        for _ in range(rng.integers(TICKS // 2, 3 * TICKS // 2, endpoint=True)):
+            dw = tick**0.5 * rng.standard_normal((episodes, system.noise_width))
+            state = substep(system, state, action, action, dw, tick)
+            ticks += 1
+    table = np.stack(rows, axis=1).reshape(episodes * len(rows), -1)
+    readings = table[:, 1 : 1 + system.state_dim]
+    readings += SENSOR_NOISE * readings.std(axis=0) * rng.standard_normal(readings.shape)
+    columns = _columns(system)
+    return pd.DataFrame(table, columns=["t", *columns["states"], *columns["actions"]])
+
+
+def _columns(system: ControlAffineEnv) -> dict[str, Any]:
+    states = [f"s{index}" for index in range(system.state_dim)]
+    return {"time": "t", "states": states, "actions": [f"a{i}" for i in range(system.action_dim)]}
+
+
+def logs(names: Sequence[str]) -> Rows:
+    yield "problem", "d", "m", "open loop: model", "score", "under feedback: model", "score"
+    scores: list[list[float]] = [[], []]
+    for name in names or PROBLEMS:
+        problem = make_problem(CommonArgs(**PROBLEMS[name]))
+        system = plain_system(problem.env)
+        scorer = Scorer(problem, 200)
+        assert scorer.oracle is not None
+        cells: list[object] = []
+        for policy, own_scores in zip((None, scorer.oracle.policy), scores, strict=True):
+            try:
+                fit = custom_envs.fit_system(simulated_log(system, policy), **_columns(system))
+            except custom_envs.UninformativeLogError:
+                kind, score = "refused", 0.0
+            else:
+                degrees = f"degrees {fit.form.drift_degree}, {fit.form.gain_degree}"
+                kind = "linear" if fit.is_linear else degrees
+                score = true_score(fit, system, scorer)
+            cells += [kind, score]
+            own_scores.append(score)
+        yield name, *problem.sizes, *cells
+    yield "median", "", "", "", statistics.median(scores[0]), "", statistics.median(scores[1])
+
+
+def true_score(fit: FittedSystem, system: ControlAffineEnv, scorer: Scorer) -> float:
+    """Of the model-based agent, after 10 episodes of the true task on the fitted dynamics."""
+    task = ("dt", "T", "beta", "exp_noise", "x0_mean", "x0_std", "u_min", "u_max", "u_nominal")
+    keywords = {key: getattr(system, key) for key in (*task, "reward_rate", "terminal_reward")}
+    custom_envs.register_system("benchmark/Fitted-v0", **fit.keywords | keywords)
+    token = oracle_source.set(_no_oracle)
+    try:
+        with without_a_trace() as folder:
+            args = ct_ac_model_based.Args(env_id="benchmark/Fitted-v0", runs_dir=folder)
+            args.episodes = 10
+            args.eval_episodes = 2
+            args.score_episodes = 0
+            (run,) = ct_ac_model_based.train(args)
+            return scorer.scored(1, 0, 0, run.policy)["score"] or 0.0
+    except custom_envs.DivergenceError:
+        return -np.inf
+    finally:
+        oracle_source.reset(token)
+        del gym.registry["benchmark/Fitted-v0"]
+
+
+def _no_oracle(_: Problem) -> custom_envs.Oracle:
+    raise custom_envs.NoOracleError("only the true plant's is needed")
+
+
+def log_size(repeats: int) -> Rows:
+    """From a file of the tank's log."""
+    yield "rows", "CPU seconds", "peak MB"
+    system = plain_system(gym.make("QuadrupleTank-v0"))
+    for episodes in (2000, 20_000):
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, "log.csv")
+            (log := simulated_log(system, None, episodes)).to_csv(file, float_format="%.6g")
+            seconds: Array = np.empty(repeats)
+            for repeat in range(repeats):
+                began = time.process_time()
+                custom_envs.fit_system(file, **_columns(system))
+                seconds[repeat] = time.process_time() - began
+            tracemalloc.start()
+            custom_envs.fit_system(file, **_columns(system))
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+        yield len(log), seconds.min(), peak / 1e6
