@@ -69,6 +69,31 @@ def test_the_examples_of_the_theory(run_examples):
     assert names["sensitivity"].mean() == pytest.approx(-0.5 * math.exp(-0.4), abs=0.02)
 
 
+def test_the_example_of_a_flow(run_examples):
+    run_examples("flow.md", names := {})
+    assert (names["flow"].returns[1:] > names["flow"].returns[:-1]).all()
+
+
+@pytest.mark.slow
+def test_the_way_from_a_log_to_a_controller(command, ticks):
+    names = {}
+    page = (ROOT / "docs/logs.md").read_text()
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", page, re.S):
+        if language == "sh":
+            training, export = (line.split() for line in block.splitlines())
+            status, out, err = command(*training[3:], agent=import_agent(training[2]))
+            assert (status, "outside the logged states" in " ".join(out.split())) == (0, True), err
+            assert ticks(*export[1:])[0] == 0
+        elif file := re.match(r"# (\w+\.py)\n", block):
+            Path(file[1]).write_text(block)
+        else:
+            exec(block, names)
+    gym.registry.pop("Rig-v0")
+    assert names["fit"].is_linear
+    assert names["fit"].errors.max() < 0.3
+    assert names["heat"].ravel() == pytest.approx([97, 0], abs=10)
+
+
 def test_the_table_of_the_papers_results_names_tests_that_exist():
     tests = "".join(file.read_text() for file in ROOT.glob("tests/**/*.py"))
     named = re.findall(r"`(test_\w+)`", (ROOT / "docs/theory.md").read_text())

@@ -46,7 +46,10 @@ def _gradient(problem: str, alpha: float, **flags: object) -> tuple[str, Flags]:
 CASES = {
     "Algorithm 1, the paper's problem": Case("ct_ac_linearized", {}, 10, 0.01),
     "gradient, ModulatedGain-v0": Case(*_gradient("ModulatedGain-v0", 10), 10, 0.01),
-    "gradient, ConverseHJB-v0": Case(*_gradient("ConverseHJB-v0", 0.25), 5, 0.03, 9, 2048),
+    # Its first episodes run away, so a batch of 8 is mostly noise.
+    "gradient, ConverseHJB-v0": Case(
+        *_gradient("ConverseHJB-v0", 0.1, batch_size=64), 2.5, 0.03, 9, 4096
+    ),
     "gradient, four states": Case(*_gradient("coupled-1", 4), 5, 0.03, 9, 2048),
 }
 DEEP = Case(*_gradient("ModulatedGain-v0", 10, activation="relu", depth=2), 4, 0.05, 17)
@@ -75,7 +78,7 @@ def comparisons(case: Case, width: int, seeds: int) -> list[Comparison]:
             **case.flags,
             width=width,
             num_seeds=seeds,
-            episodes=updates * agent.Args().episodes_per_update,
+            episodes=updates * agent.Args(**case.flags).episodes_per_update,
             snapshots=case.snapshots,
             runs_dir=folder,
             eval_episodes=2,

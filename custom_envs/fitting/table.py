@@ -16,11 +16,14 @@ from numpy.typing import NDArray
 
 from custom_envs import checks
 from custom_envs.checks import Array
+from custom_envs.sde import ProblemWarning
 
 MAX_BYTES = 2**31
 MAX_ROWS = 10**7
 MOST_LINES_ABOVE = 1000  # the header
 SAMPLED_LINES = 2000  # that tell which decimal mark is in use
+MOST_MIDNIGHTS = 0.25  # as a share of the rows, for dates that do not show their order
+SPREADSHEET_DAYS = 36_526, 54_789  # the years 2000 to 2049, as it stores them
 SEPARATORS = ",;\t| "
 GROUPING = {".": ",", ",": "."}  # the thousands' mark that goes with each decimal mark
 
@@ -210,7 +213,11 @@ def _times(column: "pd.Series[Any]", name: str, decimal: str) -> Array:
         return _seconds(column)
     known = column.dropna()
     if not len(known) or _numbers(known.iloc[:9], decimal).notna().any():
-        return np.asarray(_numbers(column, decimal), float)
+        numbers = _numbers(column, decimal)
+        if numbers.dropna().between(*SPREADSHEET_DAYS).all() and numbers.diff().median() < 0.1:
+            doubt = f"if {name!r} holds a spreadsheet's dates, the model's unit of time is a day"
+            warnings.warn(doubt, ProblemWarning, stacklevel=6)
+        return np.asarray(numbers, float)
     text = column.astype(str).str.strip().str.replace(r"(?<=:\d\d),", ".", regex=True)
     first = str(known.iloc[0]).strip()
     if re.fullmatch(r"\d+:\d\d:\d\d([.,]\d+)?", first):
@@ -223,12 +230,16 @@ def _times(column: "pd.Series[Any]", name: str, decimal: str) -> Array:
             for choice in (True, False)
         )
     misses = np.isnan(day_first).sum(), np.isnan(month_first).sum()
-    if misses[0] == misses[1] and (differs := np.abs(day_first - month_first) > 0).any():
+    if misses[0] != misses[1] or misses[0] == len(text):
+        return day_first if misses[0] < misses[1] else month_first
+    # Where only a few intervals depend on it, the wrong order makes a month out of midnight.
+    differs = np.abs(np.diff(day_first - month_first, prepend=0)) > 1
+    if differs.mean() > MOST_MIDNIGHTS:
         raise ValueError(
             f"in column {name!r}, row {text[differs].index[0]}, {text[differs].iloc[0]!r} may have "
             "the day or the month first: write the dates as year-month-day"
         )
-    return day_first if misses[0] <= misses[1] else month_first
+    return day_first if np.nanmax(day_first) <= np.nanmax(month_first) else month_first
 
 
 def _seconds(moments: "pd.Series[Any]") -> Array:
