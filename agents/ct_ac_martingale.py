@@ -76,6 +76,10 @@ TRACE_DECAY = 3.0
 TRUSTED_SHARE = 0.75  # of a continuing problem's episodes: enough follows to tell their values
 RESTART_FACTOR = 5  # it starts afresh when the rewards have shrunk so many times
 
+ONE_LAYER_ONLY = (
+    "the fits of this update need networks that train one tensor and are linear in it: for more "
+    "layers, use or copy ct_ac_gradient.py"
+)
 WHAT_TO_TRY = (
     "Its gradient was mostly noise: no batch did clearly better than the first. If control can "
     "help at all, give it more --episodes or more --exploration-noise."
@@ -741,6 +745,8 @@ def train(args: Args) -> list[ct_core.Result]:
     """Train `args.num_seeds` seeds as one batch. Returns each one's result."""
     with ct_core.Run(args, AGENT, networks=NETWORKS, check_env=check_white_noise) as run:
         assert run.args.probes is not None
+        if any(len([*network.parameters()]) > 1 for network in (run.actor, run.critic)):
+            raise ct_core.BadInputError(ONE_LAYER_ONLY)
         while run.training:
             with run.next_update():
                 if run.envs.update < run.args.probes:

@@ -17,6 +17,7 @@ WIDTH, HEIGHT = 768, 384  # multiples of 16, as video codecs like
 MAX_CURVES = 8
 MOST_IN_A_LEGEND = 6
 FAR = 4  # sizes: a coordinate whose origin is further from 0 is drawn around that origin
+LARGEST_LEGEND = 0.6  # as a share of its panel's height
 
 
 class Canvas:
@@ -105,6 +106,10 @@ class _Curves:
             legend = self._axes.legend(self.lines, [""] * len(labels), loc="upper right", **look)
             for text, label in zip(legend.get_texts(), labels, strict=True):
                 text.set(text=label, parse_math=False)
+            # The curves keep to the room below it.
+            share = (self._axes.bbox.y1 - legend.get_window_extent().y0) / self._axes.bbox.height
+            low, high = self._axes.get_ylim()
+            self._axes.set_ylim(low, low + (high - low) / (1 - min(share, LARGEST_LEGEND)))
 
     def show(self, times: Array, values: Array) -> None:
         values = (values - self._centre) / self._reach if self._is_scaled else values

@@ -452,3 +452,14 @@ def test_it_learns_with_a_noise_for_each_action(train):
 def test_no_seed_chatters_between_the_bounds_to_escape_its_dither(train):
     results = train(width=256, episodes=2400, eval_episodes=300, num_seeds=4)
     assert max(result.summary["cost_ratio"] for result in results) < 1.02
+
+
+def test_a_copy_with_a_second_layer_is_sent_to_the_gradient_agent(root, tmp_path):
+    line = "        self.displacement = nn.Parameter(torch.zeros_like(W))\n"
+    source = (root / "agents/ct_ac_martingale.py").read_text()
+    second = line.replace("displacement", "second_layer")
+    (file := tmp_path / "deeper.py").write_text(source.replace(line, line + second))
+    copy = import_agent(file)
+    with pytest.raises(ct_core.BadInputError, match=r"ct_ac_gradient\.py"):
+        copy.train(copy.Args(width=8, runs_dir=tmp_path / "runs"))
+    assert not (tmp_path / "runs").exists()
