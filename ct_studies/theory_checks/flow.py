@@ -1,5 +1,6 @@
 """The flow's predictions against real networks that start from the same function."""
 
+import itertools
 import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from scipy import stats
 
 import ct_ac_linearized
 import ct_core
-from ct_core.scoring import less_luck
+from ct_core.envs import Problem
 from ct_core.storage import import_agent
 from ct_studies.episodes import states_and_actions
 from ct_studies.output import without_a_trace
@@ -21,7 +22,7 @@ from ct_studies.theory_checks.findings import Finding, Plan, Rate
 from ct_theory import Flow
 from custom_envs import Policy, optimal_control
 from custom_envs.checks import Array
-from custom_envs.interfaces import SameEpisodes
+from custom_envs.interfaces import SameEpisodes, plain_system
 
 WIDTHS = 2**6, 2**10, 2**14
 MOST_SEEDS = 4
@@ -48,7 +49,7 @@ CASES = {
     "gradient, ModulatedGain-v0": Case(*_gradient("ModulatedGain-v0", 10), 10, 0.01),
     # Its first episodes run away, so a batch of 8 is mostly noise.
     "gradient, ConverseHJB-v0": Case(
-        *_gradient("ConverseHJB-v0", 0.1, batch_size=64), 2.5, 0.03, 9, 4096
+        *_gradient("ConverseHJB-v0", 0.25, batch_size=64), 5, 0.03, 9, 2048
     ),
     "gradient, four states": Case(*_gradient("coupled-1", 4), 5, 0.03, 9, 2048),
 }
@@ -88,11 +89,10 @@ def comparisons(case: Case, width: int, seeds: int) -> list[Comparison]:
 
 
 def _compare(runs: Sequence[ct_core.Result], count: int) -> Iterator[Comparison]:
-    """The networks' J comes from their own episodes, with the oracle's as a control variate."""
+    """The networks' J comes from their own episodes."""
     problem = runs[0].problem()
     episodes = SameEpisodes(problem.env, problem.beta, count, 0)
-    oracle = optimal_control(problem.env)
-    optimal = episodes.evaluate(oracle.policy)
+    lucks = _lucks(problem, episodes, count)
     for run in runs:
         flow = predicted_flow(run)
         policies: list[Policy] = [snapshot.policy for snapshot in run.snapshots]
@@ -103,8 +103,22 @@ def _compare(runs: Sequence[ct_core.Result], count: int) -> Iterator[Comparison]
             for policy, moment in moments:
                 states = states_and_actions(problem, policy, count)[0][..., 0]
                 distances.append(law_distance(flow, moment, states))
-        returns = [less_luck(episodes.evaluate(own), optimal, oracle).mean for own in policies]
-        yield Comparison(flow, np.array(returns), np.array(distances))
+        returns = np.transpose([episodes.evaluate(own).returns for own in policies])
+        intercepts = np.linalg.lstsq(np.column_stack([np.ones(count), lucks]), returns)[0][0]
+        yield Comparison(flow, intercepts, np.array(distances))
+
+
+def _lucks(problem: Problem, episodes: SameEpisodes, count: int) -> Array:
+    """(count, k) control variates, of mean 0: the oracle's luck, and moments of a random start."""
+    oracle = optimal_control(problem.env)
+    lucks = [episodes.evaluate(oracle.policy).returns - oracle.expected_return]
+    system = plain_system(problem.env)
+    if system.x0_std.all():
+        starts = states_and_actions(problem, oracle.policy, count)[0][:, 0]
+        z = (starts - system.x0_mean) / system.x0_std
+        pairs = itertools.combinations_with_replacement(range(system.state_dim), 2)
+        lucks += [*z.T, *(z[:, i] * z[:, j] - (i == j) for i, j in pairs)]
+    return np.column_stack(lucks)
 
 
 def _tabulated(policy: Policy) -> Policy:

@@ -16,6 +16,7 @@ from ct_ac_martingale import Actor, Args, Critic
 from ct_core import EnvBatch, Sizes
 from ct_core.envs import make_problem
 from ct_core.nets.fused.layer import FusedLayer
+from ct_core.storage import import_agent
 from ct_core.support import thread_limit
 
 # ds = (A s + B (clip(a) + b)) dt + Sigma dw, with costs Q s^2 + R clip(a)^2 and Qf s^2.
