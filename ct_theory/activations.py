@@ -22,7 +22,7 @@ from custom_envs.checks import Array
 
 ActivationName = Literal["tanh", "relu", "erf"]
 
-SCALES = 11  # in the Gauss rule for k, which is then good to about 1e-11
+SCALES = 11  # in the Gauss rule for k, which is then good to about 1e-10
 
 
 class Covariance(NamedTuple):

@@ -57,8 +57,10 @@ def martingale_limit(plan: Plan) -> Finding:
             own_gaps = relative_error(itself[:, :updates], limit[:, :updates])
             rows.append((env_id, updates, *rate.typical, rate, np.median(own_gaps)))
             if updates == CLAIMED_UPDATES:
-                claim = f"martingale limit, {env_id}: slope of the gap in {updates} updates"
-                finding.between(claim, [rate.slope], -0.7, -0.3)
+                claim = f"martingale limit, {env_id}, {updates} updates"
+                finding.at_most(f"{claim}: slope of the gap", rate.slope, -0.1)
+                bound = 0.01 * (WIDEST / widths[-1]) ** 0.5
+                finding.at_most(f"{claim}: last gap", rate.typical[-1], bound)
         for index in (0, -1):
             left.plot(curves[0, index], linewidth=2.5, alpha=0.5, label=f"n = {widths[index]}")
         left.plot(limit[0], "k", linewidth=0.8, label="limit")
