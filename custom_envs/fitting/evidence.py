@@ -127,8 +127,10 @@ def doubts(form: Form, weights: Array, longest: float) -> Array:
         return np.asarray(np.nan_to_num(np.sqrt(variances / largest), nan=np.inf))
 
 
-def check_agreement(form: Form, weights: Array, longest: float, names: Names) -> None:
-    if (shares := doubts(form, weights, longest)).max() > LARGEST_DOUBT:
+def check_agreement(models: Sequence[tuple[Form, Array]], longest: float, names: Names) -> None:
+    """One model's agreement is enough: a polynomial's step response may leave the logged states."""
+    shares = np.min([doubts(form, weights, longest) for form, weights in models], axis=0)
+    if shares.max() > LARGEST_DOUBT:
         raise UninformativeLogError(
             f"the log is not enough: its parts disagree on the effect of "
             f"{names.actions[int(shares.argmax())]!r}, by {min(shares.max(), 9.99):.0%}. Log for "

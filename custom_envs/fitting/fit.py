@@ -113,8 +113,7 @@ def fit_system(
     )
     evidence.check_independence(log, linear, names)
 
-    best, windows, longest = _best_model(log, linear)
-    evidence.check_agreement(best.form, best.weights, longest, names)
+    best, windows = _best_model(log, linear, names)
     settings = {
         "u_min": held.min(axis=0).tolist(),
         "u_max": held.max(axis=0).tolist(),
@@ -167,8 +166,8 @@ def _read(logs: Any, time: str, names: Names, decimal: str | None) -> Log:
     return Log.joined(parts)
 
 
-def _best_model(log: Log, linear: Form) -> tuple[_Candidate, Windows, float]:
-    """With the windows that judged it, and the longest time for which it can be asked to run."""
+def _best_model(log: Log, linear: Form, names: Names) -> tuple[_Candidate, Windows]:
+    """With the windows that judged it."""
     estimates = regression.Regression(log, linear)
     weights = estimates.weights(linear)
     rates = linear.rates(weights[-1])
@@ -181,6 +180,7 @@ def _best_model(log: Log, linear: Form) -> tuple[_Candidate, Windows, float]:
     if not evidence.has_feedback(log, linear, weights[-1]):
         own = _Candidate.judged(linear, refined(linear, weights, thinned, length), windows)
         best = own if own.loss < (1 - LEAST_REFINEMENT) * best.loss else best
+    best_linear = best
 
     room = min(MOST_TERMS, len(log.steps) // evidence.STEPS_PER_TERM)
     forms = [replace(linear, drift_degree=drift, gain_degree=gain) for drift, gain in DEGREES]
@@ -193,7 +193,12 @@ def _best_model(log: Log, linear: Form) -> tuple[_Candidate, Windows, float]:
             if own.loss < (1 + MOST_LOSS_IN_LONG_RUNS) * best.loss:
                 best = own
                 least_losses = losses
-    return best, windows, min(length, np.diff(thinned.stretches).max()) * thinned.usual_interval
+
+    longest = min(length, np.diff(thinned.stretches).max()) * thinned.usual_interval
+    evidence.check_agreement(
+        [(own.form, own.weights) for own in (best_linear, best)], longest, names
+    )
+    return best, windows
 
 
 def _thinning(log: Log, fastest_rate: float) -> int:
