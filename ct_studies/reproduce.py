@@ -9,6 +9,7 @@ from typing import Any
 
 from ct_core.support import as_bad_input, progress_bar, say, stop_requests, thread_limit
 from ct_studies import output
+from ct_studies.leaderboard.suite import FOR_FEW_EPISODES
 from ct_studies.plots.groups import Group
 from ct_studies.sweep.cell import Cell, load_agent, make_cells
 from ct_studies.sweep.pool import available_cores, run_on_pool
@@ -24,6 +25,8 @@ TICK_EPISODES = {
     "ct_ac_model_based": 3,
 }
 PEER_TICK_EPISODES = {"ppo": 240, "sac": 240}
+PAPERS_DT = 0.02
+PPO_LAMBDA = 0.95  # its default, for a step of that length
 PUBLISHED = {"A": 1, "x0_mean": 2, "u_max": 5}  # section 7.2 as published; Listing 1 differs
 Layout = dict[str, dict[str, Cell]]  # by panel, then by curve
 
@@ -130,7 +133,8 @@ class Reproduce:
         flags |= {"integrator": "euler"}  # the paper's step at every dt
         return {
             f"{agent}, {episodes} episodes": {
-                str(dt): self._cell(agent, dt=dt, episodes=episodes, **flags) for dt in steps
+                str(dt): self._cell(agent, dt=dt, episodes=episodes, **flags, **_in_time(agent, dt))
+                for dt in steps
             }
             for agent, episodes in (
                 TICK_EPISODES | (PEER_TICK_EPISODES if has_peers else {})
@@ -162,6 +166,20 @@ class Reproduce:
         if stop.is_set():
             raise KeyboardInterrupt
         return failures
+
+
+def _in_time(agent: str, dt: float) -> dict[str, Any]:
+    """PPO counts in steps. It gets its settings for few episodes, with the same lengths in time."""
+    if agent != "ppo":
+        return {}
+    settings = FOR_FEW_EPISODES[agent]
+    steps = PAPERS_DT / dt
+    minibatch = round(settings["minibatch"] * steps)
+    return settings | {
+        "minibatch": minibatch,
+        "rollout_steps": minibatch * settings["rollout_steps"] // settings["minibatch"],
+        "gae_lambda": PPO_LAMBDA ** (1 / steps),
+    }
 
 
 def _cells(layout: Layout) -> list[Cell]:
