@@ -33,4 +33,4 @@ def covers_a_curve(axes: Axes, legend: Legend) -> bool:
     box = legend.get_window_extent()
     paths = (line.get_transform().transform_path(line.get_path()) for line in axes.lines)
     is_crossed = any(len(path) and path.intersects_bbox(box, filled=False) for path in paths)
-    return is_crossed or bool((box.size > axes.bbox.size).any())
+    return is_crossed or box.width > axes.bbox.width or box.height > axes.bbox.height

@@ -31,6 +31,8 @@ def make_checkpoint(
     agent: str, sizes: Sizes, update: int, networks: Networks, kept: Mapping[str, Any]
 ) -> Checkpoint:
     """The checkpoint of one seed: only tensors, numbers and strings."""
+    # Before the probe, as a hook may bring a module up to date when its state is asked for.
+    stored = {name: state_of(name, thing) for name, thing in {**networks, **kept}.items()}
     directions = np.random.default_rng(0).standard_normal((1, 6, sizes.state_dim))
     states = directions * np.geomspace(0.1, 10, 6)[:, None]
     probe = {
@@ -40,7 +42,6 @@ def make_checkpoint(
     for role in (role for role in ROLES if role in networks):
         if (outputs := _outputs(networks[role], role, probe, sizes.action_dim)) is not None:
             probe[role] = outputs
-    stored = {name: state_of(name, thing) for name, thing in {**networks, **kept}.items()}
     roles = {role: stored.pop(role) for role in ROLES if role in probe}
     for role in (role for role in roles if isinstance(networks[role], Network)):
         # As an attribute, it goes wherever the weights are passed, and is no key among them.

@@ -68,9 +68,10 @@ class Learner(NamedTuple):
 
 
 def kernel_sum(gram: Array, weights: Array) -> Array:
-    if gram.ndim == 2:
-        return np.asarray(gram @ weights)
-    return np.asarray(np.tensordot(gram, weights, ((1, 3), (0, 1))), float)
+    """For a kernel of either shape."""
+    axes = ([1], [0]) if gram.ndim == 2 else ([1, 3], [0, 1])
+    total: Any = np.tensordot(gram, weights, axes)
+    return np.asarray(total)
 
 
 class Problem(NamedTuple):
