@@ -68,10 +68,9 @@ class Learner(NamedTuple):
 
 
 def kernel_sum(gram: Array, weights: Array) -> Array:
-    """For a kernel of either shape."""
-    axes = ([1], [0]) if gram.ndim == 2 else ([1, 3], [0, 1])
-    total: Any = np.tensordot(gram, weights, axes)
-    return np.asarray(total)
+    if gram.ndim == 2:
+        return gram @ weights
+    return np.asarray(np.tensordot(gram, weights, ((1, 3), (0, 1))), float)
 
 
 class Problem(NamedTuple):
@@ -84,7 +83,7 @@ class Problem(NamedTuple):
 
     @property
     def times(self) -> Array:
-        return self.system.dt * np.arange(self.system.steps)
+        return self.system.dt * np.arange(self.system.steps, dtype=float)
 
     def occupancy(self, slab: Slab) -> Array:
         """exp(-beta t) rho dt, of shape (k, N)."""
