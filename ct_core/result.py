@@ -61,11 +61,17 @@ class Result:
     folder: Path
     summary: Summary
     agent: AgentSource = field(default=None, compare=False, repr=False)
+    env_id: str | None = field(default=None, compare=False, repr=False)  # for `problem`
 
     def __getstate__(self) -> dict[str, Any]:
         """What was read is read again, and an agent's classes may not exist in another process."""
         agent = None if isinstance(self.agent, Blueprint) else self.agent
-        return {"folder": self.folder, "summary": self.summary, "agent": agent}
+        return {
+            "folder": self.folder,
+            "summary": self.summary,
+            "agent": agent,
+            "env_id": self.env_id,
+        }
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -231,6 +237,7 @@ class Result:
 
     def problem(self, env_id: str | None = None) -> Problem:
         """The problem that it trained on, or that of `env_id` as it is now. Its env is closed."""
+        env_id = env_id or self.env_id
         args = self.args if env_id is None else with_a_fresh_step(as_named(self.args, env_id))
         problem = stored_problem(args, self.folder)
         problem.env.close()

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import ndtr, stdtrit
 
-from ct_core.envs import Problem
-from ct_core.storage import Status, Summary, blank_summary
+from ct_core.envs import Problem, check_wrappers
+from ct_core.storage import FAR_OFF, Status, Summary, blank_summary
 from ct_core.support import evaluation_seed
 from custom_envs import (
     DivergenceError,
@@ -25,12 +25,15 @@ from custom_envs import (
 from custom_envs.checks import Array
 from custom_envs.interfaces import SameEpisodes, is_plain, plain_system
 from custom_envs.oracles.referee import RARE_ESCAPES, STANDARD_ERRORS
+from custom_envs.oracles.runaways import counted_episodes, runs_away
 from custom_envs.oracles.trial import rests_on_rare_episodes
 
 FIRST_LOOK = 32, 1000  # the least and the most episodes that are played before training
 SECOND_LOOK = 1000  # the least episodes that confirm a suspicion of the oracle
 MOST_COPIES = 50  # of an env that is stepped copy by copy
 LEAST_HEADROOM = 0.01  # of the oracle's `reward_swing`; below it, a score magnifies trifles
+FAILED = 10  # times the yardstick's cost
+FLATTERING_SCORE = 0.5  # a lower one hides nothing
 
 CONTINUING = (
     "The problem is continuing, so these returns run on for ever. The learning curve's stop at T, "
@@ -52,7 +55,7 @@ class _Sample(NamedTuple):
     """Episodes of up to three policies, on the same noise."""
 
     learned: Evaluation | None
-    optimal: Evaluation | None  # None without an exact oracle
+    optimal: Evaluation | None  # None without an oracle, or if its policy does not earn it
     zero: Evaluation | None  # None if its episodes overflow
 
 
@@ -64,6 +67,7 @@ class Scorer:
     """
 
     def __init__(self, problem: Problem, episodes: int) -> None:
+        check_wrappers(problem)
         self._problem = problem
         self._episodes = episodes
         is_long = problem.traits.continuing and problem.beta
@@ -119,30 +123,29 @@ class Scorer:
             )
         if oracle.kind == "best_known":
             notes.append(
-                "The yardstick is the best known policy, which need not be optimal: a score "
-                "above 1 beats it."
+                "The yardstick is the best known policy, on the same episodes. The optimum may be "
+                "far better, and a score above 1 beats the yardstick."
             )
-        if oracle.remark is not None:
-            notes.append(oracle.remark)
-        if oracle.grid_error > 2e-4 * oracle.reward_swing:
+        elif oracle.grid_error > 2e-4 * oracle.reward_swing:
             notes.append(f"The yardstick is numerical, and may be off by {oracle.grid_error:.2g}.")
         return notes
 
     def running_score(self, discounted_return: float) -> float | None:
         """The score of one training episode, for the learning curve."""
-        return self._score(discounted_return, self._zero_return)
+        return self._score(discounted_return, self._zero_return, self._optimum)
 
-    def cost_ratio(self, discounted_return: float) -> float | None:
-        """J / J_optimal, if both are costs."""
-        if self.oracle is None or not self._costs:
-            return None
-        optimum = self.oracle.expected_return
-        are_costs = max(discounted_return, optimum + self.oracle.resolution) < 0
-        return discounted_return / optimum if are_costs else None
+    def running_figures(
+        self, played: Evaluation, optimal: Evaluation | None
+    ) -> tuple[float, float | None, float | None]:
+        """The return, the score and the cost ratio, from a few episodes of it and of the oracle."""
+        if self.oracle is not None and optimal is not None:
+            played = _less_luck(self._like_the_yardstick(played, optimal), optimal, self.oracle)
+        mean = played.mean
+        return mean, self.running_score(mean), self._cost_ratio(mean, self._optimum)
 
     def unscored(self, seed: int, status: Status, episodes: int, seconds: float) -> Summary:
         summary = blank_summary(seed, status, episodes, seconds)
-        summary["optimal_return"] = self.oracle.expected_return if self.oracle else None
+        summary["optimal_return"] = self._optimum
         summary["oracle_kind"] = self.oracle.kind if self.oracle else None
         summary["oracle_exact"] = self._oracle_exact
         summary["zero_policy_action"] = self._zero_action.tolist()
@@ -153,7 +156,7 @@ class Scorer:
         """The policy's return on the noise of `seed`, estimated as for a summary."""
         played, optimal, _ = self._sample(policy, self._episodes, seed)
         assert played is not None
-        return self._sharpened(played, optimal)[0]
+        return self._sharpened(self._like_the_yardstick(played, optimal), optimal)[0]
 
     def scored(
         self, seed: int, episodes: int, seconds: float, policy: Policy, watch: Watcher | None = None
@@ -168,7 +171,7 @@ class Scorer:
 
         played, optimal, zero = self._sample(watched, self._episodes, evaluation_seed(seed), watch)
         assert played is not None
-        learned, remark = self._sharpened(played, optimal)
+        learned, remark = self._sharpened(self._like_the_yardstick(played, optimal), optimal)
 
         summary = self.unscored(seed, "finished", episodes, seconds)
         summary["return"] = learned.mean
@@ -180,13 +183,19 @@ class Scorer:
                 f"Seed {seed} spends {1 - np.mean(logged_shares):.1%} of its time outside the "
                 "logged states, where the model only extrapolates."
             )
+        if self._is_best_known and optimal is not None:
+            summary["optimal_return"] = replace(optimal, is_counted=learned.is_counted).mean
+            summary["notes"] += _on_runaways(seed, learned, optimal)
         if zero is not None:
+            zero = replace(zero, is_counted=learned.is_counted)
             summary["zero_policy_return"] = self._sharpened(zero, optimal)[0].mean
         if self._problem.is_foreign:
             summary["undiscounted_return"] = _undiscounted(played)
             summary["zero_policy_undiscounted"] = None if zero is None else _undiscounted(zero)
-        summary["score"] = self._score(learned.mean, summary["zero_policy_return"])
-        summary["cost_ratio"] = self.cost_ratio(learned.mean)
+        optimum = summary["optimal_return"]
+        summary["score"] = self._score(learned.mean, summary["zero_policy_return"], optimum)
+        summary["cost_ratio"] = self._cost_ratio(learned.mean, optimum)
+        summary["notes"] += self._on_a_flattering_score(summary)
         return summary
 
     def revised(self, summary: Summary) -> Summary:
@@ -199,6 +208,14 @@ class Scorer:
         result["oracle_kind"] = None
         result["notes"] = self.notes
         return result
+
+    @property
+    def _optimum(self) -> float | None:
+        return self.oracle.expected_return if self.oracle else None
+
+    @property
+    def _is_best_known(self) -> bool:
+        return self.oracle is not None and self.oracle.kind == "best_known"
 
     @property
     def _oracle_exact(self) -> bool | None:
@@ -218,12 +235,13 @@ class Scorer:
 
         def play(episodes: int, seed: int) -> _Sample:
             oracle = self.oracle
+            is_earned = oracle is not None and oracle.kind != "upper_bound"
             with self._problem.envs_to_score(min(episodes, MOST_COPIES)) as envs:
                 same = SameEpisodes(envs, self._problem.beta, episodes, seed)
                 player = _Player(same, 3 * episodes * self._steps, watch)
                 return _Sample(
                     None if policy is None else player.play(policy),
-                    player.try_to_play(oracle.policy) if oracle and oracle.exact else None,
+                    player.try_to_play(oracle.policy) if oracle and is_earned else None,
                     player.try_to_play(lambda s, t: np.tile(self._zero_action, (len(s), 1))),
                 )
 
@@ -252,6 +270,11 @@ class Scorer:
             self._why_no_score = (
                 "There is no score, as rare escapes dominate the zero policy's return."
             )
+        elif self._is_best_known:
+            self._why_no_score = (
+                "There is no score, as our searches found no policy that is clearly better than "
+                "the zero policy. There may well be one: compare the returns."
+            )
         else:
             self._why_no_score = (
                 "There is no score, as control barely helps: the yardstick is only "
@@ -259,13 +282,20 @@ class Scorer:
                 "a score would divide by that."
             ) + " Go by the cost ratio." * self._costs
 
+    def _like_the_yardstick(self, played: Evaluation, optimal: Evaluation | None) -> Evaluation:
+        """`played` without the rare runaways that a best known yardstick leaves out too."""
+        if self.oracle is None or optimal is None or not self._is_best_known:
+            return played
+        is_counted = counted_episodes(played.returns, optimal.returns, self.oracle.runaway_share)
+        return played if is_counted.all() else replace(played, is_counted=is_counted)
+
     def _sharpened(
         self, plain: Evaluation, optimal: Evaluation | None
     ) -> tuple[Evaluation, str | None]:
-        """`less_luck` where that is more precise, and the reason if it had to be refused."""
-        if self.oracle is None or optimal is None:
+        """`_less_luck` where that is more precise, and the reason if it had to be refused."""
+        if self.oracle is None or optimal is None or not self.oracle.exact:
             return plain, None
-        corrected = less_luck(plain, optimal, self.oracle)
+        corrected = _less_luck(plain, optimal, self.oracle)
         if not corrected.standard_error < plain.standard_error:
             return plain, None
         if abs(corrected.mean - plain.mean) > _noise(plain) or (self._costs and corrected.mean > 0):
@@ -275,21 +305,67 @@ class Scorer:
             )
         return corrected, None
 
-    def _score(self, discounted_return: float, zero_return: float | None) -> float | None:
+    def _score(self, earned: float, zero: float | None, optimum: float | None) -> float | None:
         """(J - J_zero) / (J_optimal - J_zero)."""
-        if self.oracle is None or zero_return is None or self._why_no_score is not None:
+        if optimum is None or zero is None or self._why_no_score is not None:
             return None
-        headroom = self.oracle.expected_return - zero_return
-        return (discounted_return - zero_return) / headroom if headroom > 0 else None
+        return (earned - zero) / (optimum - zero) if optimum > zero else None
+
+    def _cost_ratio(self, earned: float, optimum: float | None) -> float | None:
+        """J / J_optimal, if both are costs."""
+        if self.oracle is None or optimum is None or not self._costs:
+            return None
+        are_costs = max(earned, optimum, self.oracle.expected_return + self.oracle.resolution) < 0
+        return earned / optimum if are_costs else None
+
+    def _on_a_flattering_score(self, summary: Summary) -> list[str]:
+        """Where the zero policy is very bad, a policy that is far from the optimum scores well."""
+        earned, optimum, score = summary["return"], summary["optimal_return"], summary["score"]
+        if self.oracle is None or earned is None or optimum is None or score is None:
+            return []
+        if (times := summary["cost_ratio"]) is not None:
+            gap = f"its cost is {times:,.1f} times the yardstick's"
+        else:
+            # Rewards of both signs may sum to about 0, and the swing is then their size.
+            size = max(abs(optimum), self.oracle.reward_swing)
+            times = 1 + (optimum - earned) / size if size > self.oracle.resolution else 1
+            gap = f"its return is {earned:.3g}, and the yardstick's {optimum:.3g}"
+        if times < FAR_OFF or score < FLATTERING_SCORE:
+            return []
+        verdict = "has failed" if times >= FAILED else "is far from the optimum"
+        if self.oracle.kind == "upper_bound":
+            verdict = "may be far from the optimum"
+        return [
+            f"Seed {summary['seed']} {verdict}: {gap}. Its score of {score:.3f} shows only that "
+            "the zero policy is worse still."
+        ]
 
 
-def less_luck(played: Evaluation, optimal: Evaluation, oracle: Oracle) -> Evaluation:
+def _on_runaways(seed: int, learned: Evaluation, optimal: Evaluation) -> list[str]:
+    ours, theirs = (runs_away(own.returns, optimal.returns).mean() for own in (learned, optimal))
+    if not ours and not theirs:
+        return []
+    outcome = "They count in every return."
+    if learned.is_counted is not None:
+        outcome = (
+            "Those episodes are left out of every return, as rare runaways. With them it earns "
+            f"{learned.returns.mean():.3g}, and the yardstick {optimal.returns.mean():.3g}."
+        )
+    return [
+        f"Seed {seed} does over ten times as badly as the yardstick's usual episode in {ours:.1%} "
+        f"of its episodes, and the yardstick itself in {theirs:.1%}. {outcome}"
+    ]
+
+
+def _less_luck(played: Evaluation, optimal: Evaluation, oracle: Oracle) -> Evaluation:
     """`played` with the control variate, from the oracle's `optimal` episodes on the same noise.
 
     What an episode's noise adds to the oracle's known return has mean zero, and a good policy
     shares nearly all of it.
     """
     luck = optimal.returns - oracle.expected_return
+    if oracle.runaway_share:  # that return is the mean of the other episodes
+        luck[runs_away(optimal.returns, optimal.returns)] = 0
     return replace(played, luck=luck, luck_error=oracle.grid_error)
 
 

@@ -112,7 +112,7 @@ class SeedBatch(Learner):
         for member in (member for member in members if member not in self._own):
             own = self._initial_networks(member.seed, self._lists.keys() & self._builders.keys())
             if own:
-                restore(member.folder.read_checkpoint(), own, member.folder.path)
+                restore(member.folder.read_checkpoint(of_kept=own), own, member.folder.path)
             self._own[member] = {name: module.to(self.device) for name, module in own.items()}
             self._make_kept(member)
         self._list_members()
@@ -204,7 +204,8 @@ class SeedBatch(Learner):
     def _states_of(self, log: SeedLog) -> dict[str, Any]:
         """One seed's part of each `Network`."""
         if log not in self.members:
-            return states_in(log.folder.read_checkpoint()) if self._batched else {}
+            names = self._batched
+            return states_in(log.folder.read_checkpoint(of_kept=names)) if names else {}
         index = self.members.index(log)
         return {name: network.seed_state(index) for name, network in self._batched.items()}
 

@@ -1,13 +1,11 @@
 """The states and the actions of a policy's episodes."""
 
 import contextlib
-from typing import cast
 
-import gymnasium as gym
 import numpy as np
 
 import custom_envs
-from ct_core.envs import Problem
+from ct_core.envs import Problem, check_wrappers
 from custom_envs import Policy
 from custom_envs.checks import Array
 from custom_envs.interfaces import replay_of
@@ -15,11 +13,11 @@ from custom_envs.interfaces import replay_of
 
 def states_and_actions(problem: Problem, policy: Policy, episodes: int) -> tuple[Array, Array]:
     """Both are (episodes, steps, size), and NaN after an end. Episode i has the noise of seed i."""
-    space = cast(gym.spaces.Box, problem.env.action_space)
+    check_wrappers(problem)
     states, actions = (np.full((episodes, problem.steps, size), np.nan) for size in problem.sizes)
     with problem.envs_to_score(episodes) as envs, contextlib.suppress(custom_envs.DivergenceError):
         for move in replay_of(envs, range(episodes)).play(policy):
             rows = move.is_played
             states[rows, move.step] = move.states[rows]
-            actions[rows, move.step] = move.actions[rows].clip(space.low, space.high)
+            actions[rows, move.step] = move.actions[rows].clip(*problem.bounds)
     return states, actions

@@ -68,7 +68,7 @@ class Evaluate:
         scored = []
         failures = []
         for run in runs:
-            stored = RunFolder(run.folder).read_checkpoint()
+            stored = RunFolder(run.folder).read_checkpoint(of_kept=())
             problem = self._problem(run, (stored["state_dim"], stored["action_dim"]))
             policy = load_policy(run.folder, self.agent_file)
             seed = run.args.seed if self.seed is None else self.seed

@@ -4,12 +4,11 @@ import contextlib
 import io
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
-import gymnasium as gym
 import numpy as np
 import torch
 import tyro
@@ -22,19 +21,15 @@ from ct_core.nets import differentiable_reader
 from ct_core.support import as_bad_input, check_path, print_table, say, waiting
 from ct_studies import output
 from ct_studies.episodes import states_and_actions
+from ct_studies.export_check import Runner, checked_error
 from custom_envs import Policy, checks
 from custom_envs.checks import Array
 from custom_envs.interfaces import is_plain
 
-TOLERANCE = 1e-4  # of the actions' range
-LEAST_RANGE = 0.01  # of the clip's width, for an action that hardly moves
+NOISY = 0.01  # of the actions' range
 EPISODES = 64
 EPISODES_IF_SLOW = 4  # for an env that is stepped copy by copy
-CHECKED_STATES = 2048
-BATCH_SIZES = 1, 2, 37, 256  # in turn
 MAX_WEIGHTS = 2**28  # an ONNX file holds 2 GiB
-
-Runner = Callable[[Any, Any], Any]  # from float32 arrays of states and times to actions
 
 
 @dataclass
@@ -51,6 +46,8 @@ class Export:
     """the time of the gain matrix; None means half of the episode"""
     state: tuple[float, ...] | None = None
     """the operating point of the gain matrix; None means the median state at that time"""
+    env_id: str | None = None
+    """the env whose clip and states it takes: the run's own, if its file has changed or moved"""
 
     def run(self) -> None:
         if (write := _FORMATS.get(self.out.suffix.lower())) is None:
@@ -66,23 +63,31 @@ class Export:
             )
         if run.status == "diverged":
             raise BadInputError(f"{run.folder} has diverged, and has no policy to export")
-        problem = run.problem()
+        problem = run.problem(self.env_id)
         episodes = EPISODES if is_plain(problem.env) else EPISODES_IF_SLOW
         with as_bad_input(str(run.folder)):
             paths = states_and_actions(problem, run.policy, episodes)[0]
             point, nudges, time = self._operating_point(problem, paths)
-            controller = Controller(run.network("actor"), problem)
+            actor = run.network("actor")
+            controllers = [Controller(actor, problem, is_clipped) for is_clipped in (True, False)]
             with waiting("Writing the policy"):
-                data, runner = _written(write, controller, problem)
-            error = _checked_error(runner, run.policy, problem, paths)
+                with _exporting():
+                    program, unclipped = (_traced(own, problem) for own in controllers)
+                    data, runner = write(program)
+                error = checked_error(runner, unclipped, run.policy, problem, paths)
         output.make_folder("--out", self.out.parent)
         output.save_bytes(self.out, data)
 
         d, m = problem.sizes
         say(
             f"Saved {self.out}: state (N, {d}) and time (N,) -> action (N, {m}). On the states "
-            f"that the policy visits, it is within {error:.1g} of the actions' range."
+            f"that the policy visits, the two differ by {error:.1g} of the actions' range."
         )
+        if error > NOISY:
+            say(
+                "Rounding alone does that: this policy magnifies it so much that any other runtime "
+                "or machine gives other actions. Do not run a plant with it."
+            )
         if run.status == "interrupted":
             say("The run has not finished, so this is the policy of its last checkpoint.")
         _print_gains(problem, run.policy, point, nudges, time)
@@ -112,13 +117,14 @@ class Controller(nn.Module):
     low: Tensor
     high: Tensor
 
-    def __init__(self, actor: nn.Module, problem: Problem) -> None:
+    def __init__(self, actor: nn.Module, problem: Problem, is_clipped: bool) -> None:
         super().__init__()
         if (count := sum(map(torch.numel, (*actor.parameters(), *actor.buffers())))) > MAX_WEIGHTS:
             raise ValueError(f"its {count:,} weights are above the limit of {MAX_WEIGHTS:,}")
         self.actor = actor.requires_grad_(False)
         self._read = differentiable_reader(actor, *problem.sizes)
-        for name, bound in zip(("low", "high"), _bounds(problem), strict=True):
+        bounds = problem.bounds if is_clipped else (-np.inf, np.inf)
+        for name, bound in zip(("low", "high"), bounds, strict=True):
             self.register_buffer(name, torch.tensor(bound, dtype=torch.float32))
         self.eval()
 
@@ -126,44 +132,38 @@ class Controller(nn.Module):
         return self._read(state, time).float().maximum(self.low).minimum(self.high)
 
 
-def _bounds(problem: Problem) -> tuple[Array, Array]:
-    space = cast(gym.spaces.Box, problem.env.action_space)
-    return space.low.astype(float), space.high.astype(float)
-
-
-def _written(
-    write: Callable[[torch.export.ExportedProgram], tuple[bytes, Runner]],
-    controller: Controller,
-    problem: Problem,
-) -> tuple[bytes, Runner]:
-    """The file's content, and that content as it runs."""
+def _traced(controller: Controller, problem: Problem) -> torch.export.ExportedProgram:
     example = torch.zeros(5, problem.sizes.state_dim), torch.zeros(5)
     batch = {0: torch.export.Dim("N")}
+    return torch.export.export(controller, example, dynamic_shapes=(batch, batch), strict=False)
+
+
+@contextlib.contextmanager
+def _exporting() -> Iterator[None]:
+    """Keeps torch's exporters from reporting on their internals, and explains their failure."""
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
     try:
-        with _quietly():
-            return write(torch.export.export(controller, example, dynamic_shapes=(batch, batch)))
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
     except Exception as error:  # the actor may be anyone's, and torch raises many kinds
         cause = " ".join(str(error).split())
         raise ValueError(
             f"torch cannot export its actor ({cause:.300}). It must use torch alone, for any "
             "number of states, and must not branch on their values"
         ) from error
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """torch's exporters report on their own internals."""
-    before = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
     finally:
         logging.disable(before)
 
 
 def _as_onnx(program: torch.export.ExportedProgram) -> tuple[bytes, Runner]:
     import onnxruntime
+    from onnx import TensorProto
+    from onnxscript import opset18
+
+    def precise_tanh(x: Any) -> Any:
+        """ONNX Runtime's own is coarse in float32, which 1 - tanh^2 would magnify."""
+        return opset18.CastLike(opset18.Tanh(opset18.Cast(x, to=TensorProto.DOUBLE)), x)
 
     batch = {0: "N"}
     converted = torch.onnx.export(
@@ -171,6 +171,7 @@ def _as_onnx(program: torch.export.ExportedProgram) -> tuple[bytes, Runner]:
         input_names=["state", "time"],
         output_names=["action"],
         dynamic_shapes=(batch, batch),
+        custom_translation_table={torch.ops.aten.tanh.default: precise_tanh},
         dynamo=True,
         verbose=False,
     )
@@ -188,35 +189,12 @@ def _as_program(program: torch.export.ExportedProgram) -> tuple[bytes, Runner]:
         node.meta.pop("stack_trace", None)  # as for ONNX
     torch.export.save(program, stream := io.BytesIO())
     module = torch.export.load(io.BytesIO(stream.getvalue())).module()
-    return stream.getvalue(), lambda *inputs: module(*map(torch.from_numpy, inputs)).numpy()
+    return stream.getvalue(), lambda *inputs: module(*map(torch.from_numpy, inputs)).numpy(
+        force=True
+    )
 
 
 _FORMATS = {".onnx": _as_onnx, ".pt2": _as_program}
-
-
-def _checked_error(runner: Runner, policy: Policy, problem: Problem, paths: Array) -> float:
-    """The file's largest error over the actions' range, or a ValueError if that is too large."""
-    rows = np.argwhere(np.isfinite(paths).all(axis=2))
-    episodes, steps = np.random.default_rng(0).permutation(rows)[:CHECKED_STATES].T
-    states = paths[episodes, steps].astype(np.float32)
-    times = (steps * problem.dt).astype(np.float32)
-    low, high = _bounds(problem)
-    expected = np.clip(cast(Any, policy)(states, times), low, high)
-
-    cuts = np.cumsum(np.resize(BATCH_SIZES, len(states)))
-    batches = np.split(np.arange(len(states)), cuts[cuts < len(states)])
-    actual = np.vstack([runner(states[batch], times[batch]) for batch in batches])
-    width = np.where(np.isfinite(high - low), high - low, np.abs(expected).max(axis=0))
-    ranges = np.maximum(np.ptp(expected, axis=0), LEAST_RANGE * width)
-    rounding = 2 * np.spacing(expected.astype(np.float32))
-    errors = np.abs(actual - expected) / np.maximum(ranges, np.abs(rounding) / TOLERANCE)
-    if not errors.max() <= TOLERANCE:
-        raise ValueError(
-            f"the exported policy differs from the stored one by {errors.max():.2g} of the "
-            "actions' range, so nothing was written. The actor may leave torch, draw random "
-            "numbers or keep a memory"
-        )
-    return float(errors.max())
 
 
 def gain_matrix(
@@ -224,7 +202,7 @@ def gain_matrix(
 ) -> Array:
     """The (m, d) K with which the clipped action changes by -K ds, by central differences."""
     states = point + np.vstack([np.diag(nudges), -np.diag(nudges)])
-    above, below = np.split(np.clip(policy(states, time), *_bounds(problem)), 2)
+    above, below = np.split(np.clip(policy(states, time), *problem.bounds), 2)
     return np.asarray((below - above).T / (2 * nudges))
 
 

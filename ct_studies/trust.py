@@ -11,12 +11,11 @@ from ct_core.support import say
 
 @dataclass
 class Trust:
-    """Let run folders run these Python files, as they are now, or import these modules."""
+    """Let run folders run these Python files and those that they import, or these modules."""
 
     names: Annotated[tyro.conf.Positional[list[str]], tyro.conf.arg(metavar="FILE_OR_MODULE...")]
     """what comes before the colon in a run's --env-id"""
 
     def run(self) -> None:
         for name in self.names:
-            trust(name)
-            say(f"Run folders may now run {name}.")
+            say(f"Run folders may now run {', '.join(trust(name))}.")

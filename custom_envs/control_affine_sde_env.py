@@ -66,7 +66,8 @@ class ControlAffineSDEEnv(ControlAffineEnv):
     `control_matrix` and `diffusion` may be constants instead: a matrix, a number for that multiple
     of the identity, or a vector, which is the one column of h or the diagonal of sigma.
 
-    d is `state_dim`, by default the length of `x0_mean`, and m is `action_dim`, by default d.
+    d is `state_dim`, by default the length of `x0_mean`, and m is `action_dim`, by default the
+    number of columns of `control_matrix`.
     `rewards_are_costs=True` says that no reward is positive, so that runs report a cost ratio. The
     others are those of `ControlAffineEnv`, with the class's `defaults`.
     """
@@ -141,6 +142,8 @@ class ControlAffineSDEEnv(ControlAffineEnv):
         if (gain := arrays.get("control_matrix")) is not None and gain.ndim:
             arrays["control_matrix"] = gain = gain[:, None] if gain.ndim == 1 else gain
             columns["control_matrix"] = gain.shape[1]
+        elif gain is None and action_dim is None:
+            action_dim = _columns_of(self._functions["control_matrix"], np.broadcast_to(start, d))
         m = checks.common_size("action_dim", action_dim, columns, default=d)
         if gain is not None:
             self._constants["control_matrix"] = checks.matrix("control_matrix", gain, d, m)
@@ -226,6 +229,17 @@ class ControlAffineSDEEnv(ControlAffineEnv):
         settings = [np.asarray(getattr(self, name)).tolist() for name in sorted(_SETTINGS)]
         functions = [self._functions.get(name) for name in FUNCTIONS]
         return [*settings, *functions, *(x.tolist() for x in self._constants.values())]
+
+
+@np.errstate(all="ignore")
+def _columns_of(control_matrix: Function, start: Array) -> int | None:
+    """None if the function fails or gives no matrices, which the check of its shape reports."""
+    time = {"t": np.zeros(2)} if takes_time("control_matrix", control_matrix) else {}
+    try:
+        _, _, columns = np.shape(control_matrix(np.tile(start, (2, 1)), **time))
+    except Exception:
+        return None
+    return int(columns)
 
 
 class _RegisteredReturn(float):

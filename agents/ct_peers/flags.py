@@ -45,6 +45,8 @@ class PeerArgs(PlainArgs):
             raise ValueError(f"--log-std-init must be finite, got {self.log_std_init}")
         if self.learning_rate is None:
             raise ValueError("--learning-rate must be a number, got None")
+        if self.cuda:
+            raise ValueError("the peers do not take --cuda: their small networks train on the CPU")
 
     def for_foreign_env(self, requested: set[str]) -> Self:
         return super().for_foreign_env(requested).filled_in(gamma=USUAL_GAMMA)

@@ -47,7 +47,7 @@ def _train_one_seed(
             sde_sample_freq=args.sde_sample_freq,
             policy_kwargs=args.policy_keywords,
             seed=update_seed(args.seed, recorder.update) % 2**31,  # a resumed run gets new noise
-            device="cuda" if args.cuda else "cpu",
+            device="cpu",
         )
         model.set_logger(Logger(None, []))  # the default makes a temporary folder
         actor = Actor(model.policy, args, seen.sizes)

@@ -15,6 +15,7 @@ from ct_core.envs.reopening import (
 )
 from ct_core.envs.trusted_code import note_as_named, trust
 from ct_core.envs.white_noise import check_white_noise
+from ct_core.envs.wrappers import check_wrappers
 
 __all__ = [
     "ChangedProblemError",
@@ -28,6 +29,7 @@ __all__ = [
     "check_limits",
     "check_room",
     "check_white_noise",
+    "check_wrappers",
     "env_source",
     "fingerprint",
     "finite_bounds",

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -73,13 +73,13 @@ class EnvBatch:
         self._has_said_why = False
 
         traits = problem.traits
-        space = cast(gym.spaces.Box, problem.env.action_space)
         self.update = 0
         self.dt = problem.dt
         self.horizon = problem.steps * problem.dt
         self.times = self._tensor(self._times)
         self._times_of_points = self.times.repeat(copies)
-        self.bounds = self._tensor(space.low), self._tensor(space.high)
+        low, high = problem.bounds
+        self.bounds = self._tensor(low), self._tensor(high)
         self.periods = self._tensor(traits.periods)
         self.continuing = traits.continuing
         self.is_foreign = problem.is_foreign

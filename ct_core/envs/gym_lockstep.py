@@ -84,7 +84,7 @@ class GymLockstep:
             copy.close()
 
     def _as_sent(self, actions: NDArray[Any]) -> NDArray[Any]:
-        return actions
+        return actions.copy()  # a wrapper may keep them, and an agent write its next ones there
 
     def _states(self) -> NDArray[Any]:
         observations = np.array(self._observations).reshape(len(self._copies), -1)

@@ -8,7 +8,7 @@ import textwrap
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import gymnasium as gym
 import numpy as np
@@ -20,8 +20,9 @@ from ct_core.envs.env_id import env_source, find_spec
 from ct_core.envs.foreign import Contained, drawing_from
 from ct_core.flags import ENV_FLAGS, ArgsT, CommonArgs, Sizes
 from ct_core.support import BadInputError, as_bad_input, flag, plain
+from custom_envs.checks import Array
 from custom_envs.env_file import UnknownKeyError
-from custom_envs.interfaces import Copies, Traits, discount_rate_of, is_plain
+from custom_envs.interfaces import Copies, Traits, discount_rate_of, is_plain, maker_of
 from custom_envs.sde import Step, resolving_to, time_constant
 
 _GYM_KEYWORDS = {"max_episode_steps", "disable_env_checker"}
@@ -55,6 +56,12 @@ class Problem:
     @property
     def dt(self) -> float:
         return self.traits.dt
+
+    @property
+    def bounds(self) -> tuple[Array, Array]:
+        """The lowest and the highest action."""
+        space = cast(gym.spaces.Box, self.env.action_space)
+        return space.low.astype(float), space.high.astype(float)
 
     @property
     def values_per_episode(self) -> int:
@@ -94,17 +101,27 @@ class Problem:
 
     def __str__(self) -> str:
         """The problem that is solved, in one line."""
-        space = self.env.action_space
+        low, high = map(_brief, self.bounds)
         system = self.env.unwrapped
-        assert isinstance(space, gym.spaces.Box)
         step = "the env's own step"
         if isinstance(system, custom_envs.ControlAffineEnv):
             step = f"integrator = {system.integrator}, substeps = {system.substeps}"
         return (
             f"{self.spec.id} with dt = {self.dt:g}, T = {self.steps * self.dt:g}"
             f"{' (continuing)' * self.traits.continuing}, beta = {self.beta:g}, actions from "
-            f"{_brief(space.low)} to {_brief(space.high)}, and {step}"
+            f"{low} to {high}, {self._noise_in_words()}, and {step}"
         )
+
+    def _noise_in_words(self) -> str:
+        strength = self.added_noise or self.traits.exp_noise
+        if strength is None or not np.any(strength):
+            return "no exploration noise"
+        text = f"exp_noise = {_brief(strength)}"
+        if self.traits.exploration != "white":
+            return f"{text} ({self.traits.exploration})"
+        when = ", in training only" * self.is_foreign
+        spread = _brief(strength / np.sqrt(self.dt), ".2g")
+        return f"{text} (which adds about {spread} to each action{when})"
 
     def make_training_env(self, **keywords: Any) -> gym.Env[Any, Any]:
         noise = {"exp_noise": self.added_noise} if self.is_foreign else {}
@@ -131,9 +148,10 @@ class Problem:
         return system.caveats() if isinstance(system, custom_envs.ControlAffineEnv) else []
 
 
-def _brief(bounds: NDArray[Any]) -> str:
+def _brief(values: ArrayLike, form: str = "g") -> str:
+    bounds = np.atleast_1d(values)
     shown = bounds[:1] if (bounds == bounds[0]).all() else bounds
-    words = [f"{bound:g}" for bound in shown[:6]] + ["..."] * (len(shown) > 6)
+    words = [f"{bound:{form}}" for bound in shown[:6]] + ["..."] * (len(shown) > 6)
     return words[0] if len(words) == 1 else f"({', '.join(words)})"
 
 
@@ -326,7 +344,9 @@ def _keywords_of(spec: EnvSpec) -> tuple[dict[str, Any], bool]:
 def _check_spaces(env: gym.Env[Any, Any]) -> None:
     for kind, space in (("observation", env.observation_space), ("action", env.action_space)):
         if not isinstance(space, gym.spaces.Box) or len(space.shape) != 1:
-            raise ValueError(f"the {kind} space must be a one-dimensional Box, got {space}")
+            raise ValueError(
+                f"the {kind} space must be a one-dimensional Box, got {space}{maker_of(env, kind)}"
+            )
 
 
 def _is_storable(value: object) -> bool:

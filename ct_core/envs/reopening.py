@@ -1,5 +1,6 @@
 """The env of a stored run: only with code that the user has named, and only as it was."""
 
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -41,9 +42,11 @@ def stored_problem(args: CommonArgs, folder: Path) -> Problem:
     if source and args.env_source and source["sha256"] != args.env_source.get("sha256"):
         raise ChangedProblemError(f"{source['path']} has changed {changed}")
     if code is not None:
+        name = source["path"] if source and Path(code).is_absolute() else code
         raise BadInputError(
-            f"{folder} would run the Python code in {code}, which you have never named. If you "
-            "trust it, pass that name to `ticks trust` or to ct_core.trust"
+            f"{folder} would run the Python code in {code}, which you have never named, or which "
+            f"has changed since. If you trust it, run `ticks trust {shlex.quote(name)}`, or call "
+            "ct_core.trust"
         )
     problem = make_problem(args)
     if args.env_fingerprint and not are_alike(fingerprint(problem), args.env_fingerprint):

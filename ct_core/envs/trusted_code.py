@@ -16,25 +16,30 @@ import platformdirs
 
 from ct_core.envs.env_id import env_source, search_working_directory
 from ct_core.flags import CommonArgs
-from ct_core.support import as_bad_input
+from ct_core.support import as_bad_input, helpers_of
 
 _named_in_this_process: set[str] = set()
 
 
-def trust(file_or_module: str | Path) -> None:
-    """Let stored runs run this Python file, as it is now, or import this module."""
+def trust(file_or_module: str | Path) -> list[str]:
+    """Let stored runs import this module, or run this Python file as it is now.
+
+    That covers the files which it imports from its own folder. Returns all that it covers.
+    """
     name = str(file_or_module)
     with as_bad_input(name):
-        note_as_named(CommonArgs(env_id=name if ":" in name else f"{name}:"))
+        return note_as_named(CommonArgs(env_id=name if ":" in name else f"{name}:"))
 
 
-def note_as_named(args: CommonArgs) -> None:
-    """The user has given these flags, and so has asked for their code to run."""
-    for _, key in _code_in(args):
+def note_as_named(args: CommonArgs) -> list[str]:
+    """The user has given these flags, and so has asked for their code to run. Returns its names."""
+    code = dict(_code_in(args))
+    for key in code.values():
         _named_in_this_process.add(key)
         with contextlib.suppress(OSError):  # with a read-only home, it must be named each time
             _folder().mkdir(parents=True, exist_ok=True)
             (_folder() / key).touch()
+    return list(code)
 
 
 def untrusted_code(args: CommonArgs) -> str | None:
@@ -50,6 +55,8 @@ def _code_in(args: CommonArgs) -> Iterator[tuple[str, str]]:
     """Each file or module, with a key. A file's stands for its place and its text."""
     if (source := env_source(args)) is not None:
         yield source["path"], _key(source["path"], source["sha256"])
+        for helper in helpers_of(Path(source["path"])):
+            yield str(helper), _key(str(helper), hashlib.sha256(helper.read_bytes()).hexdigest())
     ids = [args.env_id] * (source is None)
     ids += _inner_ids((args.env_file_keywords or {}) | args.env_kwargs)
     for module in filter(None, (env_id.rpartition(":")[0] for env_id in ids)):

@@ -5,7 +5,10 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
+from ct_core.support import BadInputError
+
 MAX_VALUES = 2**27  # 512 MiB
+GROWTH = 1.25
 
 
 class Replay:
@@ -13,7 +16,7 @@ class Replay:
 
     def __init__(self, width: int, max_values: int = MAX_VALUES) -> None:
         self._capacity = max(max_values // width, 1)
-        self._rows = torch.empty(self._capacity, width)  # memory is taken only as it is written
+        self._rows = torch.empty(0, width)
         self.added = 0
         self.mean = torch.zeros(width, dtype=torch.float64)
         self._squares = torch.zeros_like(self.mean)  # summed, about the mean
@@ -27,6 +30,7 @@ class Replay:
 
     def add(self, rows: Tensor) -> None:
         total = self.added + len(rows)
+        self._make_room(min(total, self._capacity))
         places = torch.arange(self.added, total)[-self._capacity :] % self._capacity
         self._rows[places] = rows[-self._capacity :]
         # Chan's rule for merging two variances, which loses no digits to a far origin.
@@ -44,7 +48,22 @@ class Replay:
         return {"rows": rows, "added": self.added, "mean": self.mean, "squares": self._squares}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._make_room(len(state["rows"]))
         self.added = state["added"]
         self._rows[: len(self)] = state["rows"]
         self.mean = state["mean"].clone()
         self._squares = state["squares"].clone()
+
+    def _make_room(self, count: int) -> None:
+        held, width = self._rows.shape
+        if count <= held:
+            return
+        try:
+            rows = torch.empty(min(max(count, int(GROWTH * held)), self._capacity), width)
+        except RuntimeError as error:
+            raise BadInputError(
+                f"out of memory: a seed's replay buffer cannot grow to {count:,} steps; lower "
+                "--episodes or --num-seeds"
+            ) from error
+        rows[:held] = self._rows
+        self._rows = rows

@@ -9,7 +9,7 @@ import numpy as np
 from ct_core.envs import Problem
 from ct_core.flags import CommonArgs
 from ct_core.record.seed_log import SeedLog
-from ct_core.scoring import Scorer, less_luck
+from ct_core.scoring import Scorer
 from ct_core.support import stream_seed
 from custom_envs import DivergenceError, Evaluation
 from custom_envs.checks import Array
@@ -54,11 +54,8 @@ class Progress:
             self._prepare(seeds)
         if (played := self._play(policies)) is None:
             return [(None, None, None)] * len(seeds)
-        if self._scorer.oracle is not None and self._optimal is not None:
-            pairs = zip(played, self._optimal, strict=True)
-            played = [less_luck(own, optimal, self._scorer.oracle) for own, optimal in pairs]
-        scorer = self._scorer
-        return [(x.mean, scorer.running_score(x.mean), scorer.cost_ratio(x.mean)) for x in played]
+        optimal: Sequence[Evaluation | None] = self._optimal or [None] * len(seeds)
+        return [self._scorer.running_figures(*pair) for pair in zip(played, optimal, strict=True)]
 
     def _prepare(self, seeds: list[int]) -> None:
         self.close()

@@ -103,7 +103,7 @@ class SeedLog:
         state_of(name, thing)  # so that it is refused now, and not at the first checkpoint
         if self.update == self._resumed_at > 0:
             # All of them: a scheduler's constructor changes the optimizer before it.
-            restore(self.folder.read_checkpoint(), self.kept, self.folder.path)
+            restore(self.folder.read_checkpoint(of_kept=self.kept), self.kept, self.folder.path)
 
     def start(self, tracker: Tracker | None) -> None:
         """Write the config, and cut the logs back to the checkpoint."""

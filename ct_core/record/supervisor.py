@@ -181,7 +181,8 @@ class Supervisor(Generic[ArgsT, LearnerT]):
         everyone = self.logs
         due = [log for log in everyone if log.summary is None]
         count = min(len(due), self.args.threads or len(due), available_cores())
-        if count < 2 or self.args.track or not can_fork():  # wandb's runs belong to one process
+        # wandb's runs belong to one process.
+        if count < 2 or self.args.track or not can_fork(self._try_the_env):
             return train()
         own, *others = (due[first::count] for first in range(count))
 
@@ -189,8 +190,9 @@ class Supervisor(Generic[ArgsT, LearnerT]):
             self._progress.disable = logs is not own
             self.logs = logs
             self.learner.begin(logs)
-            train()
-            self._conclude()
+            with thread_limit(1):  # each process has one of the cores
+                train()
+                self._conclude()
 
         tasks = [partial(train_share, logs) for logs in others]
         with contextlib.ExitStack() as stack:
@@ -212,6 +214,11 @@ class Supervisor(Generic[ArgsT, LearnerT]):
         if any(result.status == "interrupted" for result in results):
             raise KeyboardInterrupt
         return results
+
+    def _try_the_env(self) -> None:
+        with self.problem.make_training_env() as env:
+            env.reset(seed=0)
+            env.step(self.problem.traits.u_nominal)
 
     def _conclude(self) -> None:
         for member in self.learner.members:

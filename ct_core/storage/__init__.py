@@ -30,10 +30,20 @@ from ct_core.storage.migrations import former_identity
 from ct_core.storage.run_folder import FIRST_COLUMNS, RUN_FILES, RunFolder, append, replace_file
 from ct_core.storage.scores import SCORE_COLUMNS, Point, read_scores, write_scores
 from ct_core.storage.states import as_it_was, has_finite_weights, state_of
-from ct_core.storage.summary import TITLES, YARDSTICKS, Status, Summary, blank_summary, read_summary
+from ct_core.storage.summary import (
+    FAR_OFF,
+    TITLES,
+    YARDSTICKS,
+    Status,
+    Summary,
+    blank_summary,
+    fair_score,
+    read_summary,
+)
 
 __all__ = [
     "ADJUSTABLE",
+    "FAR_OFF",
     "FIRST_COLUMNS",
     "ROLES",
     "RUN_FILES",
@@ -53,6 +63,7 @@ __all__ = [
     "as_it_was",
     "blank_summary",
     "env_keywords",
+    "fair_score",
     "former_identity",
     "has_finite_weights",
     "import_agent",

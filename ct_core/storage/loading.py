@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import re
 import sys
 from collections.abc import Mapping
 from os import PathLike
@@ -77,7 +78,7 @@ def load_function(
     role: str, path: Path, agent: AgentSource, snapshot: int | None = None
 ) -> StateFunction:
     """The actor or the critic in the folder `path`, or in a `snapshot`, as a NumPy function."""
-    return _StoredFunction(role, _Stored.read(path, snapshot), agent)
+    return _StoredFunction(role, _Stored.read(path, role, snapshot), agent)
 
 
 def own_tangent_kernel(
@@ -90,7 +91,7 @@ def own_tangent_kernel(
     by_action: bool,
 ) -> Array:
     """See `Result.tangent_kernel`."""
-    actor, _, (d, m) = _build("actor", _Stored.read(path, snapshot), agent)
+    actor, _, (d, m) = _build("actor", _Stored.read(path, "actor", snapshot), agent)
     with as_bad_input(f"{path}: the actor's kernel"):
         x, y = (checks.states_and_times(points, t, d)[0] for points in checked_points(x, y))
         if len(x) * len(y) * m**2 > MAX_ENTRIES:
@@ -102,7 +103,7 @@ def own_tangent_kernel(
 
 def load_network(name: str, path: Path, agent: AgentSource) -> tuple[nn.Module, CommonArgs, Sizes]:
     """One seed's module on the CPU, with the run's flags and sizes."""
-    return _build(name, _Stored.read(path), agent)
+    return _build(name, _Stored.read(path, name), agent)
 
 
 class _Stored(NamedTuple):
@@ -111,9 +112,11 @@ class _Stored(NamedTuple):
     config: Config
 
     @classmethod
-    def read(cls, path: Path, snapshot: int | None = None) -> Self:
+    def read(cls, path: Path, name: str, snapshot: int | None = None) -> Self:
+        """For the network `name`. What else the run kept, such as a replay buffer, may be large."""
         folder = RunFolder(path)
-        return cls(folder, folder.read_checkpoint(snapshot), folder.read_json(folder.config))
+        checkpoint = folder.read_checkpoint(snapshot, of_kept=[name])
+        return cls(folder, checkpoint, folder.read_json(folder.config))
 
 
 class _StoredFunction:
@@ -128,10 +131,8 @@ class _StoredFunction:
             self._function = as_function(network, sizes.state_dim, torch.device("cpu"), outputs)
         self.beta = args.beta
         self._columns = 0 if role == "critic" else slice(None)
-        # What else the run kept, such as a replay buffer, may be large.
-        kept = {name: x for name, x in stored.checkpoint["kept"].items() if name == role}
         agent = Path(agent).resolve() if isinstance(agent, str | PathLike) else agent
-        self._recipe = role, stored._replace(checkpoint=stored.checkpoint | {"kept": kept}), agent
+        self._recipe = role, stored, agent
 
     def __call__(self, s: ArrayLike, t: ArrayLike) -> Array:
         return self._function(s, t)[:, self._columns]
@@ -166,14 +167,18 @@ def _build(name: str, run: _Stored, agent: AgentSource) -> tuple[nn.Module, Comm
 
 
 def import_agent(name_or_file: str | Path) -> ModuleType:
-    """A built-in agent by its name, or the agent in a file."""
+    """A built-in agent by its name, in full or as in "q-learning", or the agent in a file."""
     file = Path(name_or_file)
-    if isinstance(name_or_file, str) and name_or_file in BUILT_IN_AGENTS:
+    built_in = {_short_name(name): own for name, own in BUILT_IN_AGENTS.items()}
+    built_in["algorithm1"] = built_in["linearized"]
+    if isinstance(name_or_file, str) and _short_name(name_or_file) in built_in:
         # By path: an import by name could find another file in the working directory.
-        file = AGENTS_FOLDER / BUILT_IN_AGENTS[name_or_file]
+        file = AGENTS_FOLDER / built_in[_short_name(name_or_file)]
     spec = importlib.util.spec_from_file_location(f"_loaded_agent_{file.stem}", file)
     if not file.is_file() or spec is None or spec.loader is None:
-        raise BadInputError(f"agent_file {file} is not a Python file")
+        raise BadInputError(
+            f"agent_file {file} is not a Python file, nor one of {', '.join(BUILT_IN_AGENTS)}"
+        )
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)  # dataclasses look here
     try:
         spec.loader.exec_module(module)
@@ -183,3 +188,7 @@ def import_agent(name_or_file: str | Path) -> ModuleType:
     if not hasattr(module, "Args"):
         raise BadInputError(f"agent_file {file} does not define Args")
     return module
+
+
+def _short_name(agent: str) -> str:
+    return re.sub(r"^ct_(ac_)?|[-_ ]", "", agent.casefold())

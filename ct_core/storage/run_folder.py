@@ -1,6 +1,7 @@
 """The files in one seed's folder. A write either completes or leaves the file as it was."""
 
 import contextlib
+import copy
 import io
 import itertools
 import json
@@ -9,7 +10,7 @@ import os
 import re
 import time
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -87,19 +88,28 @@ class RunFolder:
     def _snapshot(self, update: int) -> Path:
         return self.path / "snapshots" / f"update-{update}.pt"
 
-    def read_checkpoint(self, snapshot: int | None = None) -> Checkpoint:
-        """The last checkpoint, or the `snapshot` of that update."""
+    def read_checkpoint(
+        self, snapshot: int | None = None, *, of_kept: Container[str] | None = None
+    ) -> Checkpoint:
+        """The last checkpoint, or the `snapshot` of that update.
+
+        If `of_kept` has names, any other kept thing is None, and takes no memory.
+        """
         file = self.checkpoint if snapshot is None else self._snapshot(snapshot)
-        with reading(file):
-            stream = io.BytesIO(file.read_bytes())
+        with reading(file), file.open("rb") as stream:
             try:
                 if zipfile.ZipFile(stream).testzip() is not None:  # torch checks no CRC
                     raise zipfile.BadZipFile
-                stream.seek(0)
-                content = torch.load(stream, map_location="cpu", weights_only=True)
-            except Exception:  # torch raises many kinds on a damaged file
+                mapped = torch.load(str(file), map_location="cpu", weights_only=True, mmap=True)
+            except Exception as error:  # torch raises many kinds on a damaged file
+                if "Cannot allocate memory" in str(error):
+                    raise ValueError("it is larger than the memory that is left") from None
                 raise ValueError("it is damaged, or not a checkpoint") from None
-            return checked(migrations.checkpoint(*_of_known_format(content)))
+            content = checked(migrations.checkpoint(*_of_known_format(mapped)))
+        if of_kept is not None:
+            kept = content["kept"].items()
+            content["kept"] = {name: state if name in of_kept else None for name, state in kept}
+        return copy.deepcopy(content)  # the file may change
 
     def read_metrics(self, updates: int | None, last_may_be_torn: bool = False) -> list[str]:
         """The header of metrics.csv and the lines of its first `updates`, or of all if None."""

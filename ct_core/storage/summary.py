@@ -12,6 +12,8 @@ Status = Literal["finished", "interrupted", "diverged"]
 # What tables and figures call the `optimal_return` of each kind of oracle.
 YARDSTICKS = {"exact": "exact optimum", "upper_bound": "upper bound", "best_known": "best known"}
 
+FAR_OFF = 2  # times the yardstick's cost: from there on a policy is not near it, whatever its score
+
 # What tables call the figures of a summary.
 TITLES = {
     "undiscounted_return": "undiscounted return",
@@ -48,6 +50,11 @@ Summary = TypedDict(
         "notes": list[str],  # what a reader must know about these numbers, and why one is missing
     },
 )
+
+
+def fair_score(score: float, cost_ratio: float | None) -> float:
+    """The score by which runs are ranked. For one that is far off it is at most 1 / cost ratio."""
+    return min(score, 1 / cost_ratio) if cost_ratio and cost_ratio >= FAR_OFF else score
 
 
 def blank_summary(seed: int, status: Status, episodes: int, seconds: float) -> Summary:

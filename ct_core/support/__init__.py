@@ -3,6 +3,7 @@
 from ct_core.support.clocks import cpu_time, off_the_clock, wall_time
 from ct_core.support.errors import BadInputError, StorageError, as_bad_input, writing
 from ct_core.support.forks import can_fork, forked
+from ct_core.support.imports import helpers_of
 from ct_core.support.process import (
     allow_open_files,
     available_cores,
@@ -36,6 +37,7 @@ __all__ = [
     "evaluation_seed",
     "flag",
     "forked",
+    "helpers_of",
     "initial_weights",
     "kernel_threads",
     "off_the_clock",

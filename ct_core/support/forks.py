@@ -12,20 +12,28 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 
 import torch
+from threadpoolctl import ThreadpoolController
 
 from ct_core.support.terminal import waiting
 
 POLL_SECONDS = 0.1
+TRIAL_SECONDS = 5.0
+OMP_PAUSE_SOFT = 1
 
 
-def can_fork() -> bool:
-    """Only Linux forks safely, and torch refuses gradients in a copy once it has GPU threads."""
+def can_fork(trial: Callable[[], object] = lambda: None) -> bool:
+    """Whether a copy gets through a gradient and through `trial` in good time.
+
+    Only Linux forks safely. A copy has none of this process's other threads, so it would wait for
+    ever on a library that has started some, as JAX does, and torch refuses it if it has a GPU's.
+    """
     if sys.platform != "linux" or multiprocessing.current_process().daemon:
         return False
-    trial = multiprocessing.get_context("fork").Process(target=_try_a_gradient)
-    trial.start()
-    trial.join()
-    return trial.exitcode == 0
+    copy = _start(_try, trial)
+    copy.join(TRIAL_SECONDS)
+    copy.kill()
+    copy.join()
+    return copy.exitcode == 0
 
 
 @contextlib.contextmanager
@@ -34,14 +42,12 @@ def forked(tasks: Sequence[Callable[[], None]], stop: threading.Event) -> Iterat
 
     A copy's own `stop` is set once this one's is, or if the block fails or this process dies.
     """
-    context = multiprocessing.get_context("fork")
-    line, lifeline = context.Pipe(duplex=False)
+    line, lifeline = multiprocessing.Pipe(duplex=False)
     copies: list[tuple[BaseProcess, Connection]] = []
     try:
         for task in tasks:
-            errors, report = context.Pipe(duplex=False)
-            copy = context.Process(target=_work, args=(task, stop, line, lifeline, report))
-            copy.start()
+            errors, report = multiprocessing.Pipe(duplex=False)
+            copy = _start(_work, task, stop, line, lifeline, report)
             report.close()
             copies.append((copy, errors))
         yield
@@ -59,11 +65,22 @@ def forked(tasks: Sequence[Callable[[], None]], stop: threading.Event) -> Iterat
         line.close()
 
 
-def _try_a_gradient() -> None:
+def _start(target: Callable[..., None], *arguments: object) -> BaseProcess:
+    # OpenMP starts its threads again when it needs them, but a copy would wait for the old ones.
+    for library in ThreadpoolController().select(user_api="openmp").lib_controllers:
+        if hasattr(library.dynlib, "omp_pause_resource_all"):
+            library.dynlib.omp_pause_resource_all(OMP_PAUSE_SOFT)
+    copy = multiprocessing.get_context("fork").Process(target=target, args=arguments)
+    copy.start()
+    return copy
+
+
+def _try(trial: Callable[[], object]) -> None:
     try:
         with torch.enable_grad():
-            torch.ones((), device="cpu", requires_grad=True).backward()
-    except RuntimeError:
+            torch.ones(2**17, device="cpu", requires_grad=True).sum().backward()
+        trial()
+    except Exception:  # if it is no fault of the fork, the run will meet it too
         os._exit(1)
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ct_core import Result
+from ct_core.storage import fair_score
 from ct_studies.intervals import Interval, median
 from ct_studies.leaderboard.suite import VERSION, Part, Race
 
@@ -47,8 +48,12 @@ class Standing(NamedTuple):
         return self.contest.race == "episodes" and self.is_stopped
 
     def results(self) -> list[float] | None:
-        """Each seed's score, or on Gymnasium's envs its return. None if there are none."""
-        return self._each("return" if self.contest.part == "gymnasium" else "score")
+        """Each seed's `fair_score`, or on Gymnasium's envs its return. None if there are none."""
+        if self.contest.part == "gymnasium":
+            return self._each("return")
+        ratios = (run.summary["cost_ratio"] for run in self.runs)
+        scores = self._each("score")
+        return scores and list(map(fair_score, scores, ratios))
 
     def zero_return(self) -> float:
         """That of the zero policy, on one of Gymnasium's envs."""
@@ -57,7 +62,7 @@ class Standing(NamedTuple):
 
     def figures(self) -> list[Interval | None]:
         """The score, the return, and each effort to each goal."""
-        scores = self._each("score")
+        scores = None if self.contest.part == "gymnasium" else self.results()
         efforts = (
             scores and [effort(run, goal, x) for run in self.runs]
             for goal in GOALS
@@ -84,7 +89,8 @@ def effort(run: Result, goal: float, x: str) -> float:
     """
     scores = run.scores
     is_known = ~np.isnan(scores["score"])
-    there = scores["score"][is_known] >= goal
+    fair = np.array(list(map(fair_score, scores["score"], scores["cost_ratio"])))
+    there = fair[is_known] >= goal
     confirmed = there & np.append(there[1:], run.status == "finished")[: len(there)]
     return float(scores[x][is_known][confirmed][0]) if confirmed.any() else math.inf
 

@@ -44,6 +44,8 @@ class Plot:
     """the copy of an agent that trained the runs; the learning curves do not need it"""
     fit: bool = False
     """with a flag as --x: fit each group's slope on log axes, with its interval"""
+    env_id: str | None = None
+    """the env to draw on, as it is now: the runs' own, if its file has changed or moved"""
 
     def run(self) -> None:
         output.require_extra("ticks plot", "matplotlib", extra="render")
@@ -65,6 +67,8 @@ class Plot:
         runs = load_runs(
             *self.folders, agent_file=self.agent_file, with_curves=self.figure == "curves"
         )
+        for run in runs:
+            run.env_id = self.env_id
         x = self.x.replace("-", "_")
         is_final = self.figure == "curves" and x not in EFFORTS
         if self.fit and not is_final:

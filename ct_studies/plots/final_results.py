@@ -44,7 +44,7 @@ def draw(
                 label += f" (slope {slope[0]:.2f}{ends_text * math.isfinite(slope[1])})"
                 logs = np.log(np.abs(centre)).mean() + slope[0] * (np.log(x) - np.log(x).mean())
                 axes.plot(x, np.sign(centre) * np.exp(logs), ":", color=colours[group.label])
-            style.band(axes, x, interval, colours[group.label], label)
+            style.band(axes, x, interval, colours[group.label], label + group.caveat_on(metric))
             axes.plot(x, centre, "o", color=colours[group.label], markersize=3.5)
             for values, *point in zip(samples.values(), x, *interval, strict=True):
                 counts = len(values), sum(map(math.isinf, values))

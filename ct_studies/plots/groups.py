@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ct_core import BadInputError, Result
 from ct_core.envs import short_name
 from ct_core.flags import ENV_FLAGS
-from ct_core.storage import ADJUSTABLE
+from ct_core.storage import ADJUSTABLE, FAR_OFF
 from ct_core.support import flag, printable, say
 
 # Runs that differ in these alone are seeds of one experiment.
@@ -32,6 +32,14 @@ class Group:
             parts += [f"{counts[status]} {word}"] * (counts[status] > 0)
         label = self.label if len(self.label) <= 150 else self.label[:147] + "..."  # as of a matrix
         return f"{label} ({', '.join(parts)})" if self.label else ", ".join(parts)
+
+    def caveat_on(self, metric: str) -> str:
+        """What a legend must add, as a score near 1 may hide a high cost."""
+        ratios = [run.summary["cost_ratio"] or 1 for run in self.runs]
+        count = sum(ratio >= FAR_OFF for ratio in ratios)
+        if metric != "score" or not count:
+            return ""
+        return f"; {count} with a cost ratio of {FAR_OFF} or more, up to {max(ratios):,.1f}"
 
 
 def arrange(

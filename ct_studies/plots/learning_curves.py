@@ -67,7 +67,8 @@ def draw(
     for axes, (title, groups) in zip(panels, arranged.items(), strict=True):
         curves = [curve(group, x_column, metric) for group in groups]
         for group, (x, interval, diverged) in zip(groups, curves, strict=True):
-            style.band(axes, x, interval, colours[group.label], group.caption())
+            label = group.caption() + group.caveat_on(metric)
+            style.band(axes, x, interval, colours[group.label], label)
             points = zip(*(column.tolist() for column in (x, *interval, diverged)), strict=True)
             rows += [(title, group.label, *row[:-1], len(group.runs), row[-1]) for row in points]
         if metric in ("discounted_return", "return"):
@@ -91,9 +92,9 @@ def _draw_optima(axes: Axes, groups: Sequence[Group], colours: Mapping[str, Any]
     """In black if the groups share it."""
     optima = {}
     for group in groups:
-        yardsticks = (run.yardstick_of_curve for run in group.runs)
-        if (yardstick := next(filter(None, yardsticks), None)) is not None:
-            optima[yardstick] = colours[group.label]
+        # Each seed has a best known yardstick on its own episodes.
+        if yardsticks := sorted(filter(None, (run.yardstick_of_curve for run in group.runs))):
+            optima[yardsticks[len(yardsticks) // 2]] = colours[group.label]
     for (optimum, _), colour in optima.items():
         axes.axhline(optimum, linestyle="--", linewidth=1, color=colour if len(optima) > 1 else "k")
     for name in dict.fromkeys(name for _, name in optima):

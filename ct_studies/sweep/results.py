@@ -31,7 +31,11 @@ def by_cell(cells: Sequence[Cell], axes: Sequence[str], failures: Mapping[Path, 
         figures: list[object] = [None] * len(_STATISTICS)
         if status == "done":
             score, ratio = _over_seeds(summaries, "score"), _over_seeds(summaries, "cost_ratio", -1)
-            figures = [*_over_seeds(summaries, "return"), summaries[0]["optimal_return"]]
+            finished = [summary for summary in summaries if summary["status"] == "finished"]
+            optimum = summaries[0]["optimal_return"]
+            if summaries[0]["oracle_kind"] == "best_known":  # each seed has it on its own episodes
+                optimum = _over_seeds(finished, "optimal_return")[0]
+            figures = [*_over_seeds(summaries, "return"), optimum]
             figures += [score[0], ratio[0], summaries[0]["oracle_kind"]]
         rows.append((*labels(cell, axes), status, *counts, *figures))
     return rows

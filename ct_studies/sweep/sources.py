@@ -1,6 +1,5 @@
 """sources.json: the files that a sweep's runs came from, so that an edit does not go unnoticed."""
 
-import ast
 import hashlib
 import json
 from collections.abc import Sequence
@@ -9,7 +8,7 @@ from pathlib import Path
 from ct_core import BadInputError, CommonArgs
 from ct_core.envs import env_source
 from ct_core.storage import RunFolder
-from ct_core.support import say
+from ct_core.support import helpers_of, say
 from ct_studies.sweep.cell import Cell
 
 
@@ -20,7 +19,7 @@ class Sources:
         self._folder, self._file = RunFolder(out), out / "sources.json"
         files = {cell.agent_file for cell in cells}
         self._now = {"agents": {file.stem: _digest(file) for file in files}, "envs": {}}
-        self._now["helpers"] = {file.stem: _digest(*sorted(_helpers(file))) for file in files}
+        self._now["helpers"] = {file.stem: _digest(*helpers_of(file)) for file in files}
         for file in {cell.flags.get("env_file") for cell in cells} - {None}:
             self._now["envs"][str(file := Path(str(file)).expanduser().resolve())] = _digest(file)
         for env_id in {cell.flags["env_id"] for cell in cells if "env_id" in cell.flags}:
@@ -71,17 +70,3 @@ class Sources:
 
 def _digest(*files: Path) -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
-
-
-def _helpers(agent: Path) -> set[Path]:
-    """The files beside `agent` that it imports, itself or through one another."""
-    found, unread = {agent}, [agent]
-    while unread:
-        for node in ast.walk(ast.parse(unread.pop().read_bytes())):
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            names += [node.module] if isinstance(node, ast.ImportFrom) and node.module else []
-            for file in (agent.with_name(f"{name}.py") for name in names):
-                if file.is_file() and file not in found:
-                    found.add(file)
-                    unread.append(file)
-    return found - {agent}

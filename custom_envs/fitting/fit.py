@@ -69,7 +69,7 @@ def _are_surely_less(losses: Array, others: Array) -> bool:
 def fit_system(
     logs: Any,
     *,
-    time: str,
+    time: str | float,
     states: Sequence[str] | str,
     actions: Sequence[str] | str,
     decimal: Literal[".", ","] | None = None,
@@ -79,6 +79,7 @@ def fit_system(
     Args:
         logs: A text file with a header, a pandas DataFrame, or a list of these.
         time: The column of the time: numbers in any unit, or timestamps, which count in seconds.
+            For a log without a clock it is a number, the time from one row to the next.
         states: The columns of the state.
         actions: The columns of the action. Each row's action is held until the next row.
         decimal: The files' decimal mark, if they leave it in doubt.
@@ -92,7 +93,9 @@ def fit_system(
         raise ValueError(f"states and actions may name {MAX_COLUMNS} columns in all")
     if decimal is not None:
         checks.choice("decimal", decimal, (".", ","))
-    log = _read(logs, str(time), names, decimal)
+    if not isinstance(time, str):
+        checks.number("time, unless it is a column's name,", time, positive=True)
+    log = _read(logs, time, names, decimal)
     evidence.check_length(log)
     evidence.check_no_wraps(log, names)
     starts = log.states[log.is_start]
@@ -141,11 +144,11 @@ def _listed(keyword: str, names: Sequence[str] | str) -> list[str]:
     return listed
 
 
-def _read(logs: Any, time: str, names: Names, decimal: str | None) -> Log:
-    require("fit_system", "pandas", extra="logs")
+def _read(logs: Any, time: str | float, names: Names, decimal: str | None) -> Log:
+    require("fit_system", "pandas", "charset_normalizer", extra="logs")
     from custom_envs.fitting import table
 
-    columns = [time, *names.states, *names.actions]
+    columns = [*names.states, *names.actions]
     sources = list(logs) if isinstance(logs, list | tuple) else [logs]
     parts: list[Log] = []
     for source in sources:
@@ -153,11 +156,11 @@ def _read(logs: Any, time: str, names: Names, decimal: str | None) -> Log:
         label = str(source) if is_file else f"log {len(parts) + 1}"
         try:
             if is_file:
-                values, rows = table.read_file(Path(source).expanduser(), columns, decimal)
+                own = table.read_file(Path(source).expanduser(), time, columns, decimal)
             else:
-                values, rows = table.read_frame(source, columns, decimal)
-            _, states, actions = np.hsplit(values, [1, 1 + len(names.states)])
-            parts.append(Log.of(values[:, 0], states, actions, rows, label))
+                own = table.read_frame(source, time, columns, decimal)
+            states, actions = np.hsplit(own.readings, [len(names.states)])
+            parts.append(Log.of(own.times, states, actions, own.rows, label))
             table.check_length(sum(len(part.states) for part in parts))
         except ValueError as error:
             raise ValueError(f"cannot read {label}: {error}") from error

@@ -10,11 +10,11 @@ import scipy
 from numpy.typing import NDArray
 
 from custom_envs.checks import Array
+from custom_envs.fitting.timeline import GAP, Timeline
 from custom_envs.sde import ProblemWarning
 
 Flags = NDArray[np.bool_]
 
-GAP = 3  # an interval that is so many times the usual long one is a gap
 MOST_REPEATS = 0.1  # the share of the rows that may have their predecessor's time
 JUMP = 8  # a change of the state that is so many times its neighbours' may be a jump
 LEAST_JUMP = 0.25  # as a share of the state's range
@@ -39,7 +39,7 @@ class Log:
     def of(
         cls, times: Array, states: Array, actions: Array, rows: NDArray[np.intp], source: str
     ) -> Self:
-        """From one table. An episode begins wherever the time goes back."""
+        """From one table, whose cells are NaN where they were empty."""
         changes = np.diff(times)
         if np.count_nonzero(changes < 0) > np.count_nonzero(changes > 0):  # the newest row is first
             return cls.of(times[::-1], states[::-1], actions[::-1], rows[::-1], source)
@@ -54,10 +54,21 @@ class Log:
         # Across a row that is left out, the last action still holds only if that row had it too.
         is_held = np.append(True, (actions[1:] == actions[:-1]).all(axis=1))
         unknown_changes = np.cumsum(~is_whole & ~is_held)[is_whole]
-        times, states, actions = (own[is_whole] for own in (times, states, actions))
-        rows = rows[is_whole]
+        is_cut = np.diff(unknown_changes, append=0) != 0
 
-        changes = np.diff(times, append=-np.inf)
+        timeline = Timeline(times[is_whole], np.hstack([states, actions])[is_whole])
+        if timeline.setbacks:
+            warnings.warn(
+                f"{source}: cut at {len(timeline.setbacks):,} rows where the time goes back within "
+                f"an episode, the first of them row {rows[is_whole][timeline.setbacks].min()}",
+                ProblemWarning,
+                stacklevel=4,
+            )
+        kept = np.flatnonzero(is_whole)[timeline.order]
+        states, actions, rows = states[kept], actions[kept], rows[kept]
+        is_cut = is_cut[timeline.order]
+
+        changes = timeline.changes
         is_repeat = changes == 0
         is_copy = is_repeat & (states == np.roll(states, -1, axis=0)).all(axis=1)
         if np.count_nonzero(clashes := is_repeat & ~is_copy) > MOST_REPEATS * len(times):
@@ -65,12 +76,11 @@ class Log:
                 f"row {rows[clashes][0]} and many others have the time of the next row, and other "
                 "readings: log the time with more digits"
             )
-        is_start = np.roll(changes < 0, 1)
-        is_cut = np.diff(unknown_changes, append=0) != 0
-        if (changes > 0).any():
-            is_cut |= changes > GAP * np.quantile(changes[changes > 0], 0.9)
-        log = cls(states, actions, np.where(is_cut, 0, changes.clip(min=0)), is_start)
-        return log.rows(~is_repeat | is_start)
+        is_cut |= np.isinf(changes)
+        if len(known := changes[np.isfinite(changes) & ~is_repeat]):
+            is_cut |= changes > GAP * np.quantile(known, 0.9)
+        log = cls(states, actions, np.where(is_cut, 0, changes), timeline.is_start)
+        return log.rows(~is_repeat | timeline.is_start)
 
     @classmethod
     def joined(cls, logs: Sequence["Log"]) -> Self:

@@ -14,8 +14,10 @@ from custom_envs.interfaces.single_env import ControlAffineEnv
 from custom_envs.interfaces.traits import Traits
 from custom_envs.interfaces.unwrapping import AnyEnv, NotPlainError, is_plain, plain_system
 from custom_envs.interfaces.vector_env import ControlAffineVectorEnv
+from custom_envs.interfaces.wrapping import OF_GYM_MAKE, maker_of, repeats_of, wrappers_of
 
 __all__ = [
+    "OF_GYM_MAKE",
     "AnyEnv",
     "ContinuousTime",
     "ControlAffineEnv",
@@ -32,6 +34,9 @@ __all__ = [
     "evaluate_policy",
     "evaluation_of",
     "is_plain",
+    "maker_of",
     "plain_system",
+    "repeats_of",
     "replay_of",
+    "wrappers_of",
 ]

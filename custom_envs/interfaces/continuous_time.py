@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
 from numbers import Real
 from typing import Any, SupportsFloat
 
@@ -12,11 +11,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from custom_envs import checks
 from custom_envs.checks import Array
+from custom_envs.interfaces.wrapping import OF_GYM_MAKE, maker_of, repeats_of, wrappers_of
 from custom_envs.sde import as_action, default_discount_rate, episode_steps
 
 USUAL_NOISE = 0.4  # the default spread of one step's noise, as a share of the action's half range
 NO_BOUND = 1e9  # many envs write "no bound" as a huge number, such as the largest of the type
-_OF_GYM_MAKE = gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker
 
 
 class ContinuousTime(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
@@ -53,8 +52,8 @@ class ContinuousTime(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructo
         gym.Wrapper.__init__(self, env)
         if env.has_wrapper_attr("exp_noise"):
             raise ValueError("the env already has exploration noise: set its own exp_noise")
-        self.observation_space = _flattened("observation", env.observation_space)
-        actions = _flattened("action", env.action_space)
+        self.observation_space = _flattened(env, "observation")
+        actions = _flattened(env, "action")
         if actions.dtype is None or actions.dtype.kind != "f":
             raise ValueError(f"the actions must be real numbers, got {env.action_space}")
         self._low, self._high = actions.low, actions.high
@@ -108,7 +107,7 @@ class ContinuousTime(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructo
 
 def adapter_in(env: gym.Env[Any, Any]) -> ContinuousTime | None:
     """The `ContinuousTime` among the wrappers of `env`, if there is one."""
-    return next((x for x in _wrappers(env) if isinstance(x, ContinuousTime)), None)
+    return next((x for x in wrappers_of(env) if isinstance(x, ContinuousTime)), None)
 
 
 def as_reward(reward: SupportsFloat) -> float:
@@ -120,28 +119,23 @@ def as_reward(reward: SupportsFloat) -> float:
     return float(np.asarray(reward).item())
 
 
-def _flattened(kind: str, space: gym.Space[Any]) -> gym.spaces.Box:
+def _flattened(env: gym.Env[Any, Any], kind: str) -> gym.spaces.Box:
+    space = getattr(env, f"{kind}_space")
+    maker = maker_of(env, kind)
     if not isinstance(space, gym.spaces.Box):
-        raise ValueError(f"the {kind} space must be a Box, got {checks.brief(space)}")
-    checks.integer(f"the size of an {kind}", space.low.size, 1, checks.MAX_DIMENSION)
+        raise ValueError(f"the {kind} space must be a Box, got {checks.brief(space)}{maker}")
+    checks.integer(f"the size of an {kind}{maker}", space.low.size, 1, checks.MAX_DIMENSION)
     return gym.spaces.Box(space.low.ravel(), space.high.ravel(), dtype=space.low.dtype.type)
-
-
-def _wrappers(env: gym.Env[Any, Any]) -> Iterator[gym.Wrapper[Any, Any, Any, Any]]:
-    """From the outside in."""
-    while isinstance(env, gym.Wrapper):
-        yield env
-        env = env.env
 
 
 def _time_step(env: gym.Env[Any, Any], dt: float | None) -> float:
     """`dt`, or the env's own times the repeats of an action that Gymnasium's wrappers make."""
     own, repeats = getattr(env.unwrapped, "dt", None), 1
-    for wrapper in _wrappers(env):
+    for wrapper in wrappers_of(env):
         if hasattr(wrapper, "dt"):
             own = wrapper.dt
             break
-        repeats *= getattr(wrapper, "num_repeats", 1)
+        repeats *= repeats_of(wrapper)
     if dt is None:
         if own is None:
             raise ValueError(
@@ -150,7 +144,7 @@ def _time_step(env: gym.Env[Any, Any], dt: float | None) -> float:
         return repeats * checks.number("dt", own, positive=True)
     step = checks.number("dt", dt, positive=True)
     # Any other wrapper may make a step longer, which only its user knows.
-    is_bare = all(isinstance(wrapper, _OF_GYM_MAKE) for wrapper in _wrappers(env))
+    is_bare = all(isinstance(wrapper, OF_GYM_MAKE) for wrapper in wrappers_of(env))
     if is_bare and isinstance(own, Real) and not math.isclose(step, own, rel_tol=1e-6):
         raise ValueError(f"the env steps by its own dt = {own:g}, which a wrapper cannot change")
     return step
@@ -159,10 +153,10 @@ def _time_step(env: gym.Env[Any, Any], dt: float | None) -> float:
 def _time_limit(env: gym.Env[Any, Any]) -> int | None:
     """The most steps that the env's time limits allow."""
     limits, repeats = [], 1
-    for wrapper in _wrappers(env):
+    for wrapper in wrappers_of(env):
         if isinstance(wrapper, gym.wrappers.TimeLimit):
             limits.append(math.ceil(wrapper._max_episode_steps / repeats))  # it has no public name
-        repeats *= getattr(wrapper, "num_repeats", 1)
+        repeats *= repeats_of(wrapper)
     return min(limits, default=env.spec.max_episode_steps if env.spec else None)
 
 

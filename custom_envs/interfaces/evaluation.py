@@ -47,28 +47,38 @@ class Evaluation:
         sums: The plain sum of each one's rewards.
         luck: What its noise is known to have added to each return. `mean` leaves it out.
         luck_error: How far the expectation of `luck` may be from 0.
+        is_counted: Which episodes `mean` counts, if it leaves out rare runaways.
     """
 
     returns: Array
     sums: Array | None = None
     luck: Array | float = 0.0
     luck_error: float = 0.0
+    is_counted: NDArray[np.bool_] | None = None
 
     @property
     def mean(self) -> float:
         """The estimate of J."""
-        return float((self.returns - self.luck).mean())
+        return float(self._counted.mean())
 
     @property
     def standard_error(self) -> float:
         """The standard error of `mean`; NaN for a single episode."""
-        if (count := len(self.returns)) == 1:
+        if (count := len(self._counted)) == 1:
             return math.nan
-        spread = float((self.returns - self.luck).std(ddof=1))
+        spread = float(self._counted.std(ddof=1))
         return math.hypot(spread / math.sqrt(count), self.luck_error)
 
     def __repr__(self) -> str:
-        return f"Evaluation(mean={self.mean:.6g}, standard_error={self.standard_error:.2g})"
+        text = f"mean={self.mean:.6g}, standard_error={self.standard_error:.2g}"
+        if left_out := len(self.returns) - len(self._counted):
+            text += f", without {left_out} runaways in {len(self.returns):,} episodes"
+        return f"Evaluation({text})"
+
+    @property
+    def _counted(self) -> Array:
+        fair = self.returns - self.luck
+        return fair if self.is_counted is None else fair[self.is_counted]
 
 
 def evaluate_policy(

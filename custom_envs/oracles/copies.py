@@ -28,6 +28,7 @@ def oracle_of_copies(
         resolution=copies * part.resolution,
         doubt=part.doubt,
         remark=part.remark,
+        runaway_share=1 - (1 - part.runaway_share) ** copies,
     )
     return Oracle(system, part.beta, offer, verdict, np.tile(part.zero_policy_action, copies))
 

@@ -26,6 +26,7 @@ class Verdict(NamedTuple):
     resolution: float
     doubt: str | None = None
     remark: str | None = None
+    runaway_share: float = 0.0
 
 
 class Oracle:
@@ -39,9 +40,11 @@ class Oracle:
             that is finite, and otherwise the first.
         doubt: Why `expected_return` cannot serve as a yardstick, if it cannot.
         remark: A sentence on the rare runaways that `expected_return` leaves out, if it does.
+        runaway_share: Their share of the episodes, or 0.
         method: Where `expected_return` comes from, in words.
         beta: The discount rate that it was solved for.
         grid_error: An estimate of the absolute error of `expected_return`; 0 for a closed form.
+            For the best known it is only sampling noise, and the optimum may be far higher.
         reward_swing: How much of the optimal return varies: the discounted sum of each reward's
             mean distance from the median reward. A constant in the reward does not change it.
         resolution: A difference from `expected_return` up to this may be the oracle's own error.
@@ -66,6 +69,7 @@ class Oracle:
         self.bounds = float(verdict.earned), ceiling
         self.doubt = verdict.doubt
         self.remark = verdict.remark
+        self.runaway_share = verdict.runaway_share
         self.method = offer.name
         self.grid_error = float(verdict.error)
         self.reward_swing = float(verdict.reward_swing)

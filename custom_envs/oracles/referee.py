@@ -17,7 +17,8 @@ from custom_envs.checks import Array
 from custom_envs.oracles.meter import Meter
 from custom_envs.oracles.offer import NoOracleError, NoReturnError, Offer, UnboundedError
 from custom_envs.oracles.oracle import Oracle, Verdict
-from custom_envs.oracles.trial import Tail, Trial, play, rests_on_rare_episodes, without_runaways
+from custom_envs.oracles.runaways import runs_away, share_left_out
+from custom_envs.oracles.trial import Tail, Trial, play, rests_on_rare_episodes
 from custom_envs.sde.simulation import PATHS, WHOLE_RETURN, holding, played_for
 
 SHARE_OF_GAP, SHARE_OF_SIZE = 0.01, 0.05
@@ -222,11 +223,20 @@ class Referee:
             idle = self.trial(self.zero, count=len(trial.returns))
             if idle.plain_mean > trial.plain_mean:
                 offer, trial = self.zero, idle
-        trial, remark = without_runaways(trial)
-        error = 2 * trial.standard_error
+        mean, error, swing = trial.mean, 2 * trial.standard_error, trial.swing
+        remark = None
+        if share := share_left_out(trial.returns):
+            usual = trial.returns[~runs_away(trial.returns, trial.returns)]
+            mean = float(usual.mean())
+            error = 2 * float(usual.std(ddof=1)) / math.sqrt(len(usual))
+            swing = min(swing, abs(mean) + float(usual.std()))  # most of it was the runaways'
+            remark = (
+                f"The yardstick leaves out {share:.2%} of its {len(trial.returns):,} episodes, as "
+                f"rare runaways. With them it would be {trial.plain_mean:.3g}."
+            )
         resolution = 2 * error + trial.rounding
-        verdict = Verdict("best_known", trial.mean, trial.mean, error, trial.swing, resolution)
-        return self._oracle(Offer(offer.name, offer.policy), verdict._replace(remark=remark))
+        verdict = Verdict("best_known", mean, mean, error, swing, resolution, None, remark, share)
+        return self._oracle(Offer(offer.name, offer.policy), verdict)
 
     def _oracle(self, offer: Offer, verdict: Verdict) -> Oracle:
         return Oracle(self._system, self._beta, offer, verdict, self._zero_policy_action)

@@ -17,8 +17,6 @@ Tail = Callable[[Array], Array]
 
 LUCK_PAIRS = 8  # of opposite noises, over which a step's forecast is averaged
 LARGEST_LATE_SHARE = 0.01  # steady rewards give 1e-4, so beyond this a return has not converged
-RUNAWAY_SHARE = 1 / 1000  # of the episodes
-RUNAWAY_WEIGHT = 0.2  # of the rewards' size, by which they move the mean
 MAX_RECORDED = 2**24  # numbers in the states of the episodes
 
 
@@ -99,24 +97,6 @@ def rests_on_rare_episodes(returns: Array, negligible: float) -> bool:
     """
     shares = np.sort(np.abs(returns - np.median(returns))) / len(returns)
     return bool(shares[-2:].sum() > shares[:-2].sum() + negligible)
-
-
-def without_runaways(trial: Trial) -> tuple[Trial, str | None]:
-    """`trial` less its very worst episodes if those weigh on its mean, and then a sentence on it.
-
-    Most evaluations meet no such episode, and no sample can tell their share of the mean.
-    """
-    rare = int(RUNAWAY_SHARE * len(trial.returns))
-    usual = np.sort(trial.returns)[rare:]
-    if usual.mean() - trial.plain_mean <= RUNAWAY_WEIGHT * trial.size:
-        return trial, None
-    remark = (
-        f"The yardstick leaves out the worst {rare} of {len(trial.returns):,} episodes, as rare "
-        f"runaways. With them it would be {trial.plain_mean:.3g}, and a run whose evaluation meets "
-        "one scores far lower."
-    )
-    error = float(usual.std(ddof=1)) / math.sqrt(len(usual))
-    return trial._replace(mean=float(usual.mean()), standard_error=error), remark
 
 
 def _luck(

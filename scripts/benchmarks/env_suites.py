@@ -42,7 +42,8 @@ def oracles(repeats: int) -> Rows:
     for env_id in BUILT_IN_SYSTEMS:
         runs = (timed_oracle(env_id) for _ in range(repeats))
         seconds, oracle = min(runs, key=lambda run: run[0])
-        figures = f"{oracle.expected_return:.5g}", f"{oracle.grid_error:.1g}", oracle.kind
+        error = None if oracle.kind == "best_known" else f"{oracle.grid_error:.1g}"
+        figures = f"{oracle.expected_return:.5g}", error, oracle.kind
         yield env_id, f"{seconds:.2g}", *figures
 
 

@@ -70,3 +70,10 @@ def test_ppo_solves_the_double_well_at_its_defaults(tmp_path):
     agent = import_agent("ppo")
     flags = {"env_id": "DoubleWell-v0", "episodes": 6000, "score_episodes": 0}
     assert agent.train(agent.Args(**flags, runs_dir=tmp_path))[0].summary["score"] > 0.9
+
+
+@pytest.mark.parametrize("name", ["ppo", "sac", "CrossQ"])
+def test_a_peer_refuses_the_gpu(name, command, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    status, _, error = command("--cuda", agent=import_agent(name))
+    assert (status, "do not take --cuda" in error) == (2, True)

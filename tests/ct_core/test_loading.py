@@ -1,5 +1,8 @@
+import re
 import shutil
+import sys
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -105,3 +108,20 @@ def test_a_checkpoint_with_a_hollow_part_is_refused_as_damaged(train, command, d
     with pytest.raises(ct_core.BadInputError, match="damaged"):
         ct_core.load_policy(file.parent)
     assert command("--resume", file.parent)[0] == 2
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak of memory from /proc")
+def test_loading_a_policy_leaves_a_large_buffer_on_the_disk(train):
+    folder = train()[0].folder
+    ct_core.load_policy(folder)  # so that its compiler does not count
+    stored = torch.load(folder / "checkpoint.pt")
+    torch.save(stored | {"kept": {"buffer": torch.ones(2**26)}}, folder / "checkpoint.pt")
+
+    def peak_kilobytes():
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
+    before = peak_kilobytes()
+    ct_core.load_policy(folder)
+    assert peak_kilobytes() - before < 2**18 / 4  # the buffer has 2^18

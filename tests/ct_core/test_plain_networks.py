@@ -63,6 +63,14 @@ def test_a_replay_keeps_the_latest_rows_and_the_moments_of_all(seed):
     torch.testing.assert_close((replay.deviation, replay.mean), expected)
 
 
+def test_a_replay_takes_the_memory_of_its_rows():
+    replay = Replay(8)
+    for _ in range(30):
+        replay.add(torch.ones(100, 8))
+        rows = replay.state_dict()["rows"]
+        assert rows.untyped_storage().nbytes() <= 1.25 * rows.nbytes
+
+
 def test_an_angle_becomes_its_sine_and_its_cosine():
     features = Features(PlainArgs(angles=[[1, 360]]), Sizes(2, 1))
     found = features(torch.tensor([[7.0, 390.0]]), torch.tensor([[0.3]]))

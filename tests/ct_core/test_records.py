@@ -59,6 +59,7 @@ def test_a_changed_problem_never_continues_an_old_curve(plant, command, ticks, w
         command("--resume", run.folder, "--episodes", 4),
         ticks("evaluate", run.folder),
         ticks("plot", run.folder, "--figure", "trajectories"),
+        ticks("export", run.folder),
     ):
         assert (status, "has changed since" in error) == (2, True)
     with pytest.raises(BadInputError, match="has changed since"):
@@ -69,6 +70,47 @@ def test_a_changed_problem_never_continues_an_old_curve(plant, command, ticks, w
     status, out, _ = command("--resume", run.folder, *named)
     assert (status, "a new run begins" in out, contents(run.folder)) == (0, True, before)
     assert len(arrange(load_runs("runs"), (), ())[""]) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("words", [("export", "--out", "a.pt2"), ("plot", "--figure", "policy")])
+def test_each_command_takes_the_advice_that_it_gives_after_an_edit(plant, command, ticks, words):
+    command(*QUICK, "--env-id", "plant.py:P-v0")
+    edit(plant[0], "import pathlib", "import pathlib  # a remark")
+    status, _, error = ticks(words[0], "runs", *words[1:])
+    assert (status, "--env-id plant.py:P-v0" in error) == (2, True)
+    assert ticks(words[0], "runs", *words[1:], "--env-id", "plant.py:P-v0")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("line", "files"),
+    [
+        ("import {0}", {"{0}.py": "import {0}_inner", "{0}_inner.py": ""}),
+        (
+            "from {0}.a import x",
+            {"{0}/__init__.py": "", "{0}/a.py": "from .b import x", "{0}/b.py": "x = 1"},
+        ),
+        ("from {0} import a", {"{0}/a.py": ""}),
+        ("def later():\n    import {0}", {"{0}.py": ""}),
+        ("__import__('{0}' + '_x')", {"{0}_x.py": ""}),
+    ],
+)
+def test_an_edited_helper_does_not_run_until_it_is_trusted(
+    plant, command, ticks, tmp_path, line, files
+):
+    name = f"helper_{tmp_path.name}"
+    for path, text in files.items():
+        (last := tmp_path / path.format(name)).parent.mkdir(exist_ok=True)
+        last.write_text(text.format(name))
+    edit(plant[0], "import pathlib", f"import pathlib\n{line.format(name)}")
+    assert command(*QUICK, "--env-id", "plant.py:P-v0")[0] == 0
+    last.write_text(f"{last.read_text()}\nopen('edit-ran', 'w').close()")
+
+    status, _, error = ticks("evaluate", "runs", "--episodes", 2)
+    assert (status, str(last) in error, (tmp_path / "edit-ran").exists()) == (2, True, False)
+    assert f"ticks trust {plant[0]}" in error
+    assert str(last) in ticks("trust", plant[0])[1]
+    assert ticks("evaluate", "runs", "--episodes", 2)[0] == 0
 
 
 def test_an_edit_that_changes_nothing_resumes_once_the_file_is_named(plant, command):

@@ -1,8 +1,10 @@
 """A reported return is the policy's own, and a score is given only where it means something."""
 
 import json
+import re
 import signal
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from hypothesis import given
@@ -13,7 +15,7 @@ import ct_core
 from ct_core import scoring
 from ct_core.envs import make_problem
 from ct_core.scoring import Scorer
-from ct_core.support import terminal
+from ct_core.support import evaluation_seed, terminal
 from custom_envs import DivergenceError, LQRdEnv, evaluate_policy, optimal_control, register_system
 
 DOUBLE_INTEGRATOR = {"A": [[0, 1], [0, 0]], "B": [0, 1], "u_max": np.inf}
@@ -192,3 +194,89 @@ def test_a_score_starts_from_the_nominal_action_or_else_the_best_constant(train,
     assert summary["zero_policy_action"] == pytest.approx([held], abs=0.01)
     cost = sum(0.1 * ((2.6 - held) * (1 - 0.9**k)) ** 2 for k in range(10))
     assert summary["zero_policy_return"] == pytest.approx(-cost, abs=1e-4)
+
+
+@pytest.fixture(scope="module", params=[True, False], ids=["costs", "rewards"])
+def maglev(request):
+    """A ball under a magnet, which even the best policy drops now and then."""
+
+    def pull(s):
+        return np.stack([0 * s[:, 0], -9.81e-4 / np.maximum(s[:, 0], 0.002) ** 2], 1)[..., None]
+
+    register_system(
+        "Maglev-v0",
+        drift=lambda s: np.stack([s[:, 1], 9.81 + 0 * s[:, 0]], 1),
+        control_matrix=pull,
+        diffusion=[0, 0.002],
+        reward_rate=lambda s, a: -(((s[:, 0] - 0.01) / 0.001) ** 2) - (a[:, 0] - 1) ** 2,
+        rewards_are_costs=request.param,
+        **{"x0_mean": [0.011, 0], "u_min": 0, "u_max": 4, "u_nominal": 1, "dt": 0.005, "T": 0.25},
+    )
+    problem = make_problem(ct_core.CommonArgs(env_id="Maglev-v0"))
+    del gym.registry["Maglev-v0"]
+    return Scorer(problem, 4000), problem
+
+
+@pytest.mark.slow
+def test_runaways_are_left_out_of_a_run_as_of_its_yardstick(maglev):
+    scorer, problem = maglev
+    summary = scorer.scored(1, 0, 0.0, policy := scorer.oracle.policy)
+    returns = evaluate_policy(problem.env, policy, episodes=4000, seed=evaluation_seed(1)).returns
+    is_dropped = returns < -5
+    assert returns.mean() < 10 * np.median(returns)
+    assert summary["return"] == summary["optimal_return"]
+    assert summary["return"] == pytest.approx(returns[~is_dropped].mean(), rel=0.02)
+    assert summary["score"] == 1
+    shares = re.findall(r"([\d.]+)%", summary["notes"][-1])
+    assert list(map(float, shares)) == pytest.approx([100 * is_dropped.mean()] * 2, abs=0.1)
+    assert scorer.evaluate(policy, evaluation_seed(1)).mean == summary["return"]
+    assert "may be off" not in " ".join(summary["notes"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("share", [0.03, 1])
+def test_a_policy_that_often_drops_the_ball_late_is_charged_for_it(maglev, share):
+    scorer, _ = maglev
+
+    def policy(s, t):
+        is_dropped = (np.arange(len(s)) < share * len(s)) & (t > 0.15)
+        return scorer.oracle.policy(s, t) * ~is_dropped[:, None]
+
+    summary = scorer.scored(1, 0, 0.0, policy)
+    assert summary["score"] > 0.95
+    notes = " ".join(summary["notes"])
+    assert "They count in every return" in notes
+    assert summary["return"] < summary["optimal_return"] < -1  # the usual episode has -0.15
+    assert ("Seed 1 has failed" in notes) == (share == 1)
+
+
+def test_a_score_near_1_at_several_times_the_optimal_cost_is_called_far_off():
+    summary, notes = score(lambda s, t: -6 * s, 50)
+    assert (summary["score"] > 0.9, 2 < summary["cost_ratio"] < 10) == (True, True)
+    assert f"far from the optimum: its cost is {summary['cost_ratio']:.1f} times" in notes
+    assert score(lambda s, t: -40 * s, 50)[1] == ""
+
+
+def test_a_best_known_yardstick_does_not_show_that_control_cannot_help(monkeypatch):
+    def idle(env, beta):
+        oracle = optimal_control(LQRdEnv(u_max=1e-9), beta)
+        oracle.kind, oracle.exact, oracle.grid_error = "best_known", False, 0.15
+        return oracle
+
+    monkeypatch.setattr(scoring, "optimal_control", idle)
+    summary, notes = score(lambda s, t: -20 * s, 50)
+    assert (summary["score"], "There may well be one" in notes) == (None, True)
+    assert not re.search(r"barely helps|may be off|\+-", notes)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ({"dt": 0.005}, "exp_noise = 0.05 (which adds about 0.71 to each action)"),
+        ({"data_dim": 2, "env_kwargs": {"exp_noise": [0, 2]}}, "exp_noise = (0, 2)"),
+        ({"exploration_noise": 0}, "no exploration noise"),
+        ({"env_id": "Pendulum-v1", "exploration_noise": 0.1}, "in training only"),
+    ],
+)
+def test_the_line_that_states_the_problem_has_its_exploration_noise(flags, words):
+    assert words in str(make_problem(ct_core.CommonArgs(**flags)))

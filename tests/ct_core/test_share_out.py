@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -96,3 +98,40 @@ def test_each_seed_ends_with_the_same_bits_on_one_core_and_on_two(tmp_path, name
     for alone, spread in zip(one, two, strict=True):
         np.testing.assert_equal(spread.curves, alone.curves)
         assert spread.summary["return"] == alone.summary["return"]
+
+
+HANGING = """
+import concurrent.futures, gymnasium as gym, torch, ct_core, ct_core.support.forks
+ct_core.support.forks.TRIAL_SECONDS = 1
+pool = concurrent.futures.ThreadPoolExecutor(1)
+
+class Pooled(gym.Wrapper):
+    def step(self, action):
+        return pool.submit(self.env.step, action).result()
+
+def multiply():
+    torch.set_num_threads(2)
+    torch.randn(512, 512).square().sum().exp()
+
+def loop(run):
+    while run.training:
+        with run.next_update():
+            run.envs.play(run.actor)
+            multiply()
+
+gym.register("Pooled-v0", lambda: Pooled(gym.make("Pendulum-v1", max_episode_steps=3)))
+multiply()
+for env_id in ("LQRd-v1", "Pooled-v0"):
+    args = ct_core.CommonArgs(env_id=env_id, num_seeds=2, episodes=2, eval_episodes=2, threads=2)
+    networks = {"actor": lambda _, sizes: torch.nn.Linear(*sizes)}
+    with ct_core.Run(args, "plain", networks=networks) as run:
+        run.share_out(loop)
+        assert [result.status for result in run.finish()] == ["finished"] * 2
+"""
+
+
+@pytest.mark.slow
+def test_threads_that_a_copy_lacks_do_not_hang_it(tmp_path):
+    unlimited = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    words = ["timeout", "--signal=KILL", "90", sys.executable, "-c", HANGING]
+    subprocess.run(words, cwd=tmp_path, env=unlimited, check=True)

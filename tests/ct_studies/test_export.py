@@ -36,6 +36,8 @@ def train(args):
             run.envs.play(run.actor)
         return run.finish()
 """
+# Its terms are 100,000 times its value, as in a wide network that was fitted with a small ridge.
+STEEP = "(1e5 * (torch.tanh(-s @ self.gain / 1e5 + 0.5) - torch.tanh(0 * t[:, None] + 0.5)))"
 PLANT = {"A": [[0, 1], [0, 0]], "B": [0, 1], "Q": 1, "R": 0.1, "u_max": np.inf, "T": 20, "dt": 0.1}
 
 
@@ -61,6 +63,7 @@ def test_onnx_runtime_alone_gives_each_agents_actions(name, ticks, tmp_path, mon
     agent = import_agent(name)
     flags = {"env_id": "StochasticPendulum-v0", "horizon": 0.4, "width": 32, "eval_episodes": 2}
     flags |= {"episodes": 3 if name == "ct_ac_model_based" else 240, "score_episodes": 0}
+    flags |= {"env_kwargs": {"x0_std": 2}}  # far from its episodes, a policy may sit at a bound
     (run,) = agent.train(agent.Args(**flags))
     status, _, err = ticks("export", run.folder)
     assert status == 0, err
@@ -91,7 +94,9 @@ def test_a_users_actor_as_a_program_with_its_gains_beside_the_optimal_ones(ticks
 @pytest.mark.parametrize(
     ("formula", "message"),
     [
-        ("-s @ self.gain + (0 if torch.compiler.is_exporting() else 0.1)", "differs from"),
+        ("-s @ self.gain + (0 if torch.compiler.is_compiling() else 0.1)", "differs from"),
+        (f"{STEEP} * (1 if torch.compiler.is_compiling() else 0.9)", "differs from"),
+        ("-s @ self.gain + 0.01 * torch.rand_like(t)[:, None]", "differs from"),
         ("torch.from_numpy(-s.numpy() @ self.gain.detach().numpy())", "cannot export"),
         ("-s @ self.gain if s.sum() > 0 else -s[:, :1]", "cannot export"),
     ],
@@ -101,6 +106,14 @@ def test_an_actor_that_would_change_is_refused(ticks, users_run, tmp_path, formu
     status, _, err = ticks(*users_run(formula))
     assert (status, message in " ".join(err.split())) == (2, True), err
     assert (tmp_path / "policy.onnx").read_text() == "an earlier file"
+
+
+@pytest.mark.slow
+def test_a_policy_that_magnifies_rounding_exports(ticks, users_run):
+    status, out, err = ticks(*users_run(STEEP))
+    assert status == 0, err
+    assert float(re.search(r"differ by (\S+) of", out)[1]) > 1e-4
+    assert "Do not run a plant" not in out
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,7 @@ def test_the_medians_interval_is_the_sign_tests(count, ends):
 )
 def test_a_goal_counts_once_it_is_confirmed(scores, status, expected):
     columns = {"score": np.array(scores), "episode": 10.0 * np.arange(1, len(scores) + 1)}
+    columns["cost_ratio"] = np.full(len(scores), math.nan)
     run = types.SimpleNamespace(scores=columns, status=status)
     assert standings.effort(run, 0.9, "episode") == expected
 
@@ -60,6 +61,7 @@ def standing(contest, agent, *results, seconds=1.0, settings="default"):
             scores={"cpu_seconds": np.array([seconds])},
             summary={
                 "score": result,
+                "cost_ratio": None,
                 "undiscounted_return": result,
                 "zero_policy_undiscounted": -100,
                 "episodes": 100 if seconds < 10 else 40,
@@ -88,6 +90,17 @@ def test_the_headline_counts_a_refusal_as_0_and_gives_no_result_to_an_unfinished
         "sac wins on b for equal time",
         "sac wins on b for equal episodes",
     ]
+
+
+def test_a_high_score_at_many_times_the_optimal_cost_has_little_merit():
+    contest = Contest("family", "ball", "time")
+    found = [standing(contest, "ct_td3", 0.979), standing(contest, "ppo", 0.95)]
+    for own, ratio in zip(found, (500, 1.5), strict=True):
+        own.runs[0].summary["cost_ratio"] = ratio
+    assert overview.merits(overview.by_contest(found)[contest]) == {"ct_td3": 0.002, "ppo": 0.95}
+    scores = {"score": np.full(2, 0.979), "cost_ratio": np.full(2, 500), "episode": np.ones(2)}
+    run = types.SimpleNamespace(scores=scores, status="finished")
+    assert standings.effort(run, 0.9, "episode") == math.inf
 
 
 def test_without_an_optimum_merit_runs_from_the_zero_policy_to_the_best_agent():
@@ -135,7 +148,7 @@ def test_it_ranks_a_users_agent_on_a_users_plant_and_resumes(
     words = (
         "leaderboard",
         "--usual-agents",
-        "ct_ac_linearized",
+        "Algorithm 1",
         "--agent",
         "mine.py",
         "--plants",

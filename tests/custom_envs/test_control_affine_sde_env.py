@@ -136,3 +136,20 @@ def test_such_a_diffusion_is_never_expanded(diffusion):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 8 * copies * d * d / 10
+
+
+@pytest.mark.parametrize("m", [1, 3])
+@pytest.mark.parametrize("has_time", [False, True])
+def test_a_control_matrix_function_tells_the_number_of_actions(m, has_time):
+    def gain(s):
+        return np.ones((len(s), 2, m))
+
+    env = gym.make(
+        "ControlAffineSDE-v0",
+        drift=np.negative,
+        control_matrix=(lambda s, t: gain(s) + t[:, None, None]) if has_time else gain,
+        diffusion=0.1,
+        reward_rate=lambda s, a: -s[:, 0],
+        x0_mean=[1, 0],
+    )
+    assert env.action_space.shape == (m,)

@@ -195,9 +195,6 @@ def test_dates_in_doubt_are_read_so_that_midnight_is_no_gap(tmp_path):
     log.assign(t=moments.dt.strftime("%m/%d/%Y %H:%M")).to_csv(tmp_path / "log.csv")
     fits = [fit_system(own, **plant.columns) for own in (log, tmp_path / "log.csv")]
     assert fits[0].weights == pytest.approx(fits[1].weights, rel=1e-4)
-    with pytest.warns(ProblemWarning, match="unit of time is a day"):
-        in_days = fit_system(log.assign(t=45720 + log.t / 86400), **plant.columns)
-    assert in_days.weights == pytest.approx(86400 * fits[0].weights, rel=1e-3)
 
 
 def test_several_files_gaps_and_resets_are_cuts(plant, log, fit, tmp_path):

@@ -10,6 +10,7 @@ import torch
 from ct_core import load_critic, load_policy, load_run
 from ct_core.storage import import_agent
 from ct_studies.sweep.command import Sweep
+from custom_envs import load_fit
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 # The flags with which each folder was trained, and its episodes.
@@ -132,3 +133,49 @@ def test_a_sweep_of_format_2_keeps_its_cells_apart_from_those_of_the_new_default
     assert states("sweep", *flags) == states("sweep", *flags, "--beta", 0.1) == ["new"] * 2
     assert states("sweep", *flags, "--integrator", "euler") == ["new"] * 2
     assert states("sweep", *flags, "--beta", 0.1, "--integrator", "euler") == ["done"] * 2
+
+
+FORMAT_3 = Path(__file__).parent / "format_3"
+ACTIONS = {  # each folder's agent, a state, and its action at t = 0.2 as the release computed it
+    "linearized": ("ct_ac_linearized", [-0.7], 6.89312077),
+    "gradient": ("ct_ac_gradient", [-0.7], 0.25343511),
+    "infinite_width": ("ct_ac_infinite_width", [-0.7], 0.98508680),
+    "martingale": ("ct_ac_martingale", [-0.7], 0.51443428),
+    "martingale_limit": ("ct_ac_martingale", [-0.7], 0.08543541),
+    "model_based": ("ct_ac_model_based", [-0.7, 0.4], -1510.83419),
+    "q_learning": ("ct_q_learning", [-0.7], -0.37201053),
+    "td3": ("ct_td3", [-0.7], -0.55180496),
+    "sac_foreign": ("sac", [-0.7, 0.4, 1.0], -0.64488184),
+}
+
+
+@pytest.mark.parametrize("name", ACTIONS)
+def test_format_3_gives_the_actions_that_it_gave(name):
+    _, state, action = ACTIONS[name]
+    assert load_policy(FORMAT_3 / name)([state], 0.2).item() == pytest.approx(action, rel=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ACTIONS)
+def test_format_3_plots_and_resumes_as_the_problem_that_it_was(name, command, ticks, tmp_path):
+    run = load_run(shutil.copytree(FORMAT_3 / name, tmp_path / name))
+    before, curve = run.summary, run.curves["discounted_return"].tolist()
+    assert ticks("plot", run.folder, "--figure", "trajectories")[0] == 0
+    flags = "--resume", run.folder, "--episodes", before["episodes"] + 4
+    assert command(*flags, agent=import_agent(ACTIONS[name][0]))[0] == 0
+    after = load_run(run.folder)
+    optima = [summary["optimal_return"] or 0 for summary in (before, after.summary)]
+    assert optima[1] == pytest.approx(optima[0], rel=1e-4)
+    assert after.curves["discounted_return"].tolist()[: len(curve)] == curve
+    assert after.summary["episodes"] > before["episodes"]
+
+
+def test_a_sweep_of_format_3_is_found_done():
+    words = "--out", FORMAT_3 / "sweep", "--width", 8, 16, "--episodes", 3, "--eval-episodes", 4
+    _, cells = Sweep.from_command_line(list(map(str, words))).plan()
+    assert [cell.state() for cell in cells] == ["done"] * 2
+
+
+def test_a_saved_fit_runs_as_it_ran():
+    states = load_fit(FORMAT_3 / "fit.json").simulate([0, 5, 20], [80, 10, 0], [25.0])
+    assert states.ravel() == pytest.approx([25, 27.547802866618678, 24.524576756879814])
