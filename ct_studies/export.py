@@ -163,7 +163,8 @@ def _as_onnx(program: torch.export.ExportedProgram) -> tuple[bytes, Runner]:
 
     def precise_tanh(x: Any) -> Any:
         """ONNX Runtime's own is coarse in float32, which 1 - tanh^2 would magnify."""
-        return opset18.CastLike(opset18.Tanh(opset18.Cast(x, to=TensorProto.DOUBLE)), x)
+        double: Any = opset18.Cast(x, to=TensorProto.DOUBLE)
+        return opset18.CastLike(opset18.Tanh(double), x)
 
     batch = {0: "N"}
     converted = torch.onnx.export(
