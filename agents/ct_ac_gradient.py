@@ -27,6 +27,7 @@ from torch import Tensor, nn
 
 import ct_core
 from ct_core.envs import check_white_noise
+from custom_envs.sde.features import OF_PLAIN_NOISE
 
 AGENT = Path(globals().get("__file__", "notebook")).stem  # so a copy has its own name
 
@@ -48,6 +49,7 @@ class Args(ct_core.CommonArgs):
     Defaults: eta = 1 / sqrt(width), 100 sqrt(width) updates, and both alphas = 1 / d.
     """
 
+    supports = OF_PLAIN_NOISE
     needs_exploration_noise: ClassVar[bool] = True
 
     exp_name: str = AGENT

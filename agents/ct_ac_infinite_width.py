@@ -31,6 +31,7 @@ from ct_core.flags import check_weight_count
 from ct_core.storage import ADJUSTABLE, ROLES, Checkpoint, Networks, RunFolder, stored_args
 from ct_core.support import as_bad_input, flag, say
 from ct_theory import quadrature
+from custom_envs.sde.features import CONTROLLED_DIFFUSION, MERGED, OF_PLAIN_NOISE, WIENER
 
 AGENT = Path(globals().get("__file__", "notebook")).stem  # so a copy has its own name
 
@@ -50,6 +51,8 @@ class Args(ct_core.CommonArgs):
 
     Defaults: eta = 1 / sqrt(width), episodes = 20 sqrt(width), and both alphas = 0.5 / d^2.
     """
+
+    supports = OF_PLAIN_NOISE | {CONTROLLED_DIFFUSION, MERGED, WIENER}
 
     exp_name: str = AGENT
     """the name of this experiment, used in the names of its run folders"""

@@ -27,6 +27,7 @@ import torch
 from torch import Tensor, nn
 
 import ct_core
+from custom_envs.sde.features import CONTROLLED_DIFFUSION, MERGED, OF_PLAIN_NOISE, WIENER
 
 AGENT = Path(globals().get("__file__", "notebook")).stem  # so a copy has its own name
 
@@ -46,6 +47,8 @@ class Args(ct_core.CommonArgs):
 
     Defaults: eta = 1 / sqrt(width), episodes = 20 sqrt(width), and both alphas = 0.5 / d^2.
     """
+
+    supports = OF_PLAIN_NOISE | {CONTROLLED_DIFFUSION, MERGED, WIENER}
 
     exp_name: str = AGENT
     """the name of this experiment, used in the names of its run folders"""

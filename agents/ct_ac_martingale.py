@@ -27,6 +27,7 @@ import ct_core
 from ct_core.envs import check_white_noise
 from ct_core.nets import Weights, least_squares, ratio
 from ct_theory import quadrature
+from custom_envs.sde.features import OF_PLAIN_NOISE
 
 AGENT = Path(globals().get("__file__", "notebook")).stem  # so a copy has its own name
 
@@ -102,6 +103,7 @@ class Args(ct_core.CommonArgs):
     is the first step's share of the action's size; it falls linearly to 0.
     """
 
+    supports = OF_PLAIN_NOISE
     needs_exploration_noise: ClassVar[bool] = True
 
     exp_name: str = AGENT

@@ -30,6 +30,7 @@ import ct_core
 from ct_core.envs import check_known_rewards, first_push
 from custom_envs import Traits
 from custom_envs.checks import Array
+from custom_envs.sde.features import ANGLES, CONTINUING, TIMED_REWARDS
 
 AGENT = Path(globals().get("__file__", "notebook")).stem  # so a copy has its own name
 
@@ -94,6 +95,7 @@ WHAT_TO_TRY = "Its model is wrong where the policy goes. Try more --episodes, or
 class Args(ct_core.CommonArgs):
     """Train a linearized actor and critic inside a learned model. The default is 20 episodes."""
 
+    supports = frozenset({ANGLES, CONTINUING, TIMED_REWARDS})
     has_a_thread_per_seed: ClassVar[bool] = True
 
     exp_name: str = AGENT
@@ -146,12 +148,6 @@ class Args(ct_core.CommonArgs):
 def check_env(args: Args, env: gym.Env[Any, Any]) -> None:
     """Raise a ValueError unless this model can describe the env, and fits in memory."""
     traits = Traits.of(env)
-    if traits.has_controlled_diffusion:
-        raise ValueError("it has a controlled_diffusion, and this model's noise ignores the action")
-    if traits.has_exits:
-        raise ValueError("it has exits, and this agent's steps would not see them")
-    if traits.dynamics_depend_on_time:
-        raise ValueError("its dynamics depend on the time, and this model's do not")
     if traits.exploration is None or traits.exp_noise is None:
         raise ValueError("the env must have the attributes exploration and exp_noise")
     if traits.exploration != "white":

@@ -23,7 +23,7 @@ from custom_envs import (
     zero_policy_action,
 )
 from custom_envs.checks import Array
-from custom_envs.interfaces import SameEpisodes, is_plain, plain_system
+from custom_envs.interfaces import SameEpisodes, is_plain, plain_env
 from custom_envs.oracles.referee import RARE_ESCAPES, STANDARD_ERRORS
 from custom_envs.oracles.runaways import counted_episodes, runs_away
 from custom_envs.oracles.trial import rests_on_rare_episodes
@@ -87,7 +87,7 @@ class Scorer:
         except NoOracleError as error:
             self._why_no_score = f"Returns come without a score, for want of an oracle: {error}."
             if is_plain(problem.env):
-                self._zero_action = zero_policy_action(plain_system(problem.env), problem.beta)
+                self._zero_action = zero_policy_action(plain_env(problem.env), problem.beta)
             return
         self._zero_action = self.oracle.zero_policy_action
         if self.oracle.doubt is not None:

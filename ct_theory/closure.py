@@ -8,14 +8,14 @@ from collections.abc import Callable
 import numpy as np
 from scipy.special import roots_hermitenorm
 
-from custom_envs import ControlAffineEnv
 from custom_envs.checks import Array
+from custom_envs.sde import ControlAffineSystem
 
 _NODES, _WEIGHTS = roots_hermitenorm(15)
 WEIGHTS: Array = _WEIGHTS / _WEIGHTS.sum()
 
 
-def state_nodes(system: ControlAffineEnv, policy: Callable[[Array], Array]) -> Array:
+def state_nodes(system: ControlAffineSystem, policy: Callable[[Array], Array]) -> Array:
     """(steps, nodes) states, with E f(s_k) ~ f(states[k]) @ WEIGHTS. They are not wrapped."""
     dt, mean, variance = system.dt, system.x0_mean[0], system.x0_std[0] ** 2
     covariance, rows = 0.0, []  # of s and the Wiener path, which only "wiener" exploration has

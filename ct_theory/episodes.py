@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from custom_envs import ControlAffineEnv, checks
+from custom_envs import checks
 from custom_envs.checks import Array
-from custom_envs.interfaces import AnyEnv, plain_system
-from custom_envs.sde import ALL, Paths
+from custom_envs.interfaces import AnyEnv, plain_env, supported_system
+from custom_envs.sde import ALL, ControlAffineSystem, Paths, features
+
+SUPPORTED = frozenset({features.ANGLES, features.MERGED, features.WIENER})
 
 
 class Episode(NamedTuple):
@@ -21,19 +23,15 @@ class Episode(NamedTuple):
     normals: Array  # z, the standard normal draws of the diffusion
 
 
-def euler_system(env: AnyEnv) -> ControlAffineEnv:
+def euler_system(env: AnyEnv) -> ControlAffineSystem:
     """The system behind `env`, or a ValueError unless each of its steps is one Euler step."""
-    system = plain_system(env)
+    system = supported_system(env, "the one-step theory", SUPPORTED)
     if not system.takes_one_euler_step:
         raise ValueError(
             "the theory covers integrator='euler' with substeps=1, but the env has "
             f"integrator={system.integrator!r} and substeps={system.substeps}: make it "
             "with integrator='euler'"
         )
-    if system.has_exits or system.has_controlled_diffusion or system.continuing:
-        raise ValueError("the theory covers no exits, controlled diffusion or continuing=True")
-    if system.functions_of_time:
-        raise ValueError("the theory covers no coefficient or reward that depends on t")
     if system.noise_width != system.state_dim:
         raise ValueError("the theory covers a diffusion with one column for each state")
     return system
@@ -47,7 +45,7 @@ def play(env: AnyEnv, policy: Callable[[Array], Array], seed: int) -> Episode:
     """
     system = euler_system(env)
     m = system.action_dim
-    path = Paths(system, 1, observe_time=False)
+    path = Paths(plain_env(env).simulator, 1, observe_time=False)
     generators = [np.random.default_rng(checks.integer("seed", seed, 0))]
     path.restart(ALL, generators)
     rows = []

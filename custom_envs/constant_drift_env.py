@@ -31,6 +31,8 @@ class ConstantDriftEnv(ControlAffineEnv):
     """
 
     state_dim = action_dim = 1
+    has_constant_dynamics = True
+    has_known_form = True
     rewards_are_costs = True
     defaults = dict(dt=0.02, T=1.0, x0_mean=1.0, x0_std=0.0, u_max=10.0, exp_noise=0.3)
 

@@ -1,31 +1,33 @@
 """`ControlAffineSDE-v0`: a system given as functions, with no subclass to write."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from custom_envs import checks
 from custom_envs.checks import Array
 from custom_envs.fitting import Logged
 from custom_envs.interfaces import ControlAffineEnv, ControlAffineVectorEnv
 from custom_envs.sde import (
-    FIXED_SETTINGS,
     FUNCTIONS,
     OPERATING_POINT,
-    Time,
-    check_shapes,
+    SETTINGS,
+    Checked,
+    Transformer,
     constant,
-    evaluate,
+    read_only,
     takes_time,
 )
 
 Function = Callable[..., ArrayLike]
 
-_SETTINGS = {"x0_mean", "x0_std", "exp_noise", *FIXED_SETTINGS} - {"observe_time", *OPERATING_POINT}
+_OF_THE_PROBLEM = sorted(SETTINGS - {"problem_beta", "exploration", *OPERATING_POINT})
+_MAY_BE_CONSTANT = "control_matrix", "diffusion"
+_GIVEN = {*FUNCTIONS, "optimal_policy"} - {"wrap", "first_states"}
 
 
 class ControlAffineSDEEnv(ControlAffineEnv):
@@ -61,6 +63,8 @@ class ControlAffineSDEEnv(ControlAffineEnv):
 
     `optimal_return` is a yardstick too. It holds for `optimal_beta`, and for these very keywords.
 
+    `transforms` make another kind of problem of it: see `custom_envs.sde.Transform`.
+
     `logged` comes with the keywords of `fit_system`. It knows which states the log showed.
 
     `control_matrix` and `diffusion` may be constants instead: a matrix, a number for that multiple
@@ -73,7 +77,11 @@ class ControlAffineSDEEnv(ControlAffineEnv):
     """
 
     defaults = dict(dt=0.02, T=1.0, x0_mean=1.0, x0_std=0.0, u_max=20.0, exp_noise=0.05)
-    checks_its_functions = True
+    # The constructor assigns them.
+    drift: Any = None
+    control_matrix: Any = None
+    reward_rate: Any = None
+    optimal_policy: Any = None
 
     def __init__(
         self,
@@ -93,6 +101,7 @@ class ControlAffineSDEEnv(ControlAffineEnv):
         optimal_return: float | None = None,
         optimal_beta: float | None = None,
         logged: Logged | None = None,
+        transforms: Sequence[Transformer] | None = None,
         **settings: Any,
     ) -> None:
         self.logged = logged
@@ -108,6 +117,16 @@ class ControlAffineSDEEnv(ControlAffineEnv):
             raise ValueError(
                 "optimal_return holds for one discount rate: give it with optimal_beta"
             )
+        self.rewards_are_costs = checks.boolean("rewards_are_costs", rewards_are_costs)
+        self.transforms = transforms or ()
+        if settings.get("x0_mean") is None:
+            settings["x0_mean"] = self.defaults["x0_mean"]
+        self.state_dim, self.action_dim = _sizes(
+            settings["x0_mean"], control_matrix, diffusion, state_dim, action_dim
+        )
+        self.drift = drift
+        self.control_matrix = control_matrix
+        self.reward_rate = reward_rate
         optional = dict(
             diffusion=diffusion,
             controlled_diffusion=controlled_diffusion,
@@ -116,119 +135,80 @@ class ControlAffineSDEEnv(ControlAffineEnv):
             exit_reward=exit_reward,
             optimal_policy=optimal_policy,
         )
-        self._functions: dict[str, Any] = dict(
-            drift=drift, control_matrix=control_matrix, reward_rate=reward_rate
-        ) | {name: function for name, function in optional.items() if function is not None}
-        self._constants = {
-            name: checks.real_array(name, self._functions.pop(name))
-            for name in ("control_matrix", "diffusion")
-            if not (callable(given := self._functions.get(name, "")) or isinstance(given, str))
-        }
-        for name, function in self._functions.items():
-            if not callable(function):
-                raise ValueError(
-                    f"{name} must be a function, got {checks.brief(function)}. A command line, "
-                    "a file or a stored run can only name a system that register_system gave an id"
-                )
-        self.rewards_are_costs = checks.boolean("rewards_are_costs", rewards_are_costs)
-        if settings.get("x0_mean") is None:
-            settings["x0_mean"] = self.defaults["x0_mean"]
-        start = checks.real_array("x0_mean", settings["x0_mean"])
-        arrays = {"x0_mean": start} | self._constants
-        d = checks.common_size(
-            "state_dim", state_dim, {k: len(x) for k, x in arrays.items() if x.ndim}
-        )
-        columns = {}
-        if (gain := arrays.get("control_matrix")) is not None and gain.ndim:
-            arrays["control_matrix"] = gain = gain[:, None] if gain.ndim == 1 else gain
-            columns["control_matrix"] = gain.shape[1]
-        elif gain is None and action_dim is None:
-            action_dim = _columns_of(self._functions["control_matrix"], np.broadcast_to(start, d))
-        m = checks.common_size("action_dim", action_dim, columns, default=d)
-        if gain is not None:
-            self._constants["control_matrix"] = checks.matrix("control_matrix", gain, d, m)
-        if (sigma := arrays.get("diffusion")) is not None:
-            matrix = checks.noise_matrix("diffusion", sigma, d)
-            self._constants["diffusion"] = np.diag(matrix).copy() if sigma.ndim < 2 else matrix
-        super().__init__(state_dim=d, action_dim=m, **settings)
-        self._note_functions_of_time()
-        check_shapes(self)
+        for name in (name for name in optional if optional[name] is not None):
+            setattr(self, name, optional[name])
+        super().__init__(state_dim=self.state_dim, action_dim=self.action_dim, **settings)
         self._stated: tuple[float, float] | None = None
         self._registered = getattr(optimal_return, "keywords", None)
         if optimal_return is not None:
             number = checks.scalar("optimal_return", optimal_return)
             self._stated = number, checks.number("optimal_beta", optimal_beta)
 
+    def _shaped(self, name: str, value: Any) -> Any:
+        if name not in _GIVEN or (name == "optimal_policy" and callable(value)):
+            return value
+        d, m = self.state_dim, self.action_dim
+        if callable(value):
+            return Checked(name, value, d, m)
+        if name not in _MAY_BE_CONSTANT or isinstance(value, str):
+            raise ValueError(
+                f"{name} must be a function, got {checks.brief(value)}. A command line, "
+                "a file or a stored run can only name a system that register_system gave an id"
+            )
+        array = _as_columns(name, value)
+        if name == "control_matrix":
+            return partial(constant, read_only(checks.matrix(name, array, d, m)))
+        matrix = checks.noise_matrix(name, array, d)
+        return partial(constant, read_only(np.diag(matrix).copy() if array.ndim < 2 else matrix))
+
     def _complete(self) -> None:
         super()._complete()
         meant = self if self._registered is None else ControlAffineSDEEnv(**self._registered)
         self._stated_for = meant._identity()
 
-    def _depends_on_time(self, name: str) -> bool:
-        if name in FUNCTIONS and self.inherits(ControlAffineSDEEnv, name):
-            return name in self._functions and takes_time(name, self._functions[name])
-        return super()._depends_on_time(name)
-
-    @property
-    def has_exits(self) -> bool:
-        return "exits" in self._functions or type(self).exits is not ControlAffineSDEEnv.exits
-
-    @property
-    def has_controlled_diffusion(self) -> bool:
-        return "controlled_diffusion" in self._functions
-
     def stated_optimum(
         self, beta: float
     ) -> tuple[Callable[[Array, float], Array] | None, float | None]:
         """The user's `optimal_policy`, and their `optimal_return` if it holds for this problem."""
-        policy = self._optimal_actions if "optimal_policy" in self._functions else None
+        policy = None if self.optimal_policy is None else self._optimal_actions
         if self._stated is None or self._stated[1] != beta or self._stated_for != self._identity():
             return policy, None
         return policy, self._stated[0]
 
-    def drift(self, state: Array, t: Time = None) -> Array:
-        return self._call("drift", state, t=t)
-
-    def control_matrix(self, state: Array, t: Time = None) -> Array:
-        return self._call("control_matrix", state, t=t)
-
-    def diffusion(self, state: Array, t: Time = None) -> Array:
-        return self._call("diffusion", state, t=t)
-
-    def reward_rate(self, state: Array, action: Array, t: Time = None) -> Array:
-        return self._call("reward_rate", state, action, t=t)
-
-    def controlled_diffusion(self, state: Array, action: Array, t: Time = None) -> Array:
-        if not self.has_controlled_diffusion:
-            return super().controlled_diffusion(state, action)
-        return self._call("controlled_diffusion", state, action, t=t)
-
-    def terminal_reward(self, state: Array, t: Time = None) -> Array:
-        return self._call("terminal_reward", state, t=t)
-
-    def exits(self, state: Array, t: Time = None) -> NDArray[np.bool_]:
-        return self._call("exits", state, t=t).astype(bool, copy=False)
-
-    def exit_reward(self, state: Array, t: Time = None) -> Array:
-        return self._call("exit_reward", state, t=t)
-
     def _optimal_actions(self, state: Array, time: float) -> Array:
-        policy = self._functions["optimal_policy"]
-        return np.asarray(evaluate(self, "optimal_policy", lambda s: policy(s, time), state))
-
-    def _call(self, name: str, *arguments: Array, t: Time) -> Array:
-        if name in self._constants:
-            return constant(self._constants[name], arguments[0])
-        if name not in self._functions or not len(arguments[0]):  # an optional one, or no states
-            return np.zeros(len(arguments[0]))
-        time = {} if t is None else {"t": np.full(len(arguments[0]), t)}
-        return np.asarray(evaluate(self, name, self._functions[name], *arguments, **time))
+        sizes = self.state_dim, self.action_dim
+        now = Checked("optimal_policy", lambda s: self.optimal_policy(s, time), *sizes)
+        return np.asarray(now(state))
 
     def _identity(self) -> list[object]:
         """Equal for two envs that pose the same problem."""
-        settings = [np.asarray(getattr(self, name)).tolist() for name in sorted(_SETTINGS)]
-        functions = [self._functions.get(name) for name in FUNCTIONS]
-        return [*settings, *functions, *(x.tolist() for x in self._constants.values())]
+        numbers = [np.asarray(getattr(self, name)).tolist() for name in _OF_THE_PROBLEM]
+        functions = [vars(self).get(name) for name in FUNCTIONS]
+        return numbers + [x.args[0].tolist() if isinstance(x, partial) else x for x in functions]
+
+
+def _as_columns(name: str, value: ArrayLike) -> Array:
+    """A vector is the one column of a control matrix."""
+    array = checks.real_array(name, value)
+    return array[:, None] if name == "control_matrix" and array.ndim == 1 else array
+
+
+def _sizes(
+    start: ArrayLike, gain: Any, diffusion: Any, state_dim: int | None, action_dim: int | None
+) -> tuple[int, int]:
+    given = {"x0_mean": start, "control_matrix": gain, "diffusion": diffusion}
+    arrays = {
+        name: _as_columns(name, value)
+        for name, value in given.items()
+        if name == "x0_mean" or not (value is None or callable(value) or isinstance(value, str))
+    }
+    d = checks.common_size("state_dim", state_dim, {k: len(x) for k, x in arrays.items() if x.ndim})
+    columns = {}
+    if "control_matrix" in arrays and arrays["control_matrix"].ndim:
+        columns["control_matrix"] = arrays["control_matrix"].shape[1]
+    elif callable(gain) and action_dim is None:
+        action_dim = _columns_of(gain, np.broadcast_to(arrays["x0_mean"], d))
+    return d, checks.common_size("action_dim", action_dim, columns, default=d)
 
 
 @np.errstate(all="ignore")

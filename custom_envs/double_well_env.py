@@ -8,6 +8,7 @@ import numpy as np
 from custom_envs import checks
 from custom_envs.checks import Array
 from custom_envs.interfaces import ControlAffineEnv, ControlAffineVectorEnv
+from custom_envs.sde import constant
 
 
 class DoubleWellEnv(ControlAffineEnv):
@@ -49,7 +50,7 @@ class DoubleWellEnv(ControlAffineEnv):
         return np.ones((len(state), 1, 1))
 
     def diffusion(self, state: Array) -> Array:
-        return np.full((len(state), 1, 1), self.Sigma)
+        return constant(np.array([[self.Sigma]]), state)
 
     def reward_rate(self, state: Array, action: Array) -> Array:
         return -(action[:, 0] ** 2) / 2

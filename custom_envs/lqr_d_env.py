@@ -1,7 +1,7 @@
 """`LQRd-v1`: linear dynamics and a quadratic cost, in any dimension."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,6 @@ from custom_envs import checks
 from custom_envs.checks import Array
 from custom_envs.interfaces import ControlAffineEnv, ControlAffineVectorEnv
 from custom_envs.sde import (
-    DYNAMICS,
     CoefficientError,
     Exploration,
     Integrator,
@@ -19,6 +18,7 @@ from custom_envs.sde import (
     Time,
     constant,
     matvec,
+    read_only,
 )
 
 MatrixOrFunction = ArrayLike | Callable[[float], ArrayLike]
@@ -87,7 +87,9 @@ class LQRdEnv(ControlAffineEnv):
     R: Any
     N: Any
     setpoint: Any
-    rewards_are_costs = True
+    Qf: Array
+    is_linear = True
+    has_known_form = True
     replaced_keywords: tuple[str, ...] = ()  # whose defaults do not hold in this env
 
     def __init__(
@@ -147,11 +149,9 @@ class LQRdEnv(ControlAffineEnv):
         d = checks.common_size("state_dim", state_dim, state_sizes)
         m = checks.common_size("action_dim", action_dim, action_sizes, default=d)
 
-        for name, shaped in _SHAPED.items():
-            matrix = shaped(name, arrays.get(name, np.zeros(())), d, m)
-            setattr(self, name, functions.get(name, matrix))
-        self._at_times: dict[float, Matrices] = {}
-        self.Qf = checks.cost_matrix("Qf", arrays["Qf"], d)
+        self.state_dim, self.action_dim = d, m  # which shape the coefficients
+        for name in _SHAPED:
+            setattr(self, name, given.get(name, 0.0))
         if arrays.keys() & {"Cz", "Dz"}:
             if not (isinstance(Q, _Default) and isinstance(R, _Default) and N is None):
                 raise ValueError("Cz and Dz give the whole cost rate: leave out Q, R and N")
@@ -181,33 +181,43 @@ class LQRdEnv(ControlAffineEnv):
             state_names=state_names,
             action_names=action_names,
         )
-        self._indefinite: dict[str, float] = {}  # each such cost's lowest eigenvalue
-        for step in range(self.steps if functions.keys() & {"Q", "R", "N"} else 1):
-            self._note_indefinite_costs(self.matrices(step * self.dt))
-        if self._indefinite:
-            self.rewards_are_costs = False
 
-    def _note_indefinite_costs(self, now: Matrices) -> None:
-        costs = {"Q": now.Q, "R": now.R, "Qf": self.Qf}
-        if now.N.any():
-            costs["[[Q, N], [N', R]]"] = np.block([[now.Q, now.N], [now.N.T, now.R]])
-        for name, cost in costs.items():
-            if checks.is_indefinite(cost):
-                lowest = float(np.linalg.eigvalsh(cost)[0])
-                self._indefinite[name] = min(lowest, self._indefinite.get(name, 0))
+    def _shaped(self, name: str, value: Any) -> Any:
+        if name not in _SHAPED:
+            return value
+        for derived in ("_indefinite", "rewards_are_costs"):
+            vars(self).pop(derived, None)
+        self._at_times: dict[float, Matrices] = {}
+        if callable(value) and name != "Qf":
+            return value
+        return read_only(_SHAPED[name](name, _array(name, value), self.state_dim, self.action_dim))
 
-    def _note_functions_of_time(self) -> None:
-        self._at_times = {}
-        super()._note_functions_of_time()
+    def _checked_names(self) -> Collection[str]:
+        return {*super()._checked_names(), *_SHAPED}
 
-    def _depends_on_time(self, name: str) -> bool:
-        is_own = getattr(getattr(self, name), "__func__", None) is getattr(LQRdEnv, name)
-        if is_own and name in _READS:
-            return self._reads_a_function(name)
-        return super()._depends_on_time(name)
+    @cached_property
+    def rewards_are_costs(self) -> bool:  # type: ignore[override]
+        return not self._indefinite
+
+    @property
+    def timeless(self) -> Collection[str]:  # type: ignore[override]
+        return [name for name in _READS if not self._reads_a_function(name)]
+
+    @cached_property
+    def _indefinite(self) -> dict[str, float]:
+        """The lowest eigenvalue of each cost that is indefinite at some time."""
+        lowest: dict[str, float] = {}
+        for step in range(self.steps if any(map(callable, (self.Q, self.R, self.N))) else 1):
+            now = self.matrices(step * self.dt)
+            costs = {"Q": now.Q, "R": now.R, "Qf": self.Qf}
+            if now.N.any():
+                costs["[[Q, N], [N', R]]"] = np.block([[now.Q, now.N], [now.N.T, now.R]])
+            for name in (name for name in costs if checks.is_indefinite(costs[name])):
+                lowest[name] = min(float(np.linalg.eigvalsh(costs[name])[0]), lowest.get(name, 0))
+        return lowest
 
     def _reads_a_function(self, name: str) -> bool:
-        return any(callable(getattr(self, keyword)) for keyword in _READS[name])
+        return any(map(callable, map(vars(self).get, _READS[name])))
 
     def matrices(self, time: float) -> Matrices:
         """The coefficients at one time."""
@@ -234,13 +244,9 @@ class LQRdEnv(ControlAffineEnv):
             for name, lowest in self._indefinite.items()
         ]
 
-    @property
-    def is_linear(self) -> bool:
-        return self.keeps(LQRdEnv, DYNAMICS)
-
     def linear_dynamics(self) -> LinearDynamics | None:
         dynamics = LinearDynamics(self.A, self.B, self.Sigma)
-        return dynamics if self.is_linear and not any(map(callable, dynamics)) else None
+        return None if any(map(callable, dynamics)) else dynamics
 
     def drift(self, state: Array, t: Time = None) -> Array:
         return self._by_time("drift", t, lambda now, s: matvec(now.A, s), state)
@@ -267,7 +273,7 @@ class LQRdEnv(ControlAffineEnv):
     ) -> Array:
         """`function` of the matrices and of the rows of `arrays`, for each time in turn."""
         if time is None:
-            if name in self.functions_of_time and self._reads_a_function(name):
+            if self._reads_a_function(name):
                 raise TypeError(f"this env's {name} depends on the time, so give it t")
             return function(self, *arrays)
         times = np.ravel(time)
@@ -300,6 +306,7 @@ _SHAPED: dict[str, Callable[[str, Array, int, int], Array]] = {
     "Q": lambda label, array, d, _: checks.cost_matrix(label, array, d),
     "R": lambda label, array, _, m: checks.cost_matrix(label, array, m),
     "N": checks.matrix,
+    "Qf": lambda label, array, d, _: checks.cost_matrix(label, array, d),
     "setpoint": lambda label, array, d, _: checks.vector(label, array, d),
 }
 

@@ -38,6 +38,7 @@ class MertonEnv(ControlAffineEnv):
     """
 
     state_dim = action_dim = 1
+    has_known_form = True
     defaults = dict(dt=0.02, T=1.0, x0_mean=1.0, x0_std=0.0, u_max=3.0, exp_noise=0.0)
 
     def __init__(

@@ -1,6 +1,7 @@
 """`MixedCopies-v0`: a coupled nonlinear problem of any dimension, with a known optimum."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,8 +11,18 @@ import scipy
 
 from custom_envs import checks
 from custom_envs.checks import Array
-from custom_envs.interfaces import ControlAffineEnv, ControlAffineVectorEnv, plain_system
-from custom_envs.sde import DYNAMICS, LinearDynamics, Time, constant
+from custom_envs.interfaces import ControlAffineEnv, ControlAffineVectorEnv, plain_env
+from custom_envs.sde import (
+    FUNCTIONS,
+    ControlAffineSystem,
+    LinearDynamics,
+    Step,
+    Time,
+    constant,
+    features,
+    read_only,
+    refuse_unsupported,
+)
 
 _OF_THE_ENV = ("observe_time", "seed", "render_mode")  # all other settings are those of each copy
 _SHARED = (
@@ -23,6 +34,9 @@ _SHARED = (
     "continuing",
     "noise_dt",
 )
+
+SUPPORTED = features.OF_PLAIN_NOISE - {features.EXITS}  # one copy's exit would end all the others
+SUPPORTED |= {features.CONTROLLED_DIFFUSION, features.MERGED, features.WIENER}
 
 
 class MixedCopiesEnv(ControlAffineEnv):
@@ -47,6 +61,8 @@ class MixedCopiesEnv(ControlAffineEnv):
     copy.
     """
 
+    has_known_form = True
+
     def __init__(
         self,
         *,
@@ -59,19 +75,18 @@ class MixedCopiesEnv(ControlAffineEnv):
         own = {name: settings.pop(name) for name in _OF_THE_ENV if name in settings}
         if not (isinstance(system, str) and isinstance(system_kwargs, Mapping | None)):
             raise ValueError("system must be an env id, and system_kwargs a dict of its keywords")
-        self._part = part = plain_system(gym.make(system, **{**(system_kwargs or {}), **settings}))
-        if part.has_exits:
-            raise ValueError(f"{system} has exits, and one copy's exit would end all the others")
+        self._env = plain_env(gym.make(system, **{**(system_kwargs or {}), **settings}))
+        refuse_unsupported(self._env.simulator.features, SUPPORTED, "MixedCopies-v0")
+        part = self.part
         largest = checks.MAX_DIMENSION // max(part.state_dim, part.action_dim)
         self.copies = checks.integer("copies", copies, 1, largest)
         size, seed = copies * part.state_dim, checks.integer("mixing_seed", mixing_seed, 0)
-        self.mixing = (
+        self.mixing: Array = read_only(
             scipy.stats.ortho_group.rvs(size, random_state=np.random.default_rng(seed))
             if size > 1
             else np.eye(1)
         )
-        self.rewards_are_costs = part.rewards_are_costs
-        self.noise_dim = copies * (part.noise_dim or part.state_dim)
+        self.rewards_are_costs = self._env.rewards_are_costs
         super().__init__(
             state_dim=size,
             action_dim=copies * part.action_dim,
@@ -83,60 +98,70 @@ class MixedCopiesEnv(ControlAffineEnv):
             exp_noise=np.tile(part.exp_noise, copies)
             if np.ndim(part.exp_noise)
             else part.exp_noise,
-            beta=part.problem_beta,
+            beta=part.beta,
             **{name: getattr(part, name) for name in _SHARED},
             **own,
         )
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("x0_mean", "x0_std") and self._is_made:
-            raise AttributeError(f"{name} follows from the copies: assign it on the env's `part`")
+            raise AttributeError(f"{name} follows from the copies: make a new env with it")
         if name in ("exp_noise", "exploration") and self._is_made:
-            setattr(self._part, name, value)
+            self._env = copy.copy(self._env)  # an earlier system keeps the old one
+            setattr(self._env, name, value)
             value = np.tile(value, self.copies) if np.ndim(value) else value
         super().__setattr__(name, value)
 
-    def _depends_on_time(self, name: str) -> bool:
-        if getattr(type(self), name) is not getattr(MixedCopiesEnv, name) or name in vars(self):
-            return super()._depends_on_time(name)
-        needed = {name, "reward_rate"} if name == "reward_action_gradient" else {name}
-        return not self._part.functions_of_time.isdisjoint(needed)
+    def pin_step(self, step: Step) -> None:
+        self._env = copy.copy(self._env)
+        self._env.pin_step(step)
+        self._given = self._given | {name: getattr(self.part, name) for name in Step._fields}
 
     @property
-    def part(self) -> ControlAffineEnv:
+    def part(self) -> ControlAffineSystem:
         """The system of one copy."""
-        return self._part
+        return self._env.system
 
     @property
-    def has_controlled_diffusion(self) -> bool:
-        return self._part.has_controlled_diffusion
+    def is_linear(self) -> bool:  # type: ignore[override]
+        return self.part.is_linear
+
+    @property
+    def wraps(self) -> bool:
+        return self.part.wraps
+
+    @property
+    def timeless(self) -> Collection[str]:  # type: ignore[override]
+        names = {*FUNCTIONS} - self.part.functions_of_time
+        return names | ({"reward_action_gradient"} if "reward_rate" in names else set())
+
+    @property
+    def controlled_diffusion(self) -> Any:
+        return self._diffusion_under if self.part.has_controlled_diffusion else None
 
     def unmix(self, state: Array) -> Array:
         """(N, copies d) states as the (N copies, d) states of the copies."""
-        return np.asarray(np.matvec(self.mixing.T, state).reshape(-1, self._part.state_dim))
+        return np.asarray(np.matvec(self.mixing.T, state).reshape(-1, self.part.state_dim))
 
     def mix(self, parts: Array) -> Array:
         """The inverse of `unmix`."""
         return np.asarray(np.matvec(self.mixing, parts.reshape(-1, len(self.mixing))))
 
     def caveats(self) -> list[str]:
-        return self._part.caveats()
+        return self._env.caveats()
 
     def linear_dynamics(self) -> LinearDynamics | None:
-        if (
-            not self.keeps(MixedCopiesEnv, DYNAMICS)
-            or (linear := self._part.linear_dynamics()) is None
-        ):
+        if (linear := self.part.linear_dynamics) is None:
             return None
         A, B, Sigma = (self.mixing @ np.kron(np.eye(self.copies), matrix) for matrix in linear)
         return LinearDynamics(A @ self.mixing.T, B, Sigma)
 
     def first_states(self, normals: Array) -> Array:
-        return self.mix(self._part.first_states(normals.reshape(-1, self._part.state_dim)))
+        return self.mix(self.part.first_states(normals.reshape(-1, self.part.state_dim)))
 
     def wrap(self, state: Array) -> Array:
-        if np.isfinite(self._part.periods).any():
-            state[:] = self.mix(self._part.wrap(self.unmix(state)))
+        if self.wraps:
+            state[:] = self.mix(self.part.wrap(self.unmix(state)))
         return state
 
     def drift(self, state: Array, t: Time = None) -> Array:
@@ -148,12 +173,9 @@ class MixedCopiesEnv(ControlAffineEnv):
     def diffusion(self, state: Array, t: Time = None) -> Array:
         return self._mixed_blocks(self._part_at(t).diffusion_matrix(self.unmix(state)), state)
 
-    def controlled_diffusion(self, state: Array, action: Array, t: Time = None) -> Array:
-        if not self.has_controlled_diffusion:
-            return super().controlled_diffusion(state, action)
-        return self._mixed_blocks(
-            self._part_at(t).controlled_diffusion(*self._apart(state, action)), state
-        )
+    def _diffusion_under(self, state: Array, action: Array, t: Time = None) -> Array:
+        blocks = self._part_at(t).diffusion_matrix(*self._apart(state, action))
+        return self._mixed_blocks(blocks, state)
 
     def reward_rate(self, state: Array, action: Array, t: Time = None) -> Array:
         return self._summed(self._part_at(t).reward_rate(*self._apart(state, action)))
@@ -168,11 +190,11 @@ class MixedCopiesEnv(ControlAffineEnv):
     def terminal_reward(self, state: Array, t: Time = None) -> Array:
         return self._summed(self._part_at(t).terminal_reward(self.unmix(state)))
 
-    def _part_at(self, time: Time) -> ControlAffineEnv:
-        return self._part.at(time.repeat(self.copies) if isinstance(time, np.ndarray) else time)
+    def _part_at(self, time: Time) -> ControlAffineSystem:
+        return self.part.at(time.repeat(self.copies) if isinstance(time, np.ndarray) else time)
 
     def _apart(self, state: Array, action: Array) -> tuple[Array, Array]:
-        return self.unmix(state), action.reshape(-1, self._part.action_dim)
+        return self.unmix(state), action.reshape(-1, self.part.action_dim)
 
     def _summed(self, rewards: Array) -> Array:
         return np.asarray(rewards.reshape(-1, self.copies).sum(axis=1))

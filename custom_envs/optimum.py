@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TypeGuard, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from custom_envs import checks
 from custom_envs.checks import Array
 from custom_envs.constant_drift_env import ConstantDriftEnv
 from custom_envs.control_affine_sde_env import ControlAffineSDEEnv
-from custom_envs.interfaces import AnyEnv, ControlAffineEnv, NotPlainError, plain_system
+from custom_envs.interfaces import AnyEnv, ControlAffineEnv, supported_system
 from custom_envs.lqr_d_env import LQRdEnv
 from custom_envs.merton_env import MertonEnv
 from custom_envs.mixed_copies_env import MixedCopiesEnv
@@ -31,9 +31,9 @@ from custom_envs.oracles.search import Search
 from custom_envs.oracles.stated import check_stated, stated_offer
 from custom_envs.radial_hjb_env import RadialHJBEnv
 from custom_envs.random_system_env import RandomSystemEnv
-from custom_envs.sde import FUNCTIONS, check_shapes, time_constant
+from custom_envs.sde import FUNCTIONS, ControlAffineSystem, features, time_constant
 
-EnvT = TypeVar("EnvT", bound=ControlAffineEnv)
+SUPPORTED = features.OF_PLAIN_NOISE | {features.CONTROLLED_DIFFUSION, features.MERGED}
 
 # The seconds of work that each method may do, as `Meter` counts them.
 GRID_SECONDS = 7.0
@@ -52,26 +52,23 @@ def optimal_control(env: AnyEnv, beta: float | None = None) -> Oracle:
     """
     beta = None if beta is None else checks.number("beta", beta)
     try:
-        system = plain_system(env)
-    except NotPlainError as error:
+        system = supported_system(env, "optimal_control", SUPPORTED)
+    except ValueError as error:
         raise NoOracleError(str(error)) from None
-    beta = system.problem_beta if beta is None else beta
-    if system.exploration == "wiener" and system.exp_noise > 0:
-        raise NoOracleError(
-            "under exploration='wiener' the noise has a memory, so the state is not Markov"
-        )
-    check_shapes(system)
+    return _yardstick(system, system.beta if beta is None else beta)
+
+
+def _yardstick(system: ControlAffineSystem, beta: float) -> Oracle:
     if system.continuing:
         time_constant(system, beta)
-    if _is_unchanged(system, MixedCopiesEnv):
-        part = optimal_control(system.part, beta)
-        return oracle_of_copies(system, part, system.copies, system.unmix)
+    if isinstance(form := _known_form(system), MixedCopiesEnv):
+        return oracle_of_copies(system, _yardstick(form.part, beta), form.copies, form.unmix)
 
     meter = Meter(system)
-    referee = Referee(meter, beta, zero_policy_action(system, beta))
+    referee = Referee(meter, beta, _zero_policy_action(system, beta))
     stated = None
-    if isinstance(system, ControlAffineSDEEnv):
-        stated = stated_offer(system, *system.stated_optimum(beta))
+    if isinstance(system.definition, ControlAffineSDEEnv):
+        stated = stated_offer(system, *system.definition.stated_optimum(beta))
         referee.offers += [stated] if stated else []
     _hear_the_methods(referee, meter, system, beta)
     if stated:
@@ -79,9 +76,15 @@ def optimal_control(env: AnyEnv, beta: float | None = None) -> Oracle:
     return referee.decision()
 
 
+def zero_policy_action(env: ControlAffineEnv, beta: float) -> Array:
+    """`u_nominal`, or the best constant action if that had to be guessed, and can be sought."""
+    if env.simulator.features <= SUPPORTED | {features.WIENER}:
+        return _zero_policy_action(env.system, beta)
+    return np.array(env.u_nominal)
+
+
 @np.errstate(all="ignore")
-def zero_policy_action(system: ControlAffineEnv, beta: float) -> Array:
-    """`u_nominal`, or the best constant action if that had to be guessed."""
+def _zero_policy_action(system: ControlAffineSystem, beta: float) -> Array:
     if system.nominal_is_guessed:
         with contextlib.suppress(ValueError):  # a user's function fails on the way
             return Search(Meter(system), beta).constant_action(CONSTANT_SECONDS)
@@ -89,7 +92,7 @@ def zero_policy_action(system: ControlAffineEnv, beta: float) -> Array:
 
 
 def _hear_the_methods(
-    referee: Referee, meter: Meter, system: ControlAffineEnv, beta: float
+    referee: Referee, meter: Meter, system: ControlAffineSystem, beta: float
 ) -> None:
     """From the surest method to the most general, until the yardstick cannot get better."""
     has_grid, heard = fits_a_grid(system), len(referee.offers)
@@ -121,31 +124,34 @@ def _hear_the_methods(
     referee.hear(partial(search.polished, min(seconds, TOTAL_SECONDS - meter.seconds), ranking))
 
 
-def _theory(system: ControlAffineEnv, beta: float) -> Callable[[bool], Offer] | None:
+def _theory(system: ControlAffineSystem, beta: float) -> Callable[[bool], Offer] | None:
     """The method for a system of known form. It is told whether a slow, tight bound is wanted."""
-    if _is_unchanged(system, LQRdEnv):
-        steps = range(system.steps + 1 if system.functions_of_time else 1)
-        by_step = (system.matrices(step * system.dt) for step in steps)
-        costs = [Costs(now.Q, now.R, now.N, system.Qf, now.setpoint) for now in by_step]
-        return partial(linear_offer, system, beta, costs)
-    if _is_unchanged(system, RandomSystemEnv):
-        return lambda _: _constructed_offer(system, beta)
-    if _is_unchanged(system, ConstantDriftEnv):
-        return partial(constant_drift_offer, system, beta)
-    if _is_unchanged(system, RadialHJBEnv) and not system.continuing:
-        return lambda _: radial_offer(system, beta, system.strength)
-    if _is_unchanged(system, MertonEnv):
-        return lambda _: merton_offer(system, beta, system.risk_aversion)
+    match form := _known_form(system):
+        case LQRdEnv():
+            steps = range(system.steps + 1 if system.functions_of_time else 1)
+            by_step = (form.matrices(step * system.dt) for step in steps)
+            costs = [Costs(now.Q, now.R, now.N, form.Qf, now.setpoint) for now in by_step]
+            return partial(linear_offer, system, beta, costs)
+        case RandomSystemEnv():
+            return partial(_constructed_offer, form, beta)
+        case ConstantDriftEnv():
+            return partial(constant_drift_offer, system, beta)
+        case RadialHJBEnv(strength=strength) if not system.continuing:
+            return lambda _: radial_offer(system, beta, strength)
+        case MertonEnv(risk_aversion=risk_aversion):
+            return lambda _: merton_offer(system, beta, risk_aversion)
     return None
 
 
-def _constructed_offer(system: RandomSystemEnv, beta: float) -> Offer:
+def _constructed_offer(form: RandomSystemEnv, beta: float, _: bool) -> Offer:
     """Its cost is built for one discount rate. The claim leaves out the clip, and so is a bound."""
-    offer = Offer("the construction", system.optimal_action)
-    if beta != system.problem_beta:
+    offer = Offer("the construction", form.optimal_action)
+    if beta != form.problem_beta:
         return offer
-    return replace(offer, claim=system.optimal_return, is_bound=True, value=system.optimal_value)
+    return replace(offer, claim=form.optimal_return, is_bound=True, value=form.optimal_value)
 
 
-def _is_unchanged(system: ControlAffineEnv, cls: type[EnvT]) -> TypeGuard[EnvT]:
-    return isinstance(system, cls) and system.keeps(cls, FUNCTIONS)
+def _known_form(system: ControlAffineSystem) -> Any:
+    """Its definition, if that is still the problem which its class knows."""
+    holds = system.definition.states("has_known_form", FUNCTIONS)
+    return system.definition if holds and np.isinf(system.periods).all() else None

@@ -33,6 +33,8 @@ class RadialHJBEnv(ControlAffineEnv):
     others are those of `ControlAffineEnv`, with the class's `defaults`.
     """
 
+    has_constant_dynamics = True
+    has_known_form = True
     defaults = dict(dt=0.05, T=1.0, x0_mean=0.0, x0_std=0.0, u_max=np.inf)
 
     def __init__(self, *, state_dim: int = 100, strength: float = 1.0, **settings: Any) -> None:
@@ -44,7 +46,7 @@ class RadialHJBEnv(ControlAffineEnv):
         settings.setdefault("exp_noise", 0.5 / math.sqrt(self.strength))
         super().__init__(state_dim=state_dim, **settings)
         self._identity = np.eye(self.state_dim)
-        self.diffusion(self.x0_mean[None])
+        self.diffusion(self.x0_mean[None])  # which refuses too much exp_noise
 
     def drift(self, state: Array) -> Array:
         return np.zeros_like(state)

@@ -10,7 +10,7 @@ from numpy.random import Generator
 from custom_envs import checks
 from custom_envs.checks import Array
 from custom_envs.interfaces import ControlAffineEnv, ControlAffineVectorEnv
-from custom_envs.sde import Units, constant, default_discount_rate, matvec
+from custom_envs.sde import Scales, constant, default_discount_rate, matvec
 
 WAVES = 2  # the terms in sin(w.z + phase)
 LARGEST_SELF_PUSH = 0.4  # kappa; at 1/2 the state's cost would vanish where the actions push
@@ -108,6 +108,7 @@ class RandomSystemEnv(ControlAffineEnv):
     those of `ControlAffineEnv`, in those units, but the step is always a single Euler step.
     """
 
+    has_known_form = True
     rewards_are_costs = True
 
     def __init__(
@@ -154,14 +155,14 @@ class RandomSystemEnv(ControlAffineEnv):
         probes[0] = root @ start
         reach = CLIP_MARGIN * np.abs(self._plant.best_step(probes, dt, 1.0)[0]).max(axis=0)
 
-        self._units = own = Units(np.zeros(d), np.ones(d), np.zeros(m), np.ones(m))
+        self._units = own = Scales(np.zeros(d), np.ones(d), np.zeros(m), np.ones(m))
         self._time_unit = self._reward_unit = 1.0
         if not is_plain:
             self._time_unit = _log_uniform(of_units, 1e-2, 1e2)
             self._reward_unit = _log_uniform(of_units, 1e-3, 1e3)
             size, push = (_log_uniform(of_units, 1e-2, 1e3, count) for count in (d, m))
             origin, nominal = (x * of_units.uniform(-60, 60, len(x)) for x in (size, push))
-            self._units = own = Units(origin, size, nominal, push)
+            self._units = own = Scales(origin, size, nominal, push)
         self._to_z = root / own.size
         self._from_z = np.linalg.inv(root) * own.size[:, None]
         self._gains = self._from_z @ self._plant.gains / (own.push * self._time_unit)

@@ -13,10 +13,11 @@ from matplotlib.figure import Figure
 import ct_core
 from ct_core.support import say
 from ct_studies.output import save_figure
-from custom_envs import BUILT_IN_SYSTEMS, ControlAffineEnv, Oracle, Traits, optimal_control
+from custom_envs import BUILT_IN_SYSTEMS, Oracle, Traits, optimal_control
 from custom_envs.checks import Array
 from custom_envs.interfaces import VectorReplay
 from custom_envs.rendering.pictures import broken_at_wraps, names_of
+from custom_envs.sde import ControlAffineSystem
 
 PATHS = 12
 FRAME_AT = 0.7  # of the episode
@@ -42,7 +43,7 @@ def draw(env_id: str) -> Figure:
     envs: Any = gym.make_vec(env_id, PATHS, render_mode="rgb_array")
     system = envs.system
     oracle = optimal_control(envs)
-    replay = VectorReplay(envs, Traits.of(system), range(PATHS))
+    replay = VectorReplay(envs, Traits.of(envs.single_env), range(PATHS))
     states = []
     for move in replay.play(oracle.policy):
         states.append(move.states)
@@ -71,7 +72,7 @@ def draw(env_id: str) -> Figure:
     return figure
 
 
-def _draw_policy(axes: Axes, system: ControlAffineEnv, oracle: Oracle, paths: Array) -> None:
+def _draw_policy(axes: Axes, system: ControlAffineSystem, oracle: Oracle, paths: Array) -> None:
     """The action over time and one state, or over two states at t = 0, under (k, N, d) `paths`."""
     low = paths.min(axis=(0, 1))
     high = paths.max(axis=(0, 1))

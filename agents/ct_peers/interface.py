@@ -16,7 +16,7 @@ from ct_core.nets import Features, plant_actions
 from ct_core.sb3 import NativeVecEnv
 from ct_peers.flags import PeerArgs
 from custom_envs import ControlAffineVectorEnv, Traits
-from custom_envs.interfaces import is_plain, plain_system
+from custom_envs.interfaces import is_plain, plain_env
 
 LARGEST_INPUT = 10.0  # VecNormalize's clip, in standard deviations
 LEAST_VARIANCE = 1e-16  # its default of 1e-8 would matter in a plant's own units
@@ -99,7 +99,7 @@ class AsPeersSeeIt(VecEnvWrapper):
         self._features = Features(recorder.args, self.sizes)
         envs: VecEnv
         if is_plain(env):
-            envs = NativeVecEnv(ControlAffineVectorEnv(plain_system(env), count))
+            envs = NativeVecEnv(ControlAffineVectorEnv(plain_env(env), count))
         else:
             envs = DummyVecEnv([lambda: env] + [recorder.make_env] * (count - 1))
         super().__init__(envs, *spaces(self._features, self.sizes))

@@ -16,7 +16,7 @@ from ct_core.envs.problem import Problem
 from ct_core.nets import Network, PerSeed, Scaled, batch_policy
 from ct_core.support import episode_seeds, say
 from custom_envs.checks import Array
-from custom_envs.interfaces import is_plain, plain_system
+from custom_envs.interfaces import is_plain, plain_env
 from custom_envs.sde import Lockstep
 
 
@@ -63,7 +63,7 @@ class EnvBatch:
         self._times = np.arange(problem.steps) * problem.dt
         self._envs: Lockstep | GymLockstep
         if is_plain(problem.env):
-            self._envs = Lockstep(plain_system(problem.env), self._count)
+            self._envs = Lockstep(plain_env(problem.env).simulator, self._count)
         elif problem.is_foreign:
             self._envs = AdaptedLockstep(problem, self._count)
         else:

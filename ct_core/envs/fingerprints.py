@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from ct_core.envs.problem import Problem, finite_bounds
 from custom_envs import BUILT_IN_SYSTEMS, CoefficientError, ControlAffineEnv, DivergenceError
 from custom_envs.interfaces import is_plain
-from custom_envs.sde import guarded
+from custom_envs.sde import ControlAffineSystem, guarded
 
 Fingerprint = list[float]
 
@@ -54,13 +54,13 @@ def short_name(numbers: Fingerprint) -> str:
 def _measured(problem: Problem) -> Fingerprint:
     parts: list[ArrayLike] = [problem.dt, problem.steps]
     if isinstance(system := problem.env.unwrapped, ControlAffineEnv):
-        parts += _coefficients(system)
+        parts += _coefficients(system.system, _action_range(system))
     if not is_plain(problem.env):
         parts += _first_steps(problem)
     return _condensed(parts)
 
 
-def _coefficients(env: ControlAffineEnv) -> Iterator[ArrayLike]:
+def _coefficients(env: ControlAffineSystem, action_range: Any) -> Iterator[ArrayLike]:
     """The settings, and each function at many states: a few steps would miss a terminal reward."""
     checked = guarded(env)
     generator = np.random.default_rng(0)
@@ -71,7 +71,7 @@ def _coefficients(env: ControlAffineEnv) -> Iterator[ArrayLike]:
         yield env.u_nominal
     count = int(np.clip(MAX_ENTRIES // (d * (d + m)), 2, MOST_STATES))
     size = np.abs(env.x0_mean) + env.x0_std
-    low, high = _action_range(env)
+    low, high = action_range
     for reach in REACHES:
         offsets = reach * np.where(size > 0, size, 1) * generator.standard_normal((count, d))
         state = env.wrap(env.x0_mean + offsets)
@@ -81,7 +81,7 @@ def _coefficients(env: ControlAffineEnv) -> Iterator[ArrayLike]:
         # A function need not exist so far out.
         with contextlib.suppress(CoefficientError):
             yield from (function(state) for function in (*of_state, system.exit_reward))
-            yield system.controlled_diffusion(state, action)
+            yield system.diffusion_matrix(state, action)
             yield system.reward_rate(state, action)
 
 

@@ -23,7 +23,7 @@ from ct_core.support import BadInputError, as_bad_input, flag, plain
 from custom_envs.checks import Array
 from custom_envs.env_file import UnknownKeyError
 from custom_envs.interfaces import Copies, Traits, discount_rate_of, is_plain, maker_of
-from custom_envs.sde import Step, resolving_to, time_constant
+from custom_envs.sde import Step, time_constant
 
 _GYM_KEYWORDS = {"max_episode_steps", "disable_env_checker"}
 _OF_THE_WRAPPER = {"dt", "T", "exp_noise"}  # `ContinuousTime` takes those that the env does not
@@ -183,11 +183,10 @@ def _made(
     if "T" in rest and spec.max_episode_steps:
         own.setdefault("max_episode_steps", -1)  # the horizon takes the place of the usual limit
     # An env that draws its parameters from NumPy's global generator is then the same in each copy.
-    with (
-        resolving_to(Step(step["integrator"], step["substeps"]) if step else None),
-        drawing_from(np.random.MT19937(0)),
-    ):
+    with drawing_from(np.random.MT19937(0)):
         env = gym.make(spec, **own)
+    if step and isinstance(env.unwrapped, custom_envs.ControlAffineEnv):
+        env.unwrapped.pin_step(Step(step["integrator"], step["substeps"]))
     if not env.has_wrapper_attr("exp_noise"):
         # An env that takes any keyword may have ignored these, so the wrapper gets them all.
         given = {name: keywords[name] for name in _OF_THE_WRAPPER & keywords.keys()}
@@ -280,7 +279,7 @@ def make_problem(args: CommonArgs) -> Problem:
     system = env.unwrapped
     if isinstance(system, custom_envs.ControlAffineEnv) and system.continuing:
         with as_bad_input("--beta"):
-            time_constant(system, beta)
+            time_constant(system.system, beta)
         if traits.time_limit and not is_plain(env):
             raise BadInputError(
                 f"{culprits}: a continuing env under a time limit has no return to report, as "

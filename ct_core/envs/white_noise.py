@@ -11,8 +11,6 @@ from custom_envs import Traits
 def check_white_noise(env: gym.Env[Any, Any]) -> None:
     """Raise a ValueError unless the env adds white noise to the action, and reports it."""
     traits = Traits.of(env)
-    if traits.has_controlled_diffusion:
-        raise ValueError("it has a controlled_diffusion, whose effect this gradient would miss")
     if traits.exploration is None:
         raise ValueError(
             "an env with an exp_noise must name its scheme in an attribute exploration"

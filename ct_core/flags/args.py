@@ -115,6 +115,8 @@ class CommonArgs(_KnowsItsGivenFlags):
     needs_exploration_noise: ClassVar[bool] = False
     # Whether a seed's work takes one thread, and `--threads` counts the processes of `share_out`.
     has_a_thread_per_seed: ClassVar[bool] = False
+    # The features of a problem that the agent supports. None means any, as it only plays episodes.
+    supports: ClassVar[frozenset[str] | None] = None
 
     exp_name: str = "experiment"
     """the name of this experiment, used in the names of its run folders"""

@@ -41,6 +41,7 @@ from ct_core.support import (
     wall_time,
 )
 from custom_envs import DivergenceError, Policy
+from custom_envs.sde import refuse_unsupported
 
 FLUSH_SECONDS = 1.0
 REDRAW_SECONDS = 0.2
@@ -246,12 +247,12 @@ class Supervisor(Generic[ArgsT, LearnerT]):
         requested = self.args.requested() if folders else set()
         self.problem = problem
         cleanup.callback(problem.env.close)
-        if check_env is not None:
-            with (
-                problem.make_training_env() as env,
-                as_bad_input(f"{agent} cannot learn {args.env_id}"),
-            ):
-                check_env(env)
+        with as_bad_input(f"{agent} cannot learn {args.env_id}"):
+            if args.supports is not None:
+                refuse_unsupported(problem.traits.features, args.supports, "it")
+            if check_env is not None:
+                with problem.make_training_env() as env:
+                    check_env(env)
         if self.args.resume is None:
             args = args.with_traits(problem.traits)
             if problem.is_foreign:

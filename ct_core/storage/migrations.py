@@ -23,7 +23,9 @@ FORMAT_VERSION = 3
 
 # The value that a keyword has, in effect, in a run from before it existed.
 IMPLIED_KEYWORDS: Content = {"integrator": "euler", "substeps": 1, "continuing": False}
-IMPLIED_KEYWORDS |= dict.fromkeys(("N", "Cz", "Dz", "setpoint", "noise_dt", *OPERATING_POINT))
+IMPLIED_KEYWORDS |= dict.fromkeys(
+    ("N", "Cz", "Dz", "setpoint", "noise_dt", "transforms", *OPERATING_POINT)
+)
 # What the defaults were in formats 1 and 2.
 _FORMER_DEFAULTS = {"beta": 0.1, "integrator": "euler"}
 # The settings of those formats' peers that had no flag, and are not today's defaults.

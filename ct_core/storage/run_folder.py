@@ -100,7 +100,8 @@ class RunFolder:
             try:
                 if zipfile.ZipFile(stream).testzip() is not None:  # torch checks no CRC
                     raise zipfile.BadZipFile
-                mapped = torch.load(str(file), map_location="cpu", weights_only=True, mmap=True)
+                can_map = str(file).isprintable()  # torch maps no file whose name is not UTF-8
+                mapped = torch.load(file, map_location="cpu", weights_only=True, mmap=can_map)
             except Exception as error:  # torch raises many kinds on a damaged file
                 if "Cannot allocate memory" in str(error):
                     raise ValueError("it is larger than the memory that is left") from None

@@ -13,7 +13,7 @@ from ct_studies.plots.lines import MOST_SEEDS, Line
 from ct_studies.plots.trajectories import problem_key
 from custom_envs import ControlAffineEnv
 from custom_envs.checks import Array
-from custom_envs.sde import mean_step
+from custom_envs.sde import ControlAffineSystem, mean_step
 
 MOST_COMPONENTS = 6
 POINTS = 101
@@ -57,13 +57,13 @@ def _lines(groups: Sequence[Group], coordinate: int) -> tuple[list[Line], Sequen
             drift = run.model.drift(states) + run.model.control_matrix(states) @ nominal
             caption = label or "learned"
             found.append(Line(label, caption, run.args.seed, along, dict(enumerate(drift.T))))
-        if isinstance(system := problem.env.unwrapped, ControlAffineEnv):
-            drift = _drift_of_a_step(system, states)
+        if isinstance(env := problem.env.unwrapped, ControlAffineEnv):
+            drift = _drift_of_a_step(env.system, states)
             found.append(Line("true drift", "true drift", None, along, dict(enumerate(drift.T))))
     return found, names
 
 
-def _drift_of_a_step(system: ControlAffineEnv, states: Array) -> Array:
+def _drift_of_a_step(system: ControlAffineSystem, states: Array) -> Array:
     """(s' - s) / dt under the nominal action, without noise. That is what is learned."""
     actions = np.tile(system.u_nominal, (len(states), 1))
     moved = mean_step(system, states, actions, system.time_of(0))

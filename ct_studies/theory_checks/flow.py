@@ -22,7 +22,7 @@ from ct_studies.theory_checks.findings import Finding, Plan, Rate
 from ct_theory import Flow
 from custom_envs import Policy, optimal_control
 from custom_envs.checks import Array
-from custom_envs.interfaces import SameEpisodes, plain_system
+from custom_envs.interfaces import SameEpisodes, plain_env
 
 WIDTHS = 2**6, 2**10, 2**14
 MOST_SEEDS = 4
@@ -112,7 +112,7 @@ def _lucks(problem: Problem, episodes: SameEpisodes, count: int) -> Array:
     """(count, k) control variates, of mean 0: the oracle's luck, and moments of a random start."""
     oracle = optimal_control(problem.env)
     lucks = [episodes.evaluate(oracle.policy).returns - oracle.expected_return]
-    system = plain_system(problem.env)
+    system = plain_env(problem.env).system
     if system.x0_std.all():
         starts = states_and_actions(problem, oracle.policy, count)[0][:, 0]
         z = (starts - system.x0_mean) / system.x0_std

@@ -16,7 +16,7 @@ from ct_core.nets.fused import attach_kernels
 from ct_core.support import evaluation_seed
 from ct_theory import Episode, LinearizedNetwork, Moments, OneStepLaw, Variables
 from custom_envs.checks import Array
-from custom_envs.interfaces import plain_system, replay_of
+from custom_envs.interfaces import plain_env, replay_of
 
 # Networks of every width train with one eta, so that the wide ones need no more episodes.
 TRAINING_RATE = 1 / 8
@@ -125,7 +125,7 @@ class RealStep:
         old = self._observe(self._networks, self.episode.states[None])
         changes = list(map(np.subtract, self._observe(networks, paths), old))
         d, m = self._problem.sizes
-        plain_system(self._problem.env).wrap(changes[0].reshape(-1, d))
+        plain_env(self._problem.env).system.wrap(changes[0].reshape(-1, d))
         return [change.reshape(len(paths), -1) for change in changes] if d == m == 1 else changes
 
     def _observe(self, networks: Networks, paths: Array) -> list[Array]:

@@ -13,7 +13,7 @@ from ct_theory.flow.interpolation import Chart, Spline
 from ct_theory.flow.law import Law, Slab
 from custom_envs.checks import Array
 from custom_envs.oracles.grid.step_law import StepLaw
-from custom_envs.sde import ControlAffineSystem, clipped
+from custom_envs.sde import ControlAffineSystem
 
 POINTS = 512
 MARGIN = 0.5  # on either side, as a share of the way from the centre to the last visited state
@@ -63,7 +63,7 @@ class Grid:
         reward_rates[-1] += steps[-1].expected @ terminal / system.dt
         slopes = None
         if with_slopes:
-            slopes = self._slopes(steps, terminal) * (actions == clipped(system, actions))
+            slopes = self._slopes(steps, terminal) * (actions == system.clipped(actions))
         return [Slab(slice(None), self._states, masses, reward_rates, slopes)]
 
     @np.errstate(all="ignore")
@@ -99,7 +99,7 @@ class Grid:
 
     def _steps(self, actions: Array, nodes: int) -> list[_Step]:
         system = self._system
-        actions = clipped(system, actions)
+        actions = system.clipped(actions)
         if system.functions_of_time:
             return [self._step(actions, step, nodes) for step in range(system.steps)]
         return [self._step(actions, 0, nodes)] * system.steps

@@ -13,7 +13,7 @@ import scipy
 from ct_theory.flow.interpolation import Spline
 from ct_theory.flow.law import Law, Slab
 from custom_envs.checks import Array
-from custom_envs.sde import ControlAffineSystem, clipped, noisy_step
+from custom_envs.sde import ControlAffineSystem, noisy_step
 
 NUDGE = 1e-4  # of a central difference, as a share of that coordinate's size
 
@@ -53,7 +53,7 @@ class Paths:
             after = np.full_like(state, np.nan)
             if rows.any():
                 action[rows] = policy(state[rows])
-                applied = clipped(system, action[rows])
+                applied = system.clipped(action[rows])
                 time = system.time_of(step)
                 after[rows] = noisy_step(system, state[rows], applied, normals[rows], time)
             states.append(after)
@@ -77,7 +77,7 @@ class Paths:
         slabs = []
         for step in reversed(range(system.steps)):
             state = states[step]
-            action = clipped(system, actions[step])
+            action = system.clipped(actions[step])
             reward_rates = system.at(system.time_of(step)).reward_rate(state, action)
             if step == system.steps - 1:
                 reward_rates = reward_rates + terminal_reward(states[-1]) / system.dt

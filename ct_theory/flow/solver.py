@@ -16,8 +16,8 @@ from ct_theory.flow.solution import Flow
 from ct_theory.kernels import tangent_kernel
 from custom_envs import DivergenceError, checks
 from custom_envs.checks import Array
-from custom_envs.interfaces import AnyEnv, plain_system
-from custom_envs.sde import LARGEST_OBSERVATION, ControlAffineSystem, check_shapes
+from custom_envs.interfaces import AnyEnv, supported_system
+from custom_envs.sde import LARGEST_OBSERVATION, ControlAffineSystem, features
 
 MAX_DIMENSION = 64  # of the state and of the action
 MAX_STEPS = 10_000  # of an episode
@@ -36,6 +36,13 @@ SCOUTS = 128  # paths that show those states
 MOMENTS = 8  # gradient times at which they are played
 CHECKED_STATES = 32  # at each of those
 FOR_RESULTS = 8  # the returns and the laws rest on so many times the paths
+
+_OF_EVERY_RULE = frozenset({features.TIMED_REWARDS, features.TIMED_DYNAMICS, features.MERGED})
+SUPPORTED = {
+    # The policy jumps where an angle wraps, and a path's derivative would miss that.
+    "gradient": _OF_EVERY_RULE,
+    "printed": _OF_EVERY_RULE | {features.ANGLES, features.CONTROLLED_DIFFUSION},
+}
 
 
 def learning_flow(
@@ -86,7 +93,7 @@ def learning_flow(
     if rule == "printed":
         step = alpha if alpha_critic is None else checks.number("alpha_critic", alpha_critic)
         critic = Learner("critic_", 1, critic_start, critic_kernel or limit, step)
-    beta = system.problem_beta if beta is None else checks.number("beta", beta)
+    beta = system.beta if beta is None else checks.number("beta", beta)
     return _solve(Problem(system, beta, actor, critic), times, paths)
 
 
@@ -188,22 +195,9 @@ def _covered_system(env: AnyEnv, rule: Rule, paths: int) -> ControlAffineSystem:
     checks.choice("rule", rule, get_args(Rule))
     if checks.integer("paths", paths, 16).bit_count() != 1:
         raise ValueError(f"paths must be a power of 2, got {paths}")
-    system = plain_system(env)
-    check_shapes(system)
-    uncovered = {
-        "exits": system.has_exits,
-        "continuing=True": system.continuing,
-        "exploration='wiener', which has a memory": system.exploration == "wiener",
-    }
-    if rule == "gradient":
-        uncovered |= {
-            "the gradient rule with a controlled diffusion": system.has_controlled_diffusion,
-            "the gradient rule with an exp_noise of 0": not np.all(system.exp_noise > 0),
-            # The policy jumps where an angle wraps, and a path's derivative would miss that.
-            "the gradient rule with periods": system.wraps,
-        }
-    if causes := [cause for cause, is_present in uncovered.items() if is_present]:
-        raise ValueError(f"learning_flow does not cover {', or '.join(causes)}")
+    system = supported_system(env, f"learning_flow, with rule={rule!r},", SUPPORTED[rule])
+    if rule == "gradient" and not np.all(system.exp_noise > 0):
+        raise ValueError("learning_flow does not cover the gradient rule with an exp_noise of 0")
     if max(system.state_dim, system.action_dim) > MAX_DIMENSION or system.steps > MAX_STEPS:
         raise ValueError(
             f"learning_flow takes at most {MAX_DIMENSION} states, as many actions and "

@@ -12,7 +12,13 @@ from custom_envs.interfaces.evaluation import (
 from custom_envs.interfaces.replay import Copies, Policy, VectorReplay, replay_of
 from custom_envs.interfaces.single_env import ControlAffineEnv
 from custom_envs.interfaces.traits import Traits
-from custom_envs.interfaces.unwrapping import AnyEnv, NotPlainError, is_plain, plain_system
+from custom_envs.interfaces.unwrapping import (
+    AnyEnv,
+    NotPlainError,
+    is_plain,
+    plain_env,
+    supported_system,
+)
 from custom_envs.interfaces.vector_env import ControlAffineVectorEnv
 from custom_envs.interfaces.wrapping import OF_GYM_MAKE, maker_of, repeats_of, wrappers_of
 
@@ -35,8 +41,9 @@ __all__ = [
     "evaluation_of",
     "is_plain",
     "maker_of",
-    "plain_system",
+    "plain_env",
     "repeats_of",
     "replay_of",
+    "supported_system",
     "wrappers_of",
 ]

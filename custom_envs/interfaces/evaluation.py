@@ -1,11 +1,12 @@
 """Monte Carlo estimates of a policy's discounted return."""
 
 import contextlib
+import copy
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
@@ -24,7 +25,7 @@ from custom_envs.interfaces.replay import (
 )
 from custom_envs.interfaces.single_env import ControlAffineEnv
 from custom_envs.interfaces.traits import Traits
-from custom_envs.interfaces.unwrapping import AnyEnv, is_plain, plain_system
+from custom_envs.interfaces.unwrapping import AnyEnv, is_plain, plain_env
 from custom_envs.oracles.oracle import Oracle
 from custom_envs.sde import DivergenceError, default_discount_rate, time_constant
 
@@ -134,7 +135,7 @@ def discount_rate_of(given: AnyEnv | Copies) -> float:
     """The env's beta. One from another library, which has none, gets the default for its length."""
     env = given[0] if isinstance(given, list) else given
     if isinstance(env, gym.vector.VectorEnv):
-        return plain_system(env).problem_beta
+        return plain_env(env).problem_beta
     if isinstance(env.unwrapped, ControlAffineEnv):
         return env.unwrapped.problem_beta
     if (adapter := adapter_in(env)) is not None:
@@ -153,16 +154,17 @@ class SameEpisodes:
         episodes = checks.integer("episodes", episodes, 1, MAX_EPISODES)
         first = env[0] if isinstance(env, list) else env
         self._env: ControlAffineEnv | Copies
+        inner: object
         if isinstance(first, gym.vector.VectorEnv) or is_plain(first):
-            self._env = system = plain_system(first)
-            self._batch_size = min(_BATCH, _BATCH_NORMALS // system.normals_per_step)
+            self._env = inner = plain_env(first)
+            self._batch_size = min(_BATCH, _BATCH_NORMALS // self._env.simulator.normals_per_step)
         else:
             self._env = env if isinstance(env, list) else [first]
             self._batch_size = len(self._env)
-            system = first.unwrapped  # type: ignore[assignment]
+            inner = first.unwrapped
         self._window = None  # the steps in 1 / beta, if the env is continuing
-        if isinstance(system, ControlAffineEnv) and system.continuing:
-            self._window = time_constant(system, self._beta)
+        if isinstance(inner, ControlAffineEnv) and inner.continuing:
+            self._window = time_constant(inner.system, self._beta)
         self._seeds = range(seed, seed + episodes)
         self._replay: LockstepReplay | VectorReplay | None = None
 
@@ -191,16 +193,14 @@ class SameEpisodes:
     @contextlib.contextmanager
     def _not_cut_off(self) -> Iterator[ControlAffineEnv | Copies]:
         """The env, with episodes that go on beyond T if it is continuing."""
-        if self._window is None:
-            yield self._env
-        elif isinstance(self._env, list):
-            with contextlib.ExitStack() as stack:
-                for settings in (vars(copy.unwrapped) for copy in self._env):
-                    stack.callback(settings.update, steps=settings["steps"])
-                    settings.update(steps=MOST_WINDOWS * self._window)
-                yield self._env
-        else:
-            yield self._env.lengthened(MOST_WINDOWS * self._window)
+        env = self._env if isinstance(self._env, list) else copy.copy(self._env)
+        with contextlib.ExitStack() as stack:
+            if self._window is not None:
+                for own in env if isinstance(env, list) else [env]:
+                    inner = cast(ControlAffineEnv, own.unwrapped)
+                    stack.callback(inner.play_on, None)
+                    inner.play_on(MOST_WINDOWS * self._window)
+            yield env
 
 
 def evaluation_of(

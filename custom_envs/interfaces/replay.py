@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from custom_envs.checks import Array
 from custom_envs.interfaces.single_env import ControlAffineEnv
 from custom_envs.interfaces.traits import Traits
-from custom_envs.interfaces.unwrapping import AnyEnv, plain_system
+from custom_envs.interfaces.unwrapping import AnyEnv, plain_env
 from custom_envs.interfaces.vector_env import ControlAffineVectorEnv, Mask
 from custom_envs.sde import DivergenceError, Lockstep, as_action
 
@@ -75,9 +75,9 @@ class Replay(ABC):
 class LockstepReplay(Replay):
     """For a plain system that ends at T. It draws the noise once, and the rewards come last."""
 
-    def __init__(self, system: ControlAffineEnv, seeds: Sequence[int]) -> None:
-        super().__init__(system.dt, (len(seeds), system.action_dim))
-        self._envs = Lockstep(system, len(seeds))
+    def __init__(self, env: ControlAffineEnv, seeds: Sequence[int]) -> None:
+        super().__init__(env.dt, (len(seeds), env.action_dim))
+        self._envs = Lockstep(env.simulator, len(seeds))
         self._envs.reset(seeds)
 
     def all_rewards(self) -> Array:
@@ -127,18 +127,18 @@ class VectorReplay(Replay):
 def replay_of(env: AnyEnv | Copies, seeds: Sequence[int]) -> LockstepReplay | VectorReplay:
     """`env` is plain, and is then left untouched, or it is a list with a copy for each seed."""
     if not isinstance(env, list):
-        system = plain_system(env)
-        values = len(seeds) * system.steps * (system.normals_per_step + system.state_dim)
-        if values <= _MOST_KEPT_VALUES and not system.continuing:
-            return LockstepReplay(system, seeds)
+        plain = plain_env(env)
+        each_step = plain.simulator.normals_per_step + plain.simulator.state_size
+        if len(seeds) * plain.steps * each_step <= _MOST_KEPT_VALUES and not plain.continuing:
+            return LockstepReplay(plain, seeds)
     return vector_replay_of(env, seeds)
 
 
 def vector_replay_of(env: AnyEnv | Copies, seeds: Sequence[int]) -> VectorReplay:
     if isinstance(env, list):
         return VectorReplay(_side_by_side(env[: len(seeds)]), Traits.of(env[0]), seeds)
-    system = plain_system(env)
-    return VectorReplay(ControlAffineVectorEnv(system, len(seeds)), Traits.of(system), seeds)
+    plain = plain_env(env)
+    return VectorReplay(ControlAffineVectorEnv(plain, len(seeds)), Traits.of(plain), seeds)
 
 
 def _side_by_side(copies: Copies) -> gym.vector.SyncVectorEnv:

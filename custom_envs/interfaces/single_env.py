@@ -1,6 +1,7 @@
 """The Gymnasium `Env` interface to a control-affine system."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, ClassVar
 
 import gymnasium as gym
@@ -9,21 +10,14 @@ from numpy.typing import ArrayLike, NDArray
 
 from custom_envs import checks
 from custom_envs.rendering import Viewer, render
-from custom_envs.sde import (
-    ALL,
-    LARGEST_OBSERVATION,
-    ControlAffineSystem,
-    Paths,
-    Step,
-    as_action,
-    check_times,
-    choose_step,
-)
+from custom_envs.sde import ALL, LARGEST_OBSERVATION, Paths, SystemDefinition, as_action
 
 Observation = NDArray[np.float32]
 
+_OF_AN_EPISODE = {"_running", "_np_random", "_np_random_seed", "spec"}  # and not of the problem
 
-class ControlAffineEnv(ControlAffineSystem, gym.Env[Observation, ArrayLike]):
+
+class ControlAffineEnv(SystemDefinition, gym.Env[Observation, ArrayLike]):
     """Base class of the environments: a subclass adds coefficients and defaults.
 
     Every env takes these keywords:
@@ -41,8 +35,8 @@ class ControlAffineEnv(ControlAffineSystem, gym.Env[Observation, ArrayLike]):
     - `exploration`: Its scheme: "white", "merged" or "wiener".
     - `periods`: The period of each coordinate, such as 2 pi for an angle, or None.
     - `beta`: The discount rate. By default it is 0.1, or 1 / T if that is less.
-    - `integrator`: "euler", "runge-kutta", or "exact" for linear dynamics. The default, "auto",
-      becomes the cheapest of these that simulates the SDE to about 1%.
+    - `integrator`: "euler", "runge-kutta", "adaptive", or "exact" for linear dynamics. The
+      default, "auto", becomes the cheapest of these that simulates the SDE to about 1%.
     - `substeps`: The steps of the integrator in each step of dt. Given alone, they are Euler's.
     - `noise_dt`: A finer grid on which the noise is drawn, so that every dt shares one path.
     - `observe_time`: Append the time to each observation.
@@ -53,6 +47,7 @@ class ControlAffineEnv(ControlAffineSystem, gym.Env[Observation, ArrayLike]):
     metadata: dict[str, Any] = {"render_modes": ["rgb_array", "human"], "render_fps": 25}
     defaults: ClassVar[Mapping[str, Any]] = {}  # for the arguments from dt to substeps
     _viewer: Viewer | None = None  # Gymnasium may close an env whose constructor failed
+    _running = False
 
     def __init__(
         self,
@@ -71,13 +66,27 @@ class ControlAffineEnv(ControlAffineSystem, gym.Env[Observation, ArrayLike]):
         self.observe_time = checks.boolean("observe_time", observe_time)
         self.render_mode = render_mode
         super().__init__(**settings)
+        self._make_spaces(self.periods)
         self.initial_seed = None if seed is None else checks.integer("seed", seed, 0)
         if self.initial_seed is not None:
             gym.Env.reset(self, seed=self.initial_seed)
 
-    def _derive(self) -> None:
-        super()._derive()
-        low, high = list(-self.periods / 2), list(self.periods / 2)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _OF_AN_EPISODE:
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
+
+    def _complete(self) -> None:
+        super()._complete()
+        if self._spaces == (self.observation_space, self.action_space):  # or they are a subclass's
+            self._make_spaces(self.simulator.periods)
+        vars(self).pop("_path", None)
+        if self.render_mode is not None:
+            self._viewer = Viewer(self._path, self.render_mode, self.metadata)
+
+    def _make_spaces(self, periods: checks.Array) -> None:
+        low, high = list(-periods / 2), list(periods / 2)
         if self.observe_time:
             low, high = [*low, 0.0], [*high, self.steps * self.dt]
         self.observation_space = gym.spaces.Box(
@@ -86,20 +95,11 @@ class ControlAffineEnv(ControlAffineSystem, gym.Env[Observation, ArrayLike]):
         ends = np.array([np.full(self.action_dim, end) for end in (self.u_min, self.u_max)])
         ends = np.where(np.abs(ends) < LARGEST_OBSERVATION, ends, np.copysign(np.inf, ends))
         self.action_space = gym.spaces.Box(*ends.astype(np.float32))
-        self._make_buffers()
+        self._spaces = self.observation_space, self.action_space
 
-    def _make_buffers(self) -> None:
-        self._path = Paths(self, 1, self.observe_time)
-        self._running = False
-        if self.render_mode is not None:
-            self._viewer = Viewer(self, self._path, self.render_mode, self.metadata)
-
-    def _note_functions_of_time(self) -> None:
-        super()._note_functions_of_time()
-        check_times(self)
-
-    def _best_step(self) -> Step:
-        return choose_step(self)
+    @cached_property
+    def _path(self) -> Paths:
+        return Paths(self.simulator, 1, self.observe_time)
 
     @property
     def state(self) -> checks.Array:
@@ -112,6 +112,7 @@ class ControlAffineEnv(ControlAffineSystem, gym.Env[Observation, ArrayLike]):
         """Start from N(x0_mean, x0_std^2), or from `options["state"]`."""
         start = self._path.requested_start(options or {})
         super().reset(seed=None if seed is None else checks.integer("seed", seed, 0))
+        self._path.follow(self.simulator, [self.np_random])
         self._path.restart(ALL, [self.np_random], start)
         self._running = True
         if self._viewer is not None:
@@ -123,6 +124,7 @@ class ControlAffineEnv(ControlAffineSystem, gym.Env[Observation, ArrayLike]):
         if not self._running:
             raise gym.error.ResetNeeded("no episode is running: call reset() before step()")
         actions = as_action(action, (self.action_dim,))[None]
+        self._path.follow(self.simulator, [self.np_random])
         reward, terminated, infos = self._path.advance(ALL, [self.np_random], actions)
         truncated = self.continuing and bool(self._path.truncated()[0])
         if terminated[0] or truncated:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from custom_envs.checks import Array
-from custom_envs.sde import default_nominal_action, episode_steps
+from custom_envs.sde import SystemDefinition, default_nominal_action, episode_steps
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +28,7 @@ class Traits:
         functions_of_time: The names of its functions that take a parameter `t`.
         may_depend_on_time: False if it is continuing, or lists no such function.
         noise_precedes_clip: Whether the env gets clip(a + b), and charges for it.
+        features: What sets one of our problems apart, from `custom_envs.sde.features`.
         is_logged: For a system that was fitted to a log: which (N, d) states that log showed.
         reward_rate: Only a model-based agent may call this, or `terminal_reward`.
     """
@@ -47,10 +48,8 @@ class Traits:
     action_names: tuple[str, ...]
     functions_of_time: frozenset[str]
     may_depend_on_time: bool
-    dynamics_depend_on_time: bool
     noise_precedes_clip: bool
-    has_exits: bool
-    has_controlled_diffusion: bool
+    features: frozenset[str]
     substeps: int
     normals_per_step: int
     rewards_are_costs: bool
@@ -70,10 +69,12 @@ class Traits:
         observe_time = bool(read("observe_time"))
         d = math.prod(env.observation_space.shape or ()) - observe_time
         m = math.prod(env.action_space.shape or ())
+        inner = env.unwrapped
+        ours = inner.simulator if isinstance(inner, SystemDefinition) else None
         periods = read("periods")
+        timed = read("functions_of_time", ours and ours.system.functions_of_time)
 
         # Under a wrapper that changes a space, the env's own words for that space do not hold.
-        inner = env.unwrapped
         keeps_actions = env.action_space == inner.action_space
         keeps_states = env.observation_space == inner.observation_space
         nominal: Any = read("u_nominal") if keeps_actions else None
@@ -103,14 +104,12 @@ class Traits:
             u_nominal=np.array(nominal, float),
             state_names=names("state", d, keeps_states),
             action_names=names("action", m, keeps_actions),
-            functions_of_time=frozenset(read("functions_of_time", ())),
-            may_depend_on_time=bool(read("functions_of_time", True)) and not read("continuing"),
-            dynamics_depend_on_time=bool(read("dynamics_depend_on_time")),
+            functions_of_time=frozenset(timed or ()),
+            may_depend_on_time=(timed is None or bool(timed)) and not read("continuing"),
             noise_precedes_clip=bool(read("noise_precedes_clip")),
-            has_exits=bool(read("has_exits")),
-            has_controlled_diffusion=bool(read("has_controlled_diffusion")),
+            features=ours.features if ours else frozenset(),
             substeps=read("substeps", 1),
-            normals_per_step=read("normals_per_step", d + m),
+            normals_per_step=ours.normals_per_step if ours else d + m,
             rewards_are_costs=bool(read("rewards_are_costs")),
             is_logged=getattr(read("logged"), "contains", None) if keeps_states else None,
             reward_rate=read("reward_rate"),

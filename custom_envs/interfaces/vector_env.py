@@ -23,10 +23,10 @@ _OF_A_SINGLE_ENV = {"state", "action_space", "observation_space", *dir(gym.Env)}
 
 
 class ControlAffineVectorEnv(VectorEnv[Observation, ArrayLike, Any]):
-    """`num_envs` copies of `system`, with Gymnasium's next-step autoreset.
+    """`num_envs` copies of `env`, with Gymnasium's next-step autoreset.
 
-    Copy i after `reset(seed=s)` repeats exactly the single env after `reset(seed=s + i)`. The
-    system's settings, such as `dt` and `exp_noise`, are read and assigned through this env.
+    Copy i after `reset(seed=s)` repeats exactly the single env after `reset(seed=s + i)`. Its
+    settings, such as `dt` and `exp_noise`, are read and assigned through this one.
     """
 
     metadata = ControlAffineEnv.metadata | {"autoreset_mode": AutoresetMode.NEXT_STEP}
@@ -34,38 +34,38 @@ class ControlAffineVectorEnv(VectorEnv[Observation, ArrayLike, Any]):
 
     def __init__(
         self,
-        system: ControlAffineEnv,
+        env: ControlAffineEnv,
         num_envs: int,
         max_episode_steps: int | None = None,
         render_mode: str | None = None,
     ) -> None:
-        self._paths = Paths(system, num_envs, system.observe_time)
-        self.system, self.num_envs = system, int(num_envs)
+        self._paths = Paths(env.simulator, num_envs, env.observe_time)
+        self.single_env, self.num_envs = env, int(num_envs)
         self.metadata = dict(self.metadata)
         self.max_episode_steps = (
             None
             if max_episode_steps in (None, -1)  # -1 is Gymnasium's "no limit"
             else checks.integer("max_episode_steps", max_episode_steps, 1)
         )
-        self.single_observation_space = system.observation_space
-        self.single_action_space = system.action_space
-        self.observation_space = batch_space(system.observation_space, self.num_envs)
-        self.action_space = batch_space(system.action_space, self.num_envs)
+        self.single_observation_space = env.observation_space
+        self.single_action_space = env.action_space
+        self.observation_space = batch_space(env.observation_space, self.num_envs)
+        self.action_space = batch_space(env.action_space, self.num_envs)
         self._generators: list[np.random.Generator] = []  # made on first use
-        self._seeds, self._started = list(self._seed_list(system.initial_seed)), False
+        self._seeds, self._started = list(self._seed_list(env.initial_seed)), False
         self._ended = np.zeros(self.num_envs, dtype=bool)
         self.render_mode = render_mode
         if render_mode is not None:
-            self._viewer = Viewer(system, self._paths, render_mode, system.metadata)
+            self._viewer = Viewer(self._paths, render_mode, env.metadata)
 
     def __getattr__(self, name: str) -> Any:
         if self._is_of_system(name):
-            return getattr(self.system, name)
+            return getattr(self.single_env, name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if self._is_of_system(name):
-            setattr(self.system, name, value)
+            setattr(self.single_env, name, value)
         else:
             super().__setattr__(name, value)
 
@@ -83,14 +83,14 @@ class ControlAffineVectorEnv(VectorEnv[Observation, ArrayLike, Any]):
     @classmethod
     def from_keywords(
         cls,
-        make_system: Callable[..., ControlAffineEnv],
+        make_env: Callable[..., ControlAffineEnv],
         num_envs: int,
         max_episode_steps: int | None = None,
         render_mode: str | None = None,
         **keywords: Any,
     ) -> Self:
-        """With `make_system` bound, this is a vector entry point for `gym.register`."""
-        return cls(make_system(**keywords), num_envs, max_episode_steps, render_mode)
+        """With `make_env` bound, this is a vector entry point for `gym.register`."""
+        return cls(make_env(**keywords), num_envs, max_episode_steps, render_mode)
 
     def reset(
         self, *, seed: Seeds = None, options: dict[str, Any] | None = None
@@ -113,7 +113,8 @@ class ControlAffineVectorEnv(VectorEnv[Observation, ArrayLike, Any]):
                 self._seeds[row] = seeds[row]
                 if self._generators:
                     self._generators[row] = np.random.default_rng(seeds[row])
-        self._paths.restart(rows, self._made_generators(), start)
+        self._paths.follow(self.single_env.simulator, self._made_generators())
+        self._paths.restart(rows, self._generators, start)
         self._started = True
         self._ended[rows] = False
         if self._viewer is not None:
@@ -124,7 +125,8 @@ class ControlAffineVectorEnv(VectorEnv[Observation, ArrayLike, Any]):
         """Advance every copy by dt. One that has ended restarts instead, with reward 0."""
         if not self._started:
             raise gym.error.ResetNeeded("no episode is running: call reset() before step()")
-        actions = as_action(actions, (self.num_envs, self.system.action_dim))
+        actions = as_action(actions, (self.num_envs, self.single_env.action_dim))
+        self._paths.follow(self.single_env.simulator, self._generators)
         running = ~self._ended
         if np.count_nonzero(self._ended):
             reward, terminated, values = self._advance_or_restart(running, actions)
@@ -155,10 +157,10 @@ class ControlAffineVectorEnv(VectorEnv[Observation, ArrayLike, Any]):
         return self._generators
 
     def _is_of_system(self, name: str) -> bool:
-        """Whether `name` belongs to the SDE, and not to the system's life as a single env."""
+        """Whether `name` belongs to the SDE, and not to its life as a single env."""
         if name.startswith("_") or name in _OF_A_SINGLE_ENV or hasattr(type(self), name):
             return False
-        return "system" in vars(self) and hasattr(self.system, name)
+        return "single_env" in vars(self) and hasattr(self.single_env, name)
 
     def _advance_or_restart(
         self, running: Mask, actions: Array

@@ -184,9 +184,9 @@ class LinearProblem:
 def linear_step(system: ControlAffineSystem, time: Time) -> LinearStep:
     """F, G and W of a linear system's step, s' = F s + G (a + b) + N(0, W)."""
     if system.integrator == "exact":
-        F, G, noise = system.exact_step()
+        F, G, noise = system.exact_step
         return F, G, noise @ noise.T
-    dynamics, length = system.linear_dynamics(), system.dt / system.substeps
+    dynamics, length = system.linear_dynamics, system.dt / system.substeps
     if dynamics is None:  # the matrices change within the step
         ends = np.cumsum([system.state_dim, system.action_dim])
         F, G, noise = np.hsplit(unit_responses(system, time).T, ends)

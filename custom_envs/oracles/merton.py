@@ -40,7 +40,7 @@ def merton_offer(system: ControlAffineSystem, beta: float, risk_aversion: float)
         return float(np.log(_WEIGHTS @ np.exp(each)) / power)
 
     excess = system.control_matrix(one[:1]).item()
-    volatility = system.controlled_diffusion(one[:1], one[:1]).item()
+    volatility = system.sigma(one[:1], one[:1]).item()
     merton = excess / (risk_aversion * volatility**2)  # the best share as dt falls
     ends = np.clip(merton + (1 + abs(merton)) * np.array([-0.5, 0.5]), system.u_min, system.u_max)
     found = scipy.optimize.minimize_scalar(

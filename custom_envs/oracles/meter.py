@@ -7,11 +7,13 @@ of the system's functions, and is stated in the seconds that it takes on an ordi
 import contextlib
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any
 
 from custom_envs.checks import Array
 from custom_envs.oracles.offer import NoOracleError
-from custom_envs.sde import ControlAffineSystem, Units, guarded, in_own_units
+from custom_envs.sde import ControlAffineSystem, Scales, guarded, in_own_units
 
 # A call, and each number in its arguments. Both include the work that surrounds the call.
 SECONDS_PER_CALL, SECONDS_PER_NUMBER = 8e-5, 3e-8
@@ -29,11 +31,13 @@ class Meter:
         checked = guarded(system)
         # A linear system's step calls no function, and must still be seen to be linear.
         names = ["reward_rate"] if system.is_linear else ["reward_rate", "drift"]
-        counted = {name: partial(self._count, getattr(checked, name)) for name in names}
-        self.system = checked.altered(**counted)
+        counted: dict[str, Any] = {
+            name: partial(self._count, getattr(checked, name)) for name in names
+        }
+        self.system = replace(checked, **counted)
 
     @cached_property
-    def in_own_units(self) -> tuple[ControlAffineSystem, Units]:
+    def in_own_units(self) -> tuple[ControlAffineSystem, Scales]:
         """`system` as the grid and the searches take it. Finding its units counts as no work."""
         seconds = self.seconds
         with self.unlimited():

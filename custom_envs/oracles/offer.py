@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from custom_envs.checks import Array
-from custom_envs.sde import ControlAffineSystem, Units, clipped
+from custom_envs.sde import ControlAffineSystem, Scales
 from custom_envs.sde.simulation import StepPolicy
 
 MAX_TABLE_ENTRIES = 2**26  # 512 MiB for what a method keeps of all its steps
@@ -63,7 +63,7 @@ class Offer:
     state_range: tuple[Array, Array] | None = None
     most_paths: int | None = None
 
-    def in_units_of(self, system: ControlAffineSystem, units: Units) -> "Offer":
+    def in_units_of(self, system: ControlAffineSystem, units: Scales) -> "Offer":
         """An offer that was made for `units.rescaled(system)`, as one for `system`."""
         low, high = self.state_range or (None, None)
         return replace(
@@ -78,10 +78,10 @@ class Offer:
 
 
 def _action(
-    system: ControlAffineSystem, units: Units, policy: StepPolicy, state: Array, step: int
+    system: ControlAffineSystem, units: Scales, policy: StepPolicy, state: Array, step: int
 ) -> Array:
-    return clipped(system, units.actions(policy(units.own_states(state), step)))
+    return system.clipped(units.actions(policy(units.own_states(state), step)))
 
 
-def _value(units: Units, value: StepValue, state: Array, step: int) -> Array:
+def _value(units: Scales, value: StepValue, state: Array, step: int) -> Array:
     return value(units.own_states(state), step)

@@ -6,7 +6,7 @@ from functools import partial
 from custom_envs.checks import Array
 from custom_envs.oracles.offer import NoOracleError, Offer
 from custom_envs.oracles.referee import STANDARD_ERRORS, Referee
-from custom_envs.sde import ControlAffineSystem, clipped
+from custom_envs.sde import ControlAffineSystem
 from custom_envs.sde.simulation import holding
 
 TimePolicy = Callable[[Array, float], Array]
@@ -46,4 +46,4 @@ def check_stated(stated: Offer, referee: Referee, dt: float) -> None:
 
 
 def _action(system: ControlAffineSystem, policy: TimePolicy, state: Array, step: int) -> Array:
-    return clipped(system, policy(state, step * system.dt))
+    return system.clipped(policy(state, step * system.dt))

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from custom_envs.checks import Array
-from custom_envs.sde import ControlAffineSystem, Paths
+from custom_envs.sde import Paths
 
 if TYPE_CHECKING:
     from custom_envs.rendering.canvas import Canvas
@@ -32,13 +32,12 @@ def require(purpose: str, *modules: str, extra: str = "render") -> None:
 class Viewer:
     """Keeps the running episode of each of `paths`, and draws it."""
 
-    def __init__(
-        self, system: ControlAffineSystem, paths: Paths, mode: str, metadata: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, paths: Paths, mode: str, metadata: Mapping[str, Any]) -> None:
         if not isinstance(mode, str) or mode not in metadata["render_modes"]:
             raise ValueError(f"render_mode must be None, 'rgb_array' or 'human', got {mode!r}")
         require(f"render_mode={mode!r}", "matplotlib", *["pygame"] * (mode == "human"))
-        self._system, self._paths, self.mode, self._metadata = system, paths, mode, metadata
+        self._paths, self.mode, self._metadata = paths, mode, metadata
+        system = paths.system
         rows = (len(paths.state), system.steps + 1)
         if (values := np.prod(rows) * (system.state_dim + system.action_dim)) > MAX_RECORDED_VALUES:
             raise ValueError(
@@ -56,7 +55,7 @@ class Viewer:
         now = np.arange(len(self._states)), self._paths.step_index
         self._states[now], self._started = self._paths.state, True
         if actions is not None:
-            self._actions[now] = np.clip(actions, self._system.u_min, self._system.u_max)
+            self._actions[now] = self._paths.system.clipped(actions)
         if self.mode == "human":
             from custom_envs.rendering.window import Window
 
@@ -79,7 +78,7 @@ class Viewer:
     def _frame(self, copy: int) -> Frame:
         from custom_envs.rendering.canvas import Canvas
 
-        self._canvas = self._canvas or Canvas(self._system)
+        self._canvas = self._canvas or Canvas(self._paths.system)
         end = self._paths.step_index[copy] + 1
         return self._canvas.draw(self._states[copy, :end], self._actions[copy, 1:end])
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from custom_envs.checks import Array
 from custom_envs.rendering.pictures import INK, broken_at_wraps, names_of, picture_for
-from custom_envs.sde import ControlAffineSystem, Units
+from custom_envs.sde import ControlAffineSystem, Scales
 
 WIDTH, HEIGHT = 768, 384  # multiples of 16, as video codecs like
 MAX_CURVES = 8
@@ -118,7 +118,7 @@ class _Curves:
 
 
 def _centre_of_states(system: ControlAffineSystem) -> Array:
-    units = Units.of(system)
+    units = Scales.of(system)
     return np.where(np.abs(units.origin) > FAR * units.size, units.origin, 0)
 
 

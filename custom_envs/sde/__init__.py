@@ -1,17 +1,13 @@
-"""A control-affine SDE: its coefficients, its integrators, and batches of its paths."""
+"""A control-affine SDE as a frozen problem, its simulator, and batches of its paths."""
 
-from custom_envs.sde.coefficients import (
-    CoefficientError,
-    check_shapes,
-    check_times,
-    evaluate,
-    guarded,
-)
+from custom_envs.sde import features
+from custom_envs.sde.coefficients import Checked, guarded
+from custom_envs.sde.definition import DYNAMICS, FUNCTIONS, SystemDefinition, Transformer
 from custom_envs.sde.episode import LARGEST_OBSERVATION
+from custom_envs.sde.errors import CoefficientError, DivergenceError, ProblemWarning
 from custom_envs.sde.exact_step import LinearDynamics
+from custom_envs.sde.features import refuse_unsupported
 from custom_envs.sde.integrators import (
-    clipped,
-    exploration_noise,
     mean_step,
     merged_diffusion,
     next_states,
@@ -21,37 +17,26 @@ from custom_envs.sde.integrators import (
 )
 from custom_envs.sde.lockstep import AffineSteps, Lockstep
 from custom_envs.sde.paths import ALL, Paths, as_action
-from custom_envs.sde.step_choice import choose_step
-from custom_envs.sde.system import (
-    DYNAMICS,
-    FIXED_SETTINGS,
-    FUNCTIONS,
-    OPERATING_POINT,
-    ControlAffineSystem,
-    DivergenceError,
-    Exploration,
-    Integrator,
-    ProblemWarning,
-    Step,
-    constant,
-    default_discount_rate,
-    default_nominal_action,
-    episode_steps,
-    matvec,
-    resolving_to,
-    time_constant,
-)
+from custom_envs.sde.plant import default_nominal_action
+from custom_envs.sde.rows import constant, matvec
+from custom_envs.sde.scales import Scales, in_own_units
+from custom_envs.sde.settings import OPERATING_POINT, SETTINGS, read_only
+from custom_envs.sde.simulator import Simulator, Transform
+from custom_envs.sde.step_choice import with_a_fixed_step
+from custom_envs.sde.stepping import Exploration, Integrator, Step, episode_steps, time_constant
+from custom_envs.sde.system import ControlAffineSystem
+from custom_envs.sde.task import default_discount_rate
 from custom_envs.sde.times import Time, later, takes_time
-from custom_envs.sde.units import Units, in_own_units
 
 __all__ = [
     "ALL",
     "DYNAMICS",
-    "FIXED_SETTINGS",
     "FUNCTIONS",
     "LARGEST_OBSERVATION",
     "OPERATING_POINT",
+    "SETTINGS",
     "AffineSteps",
+    "Checked",
     "CoefficientError",
     "ControlAffineSystem",
     "DivergenceError",
@@ -61,20 +46,19 @@ __all__ = [
     "Lockstep",
     "Paths",
     "ProblemWarning",
+    "Scales",
+    "Simulator",
     "Step",
+    "SystemDefinition",
     "Time",
-    "Units",
+    "Transform",
+    "Transformer",
     "as_action",
-    "check_shapes",
-    "check_times",
-    "choose_step",
-    "clipped",
     "constant",
     "default_discount_rate",
     "default_nominal_action",
     "episode_steps",
-    "evaluate",
-    "exploration_noise",
+    "features",
     "guarded",
     "in_own_units",
     "later",
@@ -83,9 +67,11 @@ __all__ = [
     "merged_diffusion",
     "next_states",
     "noisy_step",
-    "resolving_to",
+    "read_only",
+    "refuse_unsupported",
     "substep",
     "takes_time",
     "time_constant",
     "unit_responses",
+    "with_a_fixed_step",
 ]

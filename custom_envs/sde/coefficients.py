@@ -1,17 +1,18 @@
 """Faults in a system's coefficient functions, reported under the function's name."""
 
-import copy
 import math
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from custom_envs import checks
 from custom_envs.checks import Array
-from custom_envs.sde.system import DYNAMICS, ControlAffineSystem
-from custom_envs.sde.times import AFTER_A_STEP, OF_THE_ACTION, Time, later
+from custom_envs.sde.errors import CoefficientError
+from custom_envs.sde.system import ControlAffineSystem
+from custom_envs.sde.times import AFTER_A_STEP, OF_THE_ACTION, OF_THE_DYNAMICS, Time, later
 
 # The axes that each function's result may have: N states, d coordinates, m actions, k noises.
 AXES = {
@@ -29,58 +30,78 @@ MAX_CHECKED_ENTRIES = 2**22  # in one call
 OVERFLOW_REMEDY = "use a smaller dt, or a tighter clip (u_max)"
 
 
-class CoefficientError(ValueError):
-    """A coefficient function failed, or returned something other than its contract says."""
+@dataclass(frozen=True)
+class Checked:
+    """A user's function in the role `name`. It gets copies, so it may work in place."""
 
+    name: str
+    unchecked: Callable[..., ArrayLike]
+    state_dim: int
+    action_dim: int
 
-def evaluate(
-    system: ControlAffineSystem,
-    name: str,
-    function: Callable[..., ArrayLike],
-    *arguments: Array,
-    **time: Array,
-) -> Any:
-    """`function` in the role `name`, checked. It gets copies, so it may work in place."""
-    try:
-        result = np.asarray(function(*(argument.copy() for argument in arguments), **time))
-    except CoefficientError:
-        raise
-    except Exception as error:
-        given = " and ".join(str(argument.shape) for argument in arguments)
-        raise CoefficientError(
-            f"{name} failed on a batch of shape {given}: {type(error).__name__}: {error}"
-        ) from error
-    sizes = {"N": len(arguments[0]), "d": system.state_dim, "m": system.action_dim}
-    sizes["k"] = system.noise_dim or (result.shape[2] if result.ndim == 3 else system.state_dim)
-    shapes = {axes: tuple(sizes[axis] for axis in axes) for axes in AXES[name]}
-    if name == "exits" and result.dtype != bool:
-        raise CoefficientError(f"exits must return booleans, got dtype {result.dtype}")
-    if result.dtype.kind not in "biuf":
-        raise CoefficientError(f"{name} must return real numbers, got dtype {result.dtype}")
-    if result.shape not in shapes.values():
-        wanted = " or ".join(f"{tuple(axes)} = {shape}" for axes, shape in shapes.items())
-        raise CoefficientError(
-            f"{name} must return shape {wanted}, got {result.shape}".replace("'", "")
-        )
-    return result if name == "exits" else result.astype(np.float64, copy=False)
+    def __call__(self, *arguments: Array, **time: Array) -> Any:
+        name, count = self.name, len(arguments[0])
+        if not count and AXES[name] == ["N"]:
+            return np.zeros(0, bool if name == "exits" else float)
+        try:
+            result = np.asarray(self.unchecked(*[own.copy() for own in arguments], **time))
+        except CoefficientError:
+            raise
+        except Exception as error:
+            given = " and ".join(str(argument.shape) for argument in arguments)
+            raise CoefficientError(
+                f"{name} failed on a batch of shape {given}: {type(error).__name__}: {error}"
+            ) from error
+        if name == "exits" and result.dtype != bool:
+            raise CoefficientError(f"exits must return booleans, got dtype {result.dtype}")
+        if result.dtype.kind not in "biuf":
+            raise CoefficientError(f"{name} must return real numbers, got dtype {result.dtype}")
+        sizes = {"N": count, "d": self.state_dim, "m": self.action_dim}
+        sizes["k"] = result.shape[2] if result.ndim == 3 else self.state_dim
+        shapes = {axes: tuple(map(sizes.get, axes)) for axes in AXES[name]}
+        if result.shape not in shapes.values():
+            wanted = " or ".join(f"{tuple(axes)} = {shape}" for axes, shape in shapes.items())
+            raise CoefficientError(
+                f"{name} must return shape {wanted}, got {result.shape}".replace("'", "")
+            )
+        return result if name == "exits" else result.astype(np.float64, copy=False)
 
 
 def guarded(system: ControlAffineSystem) -> ControlAffineSystem:
-    """A copy of `system` in which each function that may be a user's goes through `evaluate`."""
-    # Two copies: a pickle looks a method up by name, and in one copy would find its own guard.
-    plain, result = copy.copy(system), copy.copy(system)
-    if system.checks_its_functions:
-        return result
-    for name in set(_functions_of(system)) - set(DYNAMICS if system.is_linear else ()):
-        vars(result)[name] = partial(evaluate, plain, name, getattr(plain, name))
-    return result
+    """`system`, with each function that may be a user's `Checked`."""
+    names = set(_functions_of(system)) - set(OF_THE_DYNAMICS if system.is_linear else ())
+    return replace(system, **{name: _checked(system, name) for name in names})
+
+
+def _checked(system: ControlAffineSystem, name: str) -> Any:
+    function = getattr(system, name)
+    if isinstance(function, Checked):
+        return function
+    return Checked(name, function, system.state_dim, system.action_dim)
+
+
+@np.errstate(all="ignore")
+def with_its_diffusion_read(system: ControlAffineSystem) -> ControlAffineSystem:
+    """`system`, with the number of its Brownian motions, and whether sigma is a constant."""
+    now = guarded(system).at(system.time_of(0))
+    sigma = now.sigma(*_at_rest(system, _unmistakable_count(system)))
+    k = checks.integer(
+        "the diffusion's number of columns", sigma.shape[-1], 1, checks.MAX_DIMENSION
+    )
+    is_timed = not system.functions_of_time.isdisjoint({"diffusion", "controlled_diffusion"})
+    is_one_matrix = sigma.strides[0] == 0  # which is broadcast to all the rows
+    return replace(system, noise_dim=k, has_constant_diffusion=is_one_matrix and not is_timed)
+
+
+def _unmistakable_count(system: ControlAffineSystem) -> int:
+    """So many rows that no two axes can be confused."""
+    return min({2, 3, 4} - {system.state_dim, system.action_dim})
 
 
 def check_shapes(system: ControlAffineSystem) -> None:
     """Call each function once. NumPy would broadcast many a wrong shape without complaint."""
-    count = min({2, 3, 4} - {system.state_dim, system.action_dim})  # so no two axes can be confused
     with np.errstate(all="ignore"):
-        _evaluate_all(system, *_at_rest(system, count), system.time_of(0))
+        _evaluate_all(system, *_at_rest(system, _unmistakable_count(system)), system.time_of(0))
 
 
 @np.errstate(all="ignore")
@@ -96,7 +117,7 @@ def check_times(system: ControlAffineSystem) -> None:
             state, action = _at_rest(system, len(part))
             times = part.astype(np.float64) * system.dt
             arguments = (state, action) if name in OF_THE_ACTION else (state,)
-            values = evaluate(system, name, getattr(system, name), *arguments, t=times)
+            values = _checked(system, name)(*arguments, t=times)
             for time in times[~np.isfinite(values).reshape(len(part), -1).all(axis=1)]:
                 raise CoefficientError(
                     f"{name} is not finite at t = {time:g}, for s = {_short(state[0])}"
@@ -139,7 +160,7 @@ def _evaluate_all(
 ) -> dict[str, Array]:
     now = system.at(time)
     return {
-        name: evaluate(system, name, getattr(now, name), state, *[action] * (name in OF_THE_ACTION))
+        name: _checked(now, name)(state, *[action] * (name in OF_THE_ACTION))
         for name in _functions_of(system)
     }
 

@@ -11,80 +11,32 @@ the step's start.
 """
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
 from custom_envs.checks import Array
+from custom_envs.sde.adaptive import adaptive_step
+from custom_envs.sde.rows import jolts, matvec
 from custom_envs.sde.runge_kutta import flow
-from custom_envs.sde.system import ControlAffineSystem, matvec
+from custom_envs.sde.system import ControlAffineSystem
 from custom_envs.sde.times import Time, later
-
-
-class Transition(NamedTuple):
-    """One step of N copies."""
-
-    state: Array  # (N, d), after the step
-    reward: Array  # (N,): r(s, clip(a)) dt, without the terminal reward
-    wiener: Array  # (N, m): the exploration's Wiener path after the step
-    info: dict[str, Array]
-
-
-def transition(
-    system: ControlAffineSystem,
-    state: Array,
-    action: Array,
-    normals: Array,
-    wiener: Array,
-    time: Time = None,
-) -> Transition:
-    """Advance N copies by dt, given standard `normals`: exploration's m, then sigma's.
-
-    Products go row by row (`matvec`), so a copy's path does not depend on the size of the batch.
-    """
-    action = clipped(system, action)
-    xi, z = normals[:, : system.action_dim], normals[:, system.action_dim :]
-    noise = exploration_noise(system, xi, wiener)
-    reward, info = reward_and_info(system.at(time), state, action, noise)
-    if system.exploration == "wiener":
-        wiener = wiener + math.sqrt(system.dt) * xi
-    control = action if noise is None else action + noise
-    next_state = next_states(system, state, control, math.sqrt(system.dt) * z, action, time)
-    return Transition(next_state, reward, wiener, info)
 
 
 def noisy_step(
     system: ControlAffineSystem, state: Array, action: Array, normals: Array, time: Time
 ) -> Array:
-    """The states of `transition` alone, for clipped actions and exploration without a memory."""
-    xi, z = normals[:, : system.action_dim], normals[:, system.action_dim :]
-    noise = exploration_noise(system, xi, np.zeros_like(xi))
-    control = action if noise is None else action + noise
-    return next_states(system, state, control, math.sqrt(system.dt) * z, action, time)
+    """The states after dt, given clipped actions and standard normals: exploration's m, sigma's.
+
+    Products go row by row (`matvec`), so a copy's path does not depend on the size of the batch.
+    """
+    control = action if _merges_noise(system) else action + exploration_noise(system, normals)
+    dw = math.sqrt(system.dt) * normals[:, system.action_dim :]
+    return next_states(system, state, control, dw, action, time)
 
 
-def reward_and_info(
-    system: ControlAffineSystem, state: Array, action: Array, noise: Array | None
-) -> tuple[Array, dict[str, Array]]:
-    """What N steps earn and report, given their clipped actions and their exploration noise."""
-    info = {"reward_action_gradient": system.reward_action_gradient(state, action)}
-    if noise is not None and system.exploration != "merged":
-        info["exploration_noise"] = noise
-    return system.reward_rate(state, action) * system.dt, info
-
-
-def clipped(system: ControlAffineSystem, action: Array) -> Array:
-    result: Array = np.minimum(np.maximum(action, system.u_min), system.u_max)  # np.clip is slower
-    return result
-
-
-def exploration_noise(system: ControlAffineSystem, xi: Array, wiener: Array) -> Array | None:
-    """b, from standard normals `xi` or the Wiener path before the step; None if sigma holds it."""
-    if system.exploration == "wiener":
-        return np.asarray(system.exp_noise * wiener)  # section 7.1
-    if _merges_noise(system):
-        return None
-    noise: Array = system.exp_noise / math.sqrt(system.dt) * xi  # N(0, exp_noise^2 / dt), section 3
+def exploration_noise(system: ControlAffineSystem, normals: Array) -> Array:
+    """b ~ N(0, exp_noise^2 / dt), as in section 3, from a step's normals."""
+    noise: Array = system.exp_noise / math.sqrt(system.dt) * normals[:, : system.action_dim]
     return noise
 
 
@@ -102,7 +54,7 @@ def next_states(
     """
     action = control if action is None else action
     if system.integrator == "exact":
-        F, G, noise = system.exact_step()
+        F, G, noise = system.exact_step
         z = dw / math.sqrt(system.dt)
         return matvec(F, state) + matvec(G, control) + matvec(noise, z)
     if (count := system.substeps) == 1:
@@ -122,27 +74,26 @@ def substep(
     length: float,
     time: Time = None,
 ) -> Array:
-    """One Euler or Runge-Kutta step of this `length`, with (N, k) increments `dw`."""
+    """One step of this `length`, with (N, k) increments `dw`."""
+    if system.integrator == "adaptive":
+        return adaptive_step(system, state, control, action, dw, length, time)
     now = system.at(time)
-    if system.has_controlled_diffusion:
-        diffusion = now.controlled_diffusion(state, action)
-    elif _merges_noise(system):
+    if _merges_noise(system):
         gain = now.control_matrix(state)
         diffusion = merged_diffusion(gain, now.diffusion_matrix(state), system.exp_noise)
     else:
-        diffusion = now.diffusion(state)
-    jolt = diffusion * dw if diffusion.ndim == 2 else matvec(diffusion, dw)
+        diffusion = now.sigma(state, action)
+    jolt = jolts(diffusion, dw)
     if system.integrator == "runge-kutta":
         return system.wrap(flow(system, state, control, jolt / length, length, time))
-    velocity = now.drift(state) + matvec(now.control_matrix(state), control)
-    return system.wrap(state + velocity * length + jolt)
+    return system.wrap(state + now.velocity(state, control) * length + jolt)
 
 
 def _merges_noise(system: ControlAffineSystem) -> bool:
     """Only in a single Euler step is a held b the same as a wider diffusion, of d columns."""
-    is_merged = system.exploration == "merged" and system.takes_one_euler_step
-    is_square = system.noise_width == system.state_dim
-    return is_merged and is_square and not system.has_controlled_diffusion
+    if system.exploration != "merged" or not system.takes_one_euler_step:
+        return False
+    return system.noise_width == system.state_dim and not system.has_controlled_diffusion
 
 
 def merged_diffusion(gain: Array, diffusion: Array, exp_noise: float | Array) -> Array:

@@ -9,10 +9,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from custom_envs import checks
 from custom_envs.checks import Array
-from custom_envs.sde.coefficients import check_shapes
 from custom_envs.sde.episode import settle
-from custom_envs.sde.integrators import transition
-from custom_envs.sde.system import LARGEST_START, ControlAffineSystem, DivergenceError
+from custom_envs.sde.errors import DivergenceError
+from custom_envs.sde.settings import LARGEST_START
+from custom_envs.sde.simulator import Simulator
 
 Rows = slice | NDArray[np.intp]
 ALL: Rows = slice(None)
@@ -24,25 +24,44 @@ MAX_BATCH_NORMALS = 2**29  # 4 GiB
 
 
 class Paths:
-    """`count` independent paths of `system`, each with its own generator and clock."""
+    """`count` independent paths, each with its own generator and clock."""
 
-    def __init__(self, system: ControlAffineSystem, count: int, observe_time: bool) -> None:
-        channels = system.normals_per_step
-        self._block = min(system.steps, max(1, BLOCK_NORMALS // channels))
+    def __init__(self, simulator: Simulator, count: int, observe_time: bool) -> None:
+        channels = simulator.normals_per_step
+        self._block = min(simulator.system.steps, max(1, BLOCK_NORMALS // channels))
         checks.integer("num_envs", count, 1, MAX_BATCH_NORMALS // (self._block * channels + 128))
-        self.system, self.observe_time = system, observe_time
-        self.state = np.zeros((count, system.state_dim))
+        self._simulator = simulator
+        self.system = simulator.system
+        self.observe_time = observe_time
+        self._state = np.zeros((count, simulator.state_size))
         self.step_index = np.zeros(count, dtype=np.intp)
-        self._wiener = np.zeros((count, system.action_dim))
         self._normals = np.zeros((count, self._block, channels))
         self._copies = np.arange(count)
-        self._shapes_checked = False  # a subclass may not be complete until its __init__ returns
+
+    def follow(self, simulator: Simulator, generators: Sequence[np.random.Generator]) -> None:
+        """Go on in another problem, which an assignment to the env has made."""
+        if simulator is self._simulator:
+            return
+        self._simulator = simulator
+        self.system = simulator.system
+        kept = self._state[:, : simulator.state_size]
+        self._state = np.pad(kept, ((0, 0), (0, simulator.state_size - kept.shape[1])))
+        if self._normals.shape[2] != simulator.normals_per_step:
+            self._normals = np.zeros((*self._normals.shape[:2], simulator.normals_per_step))
+            for generator, block in zip(generators, self._normals, strict=True):
+                simulator.draw_normals(generator, block)
+
+    @property
+    def state(self) -> Array:
+        """The plant's own states, (count, d)."""
+        return self._state[:, : self.system.state_dim]
 
     def observe(self) -> NDArray[np.float32]:
-        """A fresh (count, d) array, or (count, d + 1) with the time."""
+        """A fresh array, with the time as a last column if that is observed."""
+        seen = self._simulator.observe(self._state)
         if self.observe_time:
-            return np.column_stack([self.state, self.time()]).astype(np.float32)
-        return self.state.astype(np.float32)
+            return np.column_stack([seen, self.time()]).astype(np.float32)
+        return seen.astype(np.float32)
 
     def time(self) -> Array:
         return self.step_index.astype(np.float64) * self.system.dt
@@ -75,16 +94,12 @@ class Paths:
         self, rows: Rows, generators: Sequence[np.random.Generator], start: Array | None = None
     ) -> None:
         """Begin a new episode in `rows`. `generators` and `start` cover all the copies."""
-        system, copies = self.system, self._copies[rows].tolist()
-        if not self._shapes_checked:
-            check_shapes(system)
-            self._shapes_checked = True
+        copies = self._copies[rows].tolist()
+        count = self._simulator.normals_per_start
         # Drawn even if `start` is given, so that the noise that follows is the same either way.
-        draws = np.array([generators[copy].standard_normal(system.state_dim) for copy in copies])
-        first = system.first_states(draws) if start is None else system.wrap(start[rows].copy())
-        self.state[rows] = first
+        draws = np.array([generators[copy].standard_normal(count) for copy in copies])
+        self._state[rows] = self._simulator.start(draws, None if start is None else start[rows])
         self.step_index[rows] = 0
-        self._wiener[rows] = 0
         self._draw_blocks(copies, generators)
 
     def advance(
@@ -99,18 +114,17 @@ class Paths:
         is_last = step_index == system.steps
         time = system.time_of(self.step_index[rows])
 
+        before, normals = self._state[rows], self._normals[copies, slot]
+        action = system.clipped(action)
         with np.errstate(all="ignore"):
-            before, normals = self.state[rows], self._normals[copies, slot]
-            state, reward, wiener, info = transition(
-                system, before, action, normals, self._wiener[rows], time
-            )
-            terminated, failed, reason = settle(
-                system, before, action, state, is_last, reward, info, time
+            after = self._simulator.step(before, action, normals, time)
+            reward, terminated, info, failed, reason = settle(
+                self._simulator, before, action, normals, after, is_last, time
             )
         if len(failed):
             raise DivergenceError(reason, copies[failed])
 
-        self.state[rows], self._wiener[rows], self.step_index[rows] = state, wiener, step_index
+        self._state[rows], self.step_index[rows] = after, step_index
         if self._block < system.steps:
             self._draw_blocks(copies[(slot + 1 == self._block) & ~is_last].tolist(), generators)
         info["time"] = self.time()[rows]
@@ -120,7 +134,7 @@ class Paths:
         for copy in copies:
             # With a noise_dt, nothing is drawn beyond T: the next episode is then shared too.
             left = self.system.steps - self.step_index[copy] if self.system.noise_dt else None
-            self.system.draw_normals(generators[copy], self._normals[copy, :left])
+            self._simulator.draw_normals(generators[copy], self._normals[copy, :left])
 
 
 def as_action(action: ArrayLike, shape: tuple[int, ...]) -> Array:

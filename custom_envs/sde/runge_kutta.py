@@ -8,7 +8,7 @@ a row's result does not depend on the other rows.
 import numpy as np
 
 from custom_envs.checks import Array
-from custom_envs.sde.system import ControlAffineSystem, matvec
+from custom_envs.sde.system import ControlAffineSystem
 from custom_envs.sde.times import Time, later, of_rows
 
 MOST_HALVINGS = 10
@@ -34,8 +34,8 @@ def flow(
     """The (N, d) states after `length`, which is a substep that has been halved so many times."""
 
     def velocity(then: ControlAffineSystem, point: Array) -> Array:
-        point = system.wrap(point.copy())
-        return then.drift(point) + matvec(then.control_matrix(point), control) + forcing
+        point = system.wrap(point.copy()) if system.wraps else point
+        return then.velocity(point, control) + forcing
 
     start = middle = end = system
     if system.dynamics_depend_on_time:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -9,9 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from custom_envs.checks import Array
-from custom_envs.sde.episode import LARGEST_OBSERVATION, add_final_rewards
-from custom_envs.sde.integrators import clipped, noisy_step
-from custom_envs.sde.system import ControlAffineSystem, time_constant
+from custom_envs.sde.episode import LARGEST_OBSERVATION
+from custom_envs.sde.simulator import Simulator
+from custom_envs.sde.stepping import time_constant
+from custom_envs.sde.system import ControlAffineSystem
 
 StepPolicy = Callable[[Array, int], Array]
 """policy(states, step). It gets a row for every path, also for one that has ended."""
@@ -56,44 +58,37 @@ def simulate(
     record: bool = True,
     seed: int = 0,
     repeats: int = 1,
-    refinement: int = 1,
     tail: Callable[[Array], Array] | None = None,
 ) -> Episodes:
     """`count` episodes on the noise of `seed`, all of them `repeats` times, within any `walls`.
 
-    With a `refinement`, the Brownian paths are those of a system with so many times the substeps.
     `tail` is the value of the states in which a continuing system is cut off.
     """
     d, m, steps, dt = system.state_dim, system.action_dim, system.steps, system.dt
     generator, rows = np.random.default_rng(seed), count * repeats
-
-    def step_normals() -> Array:
-        exploration = generator.standard_normal((count, m))
-        fine = generator.standard_normal((count, system.substeps, refinement, system.noise_width))
-        diffusion = fine.sum(axis=2).reshape(count, -1) / math.sqrt(refinement)
-        return np.tile(np.hstack([exploration, diffusion]), (repeats, 1))
-
+    simulator = Simulator(system)
     states = np.full(((steps + 1) * record, rows, d), np.nan)
     actions = np.zeros((steps * record, rows, m))
     draws = np.zeros((steps * record, rows, system.normals_per_step))
-    start = system.first_states(generator.standard_normal((count, d)))
+    start = simulator.start(generator.standard_normal((count, d)))
     states[:1] = state = np.tile(start, (repeats, 1))
     returns, sizes, last, lengths = np.zeros((4, rows))
     alive = np.arange(rows)
     sample = np.zeros((steps, min(rows, 32)))  # of the rewards
     discounts = np.exp(-beta * dt * np.arange(steps + 1))
     for step in range(steps):
-        normals, before = step_normals()[alive], state[alive]
-        action = clipped(system, policy(state, step)[alive])
+        normals = generator.standard_normal((count, simulator.normals_per_step))[alive % count]
+        before = state[alive]
+        action = system.clipped(policy(state, step)[alive])
         time = system.time_of(step)
-        reward = system.at(time).reward_rate(before, action) * dt
+        reward = simulator.reward(before, action, time)
         returns[alive] += discounts[step] * reward
         sizes[alive] += discounts[step] * np.abs(reward)
         lengths[alive] += 1
         sampled = alive < sample.shape[1]
         sample[step, alive[sampled]] = reward[sampled]
 
-        after = noisy_step(system, before, action, normals, time)
+        after = simulator.step(before, action, normals, time)
         if walls is not None:
             after = np.clip(after, *walls)
         if record:
@@ -102,7 +97,7 @@ def simulate(
         last[alive[~sound]], alive, after = np.nan, alive[sound], after[sound]
         if len(alive):
             final, is_last = np.zeros(len(alive)), np.full(len(alive), step == steps - 1)
-            going = ~add_final_rewards(system, after, is_last, final, time)
+            going = ~simulator.add_final_rewards(after, is_last, final, time)
             last[alive] = discounts[step] * final
             state = state.copy()
             state[alive], states[step + 1 : step + 2, alive] = after, after
@@ -137,7 +132,11 @@ def played_for(
         return system
     steps = min(time_constants * time_constant(system, beta), (most or math.inf) * system.steps)
     longer = system.lengthened(max(system.steps, math.ceil(steps)))
-    return longer.altered(terminal_reward=partial(ControlAffineSystem.terminal_reward, longer))
+    return replace(longer, terminal_reward=_nothing)
+
+
+def _nothing(state: Array) -> Array:
+    return np.zeros(len(state))
 
 
 def moments(system: ControlAffineSystem, name: str) -> list[ControlAffineSystem]:

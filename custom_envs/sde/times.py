@@ -19,6 +19,7 @@ MAY_TAKE_TIME = frozenset((*OF_THE_DYNAMICS, *OF_THE_ACTION, *AFTER_A_STEP))
 
 def takes_time(name: str, function: Callable[..., Any]) -> bool:
     """Whether `function`, in the role `name`, has a last parameter `t` beyond its usual ones."""
+    function = getattr(function, "unchecked", function)
     try:
         parameters = list(inspect.signature(function).parameters)
     except (TypeError, ValueError):  # some built-in functions have no signature

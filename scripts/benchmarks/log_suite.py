@@ -18,10 +18,10 @@ from ct_core.envs import Problem, make_problem
 from ct_core.scoring import Scorer, oracle_source
 from ct_studies.output import Rows, without_a_trace
 from ct_studies.problems import FIRST_UNSEEN, Flags, random_system
-from custom_envs import ControlAffineEnv, FittedSystem
+from custom_envs import FittedSystem
 from custom_envs.checks import Array
-from custom_envs.interfaces import plain_system
-from custom_envs.sde import substep
+from custom_envs.interfaces import plain_env
+from custom_envs.sde import ControlAffineSystem, substep
 
 EPISODES = 40
 TICKS = 4  # of the simulation in one dt; two rows are 2 to 6 of them apart
@@ -33,7 +33,7 @@ PROBLEMS |= {f"random-{FIRST_UNSEEN + i}": random_system(FIRST_UNSEEN + i) for i
 
 
 def simulated_log(
-    system: ControlAffineEnv, policy: custom_envs.Policy | None, episodes: int = EPISODES
+    system: ControlAffineSystem, policy: custom_envs.Policy | None, episodes: int = EPISODES
 ) -> Any:
     """Random steps are added to the `policy`, or to the nominal action. The plant is continuous."""
     import pandas as pd  # which the other suites do without
@@ -61,7 +61,7 @@ def simulated_log(
     return pd.DataFrame(table, columns=["t", *columns["states"], *columns["actions"]])
 
 
-def _columns(system: ControlAffineEnv) -> dict[str, Any]:
+def _columns(system: ControlAffineSystem) -> dict[str, Any]:
     states = [f"s{index}" for index in range(system.state_dim)]
     return {"time": "t", "states": states, "actions": [f"a{i}" for i in range(system.action_dim)]}
 
@@ -71,7 +71,7 @@ def logs(names: Sequence[str]) -> Rows:
     scores: list[list[float]] = [[], []]
     for name in names or PROBLEMS:
         problem = make_problem(CommonArgs(**PROBLEMS[name]))
-        system = plain_system(problem.env)
+        system = plain_env(problem.env).system
         scorer = Scorer(problem, 200)
         assert scorer.oracle is not None
         cells: list[object] = []
@@ -90,7 +90,7 @@ def logs(names: Sequence[str]) -> Rows:
     yield "median", "", "", "", statistics.median(scores[0]), "", statistics.median(scores[1])
 
 
-def true_score(fit: FittedSystem, system: ControlAffineEnv, scorer: Scorer) -> float:
+def true_score(fit: FittedSystem, system: ControlAffineSystem, scorer: Scorer) -> float:
     """Of the model-based agent, after 10 episodes of the true task on the fitted dynamics."""
     task = ("dt", "T", "beta", "exp_noise", "x0_mean", "x0_std", "u_min", "u_max", "u_nominal")
     keywords = {key: getattr(system, key) for key in (*task, "reward_rate", "terminal_reward")}
@@ -118,7 +118,7 @@ def _no_oracle(_: Problem) -> custom_envs.Oracle:
 def log_size(repeats: int) -> Rows:
     """From a file of the tank's log."""
     yield "rows", "CPU seconds", "peak MB"
-    system = plain_system(gym.make("QuadrupleTank-v0"))
+    system = plain_env(gym.make("QuadrupleTank-v0")).system
     for episodes in (2000, 20_000):
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "log.csv")

@@ -348,8 +348,8 @@ def test_any_env_with_the_info_keys_trains_as_a_native_one(train, read_metrics, 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--env-kwargs", '{"exploration": "merged"}'], "must be 'white', not 'merged'"),
-        (["--env-kwargs", '{"exploration": "wiener"}'], "must be 'white', not 'wiener'"),
+        (["--env-kwargs", '{"exploration": "merged"}'], "does not support 'merged exploration'"),
+        (["--env-kwargs", '{"exploration": "wiener"}'], "does not support 'wiener exploration'"),
         (["--exploration-noise", 0], "exp_noise (--exploration-noise) must be above 0"),
         *(
             (["--env-id", "Foreign-v0", "--env-kwargs", f'{{"missing": "{key}"}}'], repr(key))
@@ -370,7 +370,7 @@ def test_what_it_cannot_learn_is_refused_before_any_file(command, tmp_path, flag
 
 
 def test_a_controlled_diffusion_is_refused_by_name(train):
-    with pytest.raises(ct_core.BadInputError, match="controlled_diffusion"):
+    with pytest.raises(ct_core.BadInputError, match="controlled diffusion"):
         train(env_id="Merton-v0", exploration_noise=0.1)
 
 

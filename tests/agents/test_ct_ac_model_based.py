@@ -131,9 +131,10 @@ def test_a_seed_resumes_to_the_same_bits_and_is_the_same_in_a_batch(train, tmp_p
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ({"env_id": "Merton-v0"}, "controlled_diffusion"),
+        ({"env_id": "Merton-v0"}, "controlled diffusion"),
         ({"env_id": "ct_studies.problems:benchmark/Exit-v0"}, "exits"),
-        ({"env_kwargs": {"exploration": "wiener"}}, "'white'"),
+        ({"env_kwargs": {"exploration": "wiener"}}, "'wiener exploration'"),
+        ({"env_kwargs": {"A": np.sin}}, "'dynamics in time'"),
         ({"env_id": "Pendulum-v1"}, "reward_rate"),
         ({"env_id": "Sealed-v0", "env_kwargs": {"pay": 2}}, "must change reward_rate"),
         ({"episodes": 3000}, "150,000 steps"),
@@ -209,11 +210,6 @@ def test_it_follows_a_moving_reference_with_a_noise_for_each_action(tmp_path):
     small = {"episodes": 3, "eval_episodes": 100, "width": 64, "features": 20, "runs_dir": tmp_path}
     (run,) = agent.train(agent.Args(env_id="Tracking-v0", env_kwargs=keywords, **small))
     assert run.summary["score"] > 0.95
-
-
-def test_it_refuses_dynamics_that_change_in_time():
-    with pytest.raises(ValueError, match="its dynamics depend on the time"):
-        agent.check_env(agent.Args(), gym.make("LQRd-v1", A=np.sin, integrator="euler"))
 
 
 @pytest.mark.slow

@@ -190,7 +190,8 @@ def test_a_users_subclass_trains_with_or_without_a_score(
 
 def test_a_fault_in_a_users_function_is_named_in_one_line(command, own_module):
     status, _, error = command(*QUICK, "--env-id", "my_envs:Flat-v0")
-    assert (status, error) == (2, "error: drift must return shape (N, d) = (2, 1), got (2,)\n")
+    cause = "drift must return shape (N, d) = (2, 1), got (2,)"
+    assert (status, error) == (2, f"error: --env-id my_envs:Flat-v0: {cause}\n")
 
 
 def test_any_gymnasium_env_with_dt_and_T_trains(command, own_module, tmp_path):

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from custom_envs import LQRdEnv
-from custom_envs.sde.integrators import transition
 
 
 def final_states(paths, **keywords):
@@ -20,11 +19,12 @@ def exact_final_covariance(env):
     """s(T) is linear in the normal draws, so one path per draw, with that draw 1, gives it all."""
     channels = env.action_dim + env.state_dim
     impulses = np.eye(env.steps * channels).reshape(-1, env.steps, channels)
-    state = np.zeros((len(impulses), env.state_dim))
-    action = wiener = np.zeros((len(impulses), env.action_dim))
+    state = np.zeros((len(impulses), env.simulator.state_size))
+    action = np.zeros((len(impulses), env.action_dim))
     for step in range(env.steps):
-        state, _, wiener, _ = transition(env, state, action, impulses[:, step], wiener)
-    return state.T @ state
+        state = env.simulator.step(state, action, impulses[:, step], None)
+    seen = env.simulator.observe(state)
+    return seen.T @ seen
 
 
 @pytest.mark.parametrize("exploration", ["white", "merged"])
@@ -60,7 +60,7 @@ def test_merged_noise_follows_coefficients_that_depend_on_the_state():
 
     env = Multiplicative(A=0, exp_noise=3, dt=1, exploration="merged", integrator="euler")
     state, zero = np.array([[0.0], [4.0]]), np.zeros((2, 1))
-    after = transition(env, state, zero, np.ones((2, 2)), zero).state
+    after = env.simulator.step(state, zero, np.ones((2, 2)), None)
     assert (after - state)[:, 0] == pytest.approx([3, 5])  # sqrt(3^2 + s^2)
 
 

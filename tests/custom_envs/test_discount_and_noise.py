@@ -62,7 +62,7 @@ def test_a_subclass_keeps_the_space_that_it_set_when_its_step_is_chosen():
 
     env = Boxed()
     env.reset(seed=0)
-    assert env.substeps > 1
+    assert env.integrator == "adaptive"
     assert env.step([0.0])[0] in env.observation_space == gym.spaces.Box(-9, 9)
 
 

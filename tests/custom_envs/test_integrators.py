@@ -106,7 +106,7 @@ def test_substeps_each_draw_their_own_noise():
 def test_the_env_its_vector_and_the_agents_batch_agree(step, exploration):
     keywords = FAST_ACTUATOR | step | {"exploration": exploration, "T": 0.06}
     env, envs = LQRdEnv(**keywords), gym.make_vec("LQRd-v1", 2, **keywords)
-    batch = Lockstep(env, 2)
+    batch = Lockstep(env.simulator, 2)
     env.reset(seed=8), envs.reset(seed=7), batch.reset([7, 8])
     for action in (1.0, -2.0, 0.5):
         single, *_, info = env.step([action])
@@ -134,11 +134,12 @@ def test_what_cannot_be_integrated_is_refused(make, message):
 def test_the_exact_step_follows_an_edit_to_the_matrices_and_refuses_one_to_the_drift():
     env = LQRdEnv(integrator="exact", Sigma=0, exp_noise=0)
     env.reset()
-    env.A[0, 0] = -100
+    with pytest.raises(ValueError, match="read-only"):
+        env.A[0, 0] = -100
+    env.A = -100
     assert env.step([0.0])[0].item() == pytest.approx(np.exp(-2))
-    env.drift = np.sin
     with pytest.raises(ValueError, match="leave the integrator out"):
-        env.step([0.0])
+        env.drift = np.sin
 
 
 @pytest.mark.parametrize("step", [{"integrator": "exact"}, {"substeps": 2}])

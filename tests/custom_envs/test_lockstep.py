@@ -26,7 +26,11 @@ def test_it_gives_exactly_what_the_vector_env_gives(env_id, keywords, exploratio
     if env_id == "CSTR-v0":  # it runs away under this clip, so choosing a step is slow
         keywords["integrator"] = "runge-kutta"
     system = gym.make(env_id, **keywords).unwrapped
-    envs, lockstep, seeds = ControlAffineVectorEnv(system, 3), Lockstep(system, 3), [5, 2**63, 0]
+    envs, lockstep, seeds = (
+        ControlAffineVectorEnv(system, 3),
+        Lockstep(system.simulator, 3),
+        [5, 2**63, 0],
+    )
     assert np.array_equal(lockstep.reset(seeds).astype(np.float32), envs.reset(seed=seeds)[0])
     steps = []
     for actions in np.random.default_rng(0).normal(
@@ -53,7 +57,7 @@ def test_it_gives_exactly_what_the_vector_env_gives(env_id, keywords, exploratio
     ],
 )
 def test_a_fault_names_its_copy(keywords, action, cause):
-    lockstep = Lockstep(gym.make("LQRd-v1", dt=0.5, **keywords).unwrapped, 3)
+    lockstep = Lockstep(gym.make("LQRd-v1", dt=0.5, **keywords).unwrapped.simulator, 3)
 
     def play():
         lockstep.reset([0, 1, 2])

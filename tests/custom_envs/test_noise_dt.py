@@ -34,7 +34,7 @@ def test_later_episodes_of_a_long_horizon_are_shared_too():
 def test_agents_meet_the_noise_of_the_env():
     keywords = {"noise_dt": 0.004, "x0_std": 1}
     envs = gym.make_vec("ConverseHJB-v0", 2, dt=0.02, **keywords)
-    batch = Lockstep(envs.system, 2)
+    batch = Lockstep(envs.single_env.simulator, 2)
     np.testing.assert_allclose(batch.reset([3, 4]), envs.reset(seed=3)[0], rtol=1e-6)
     for _ in range(5):
         actions = np.ones((2, 1))

@@ -88,7 +88,7 @@ def test_the_optimum_follows_the_keywords(keywords):
 def test_no_reward_is_positive_and_the_clip_never_binds():
     for seed in range(20):
         envs = gym.make_vec("RandomSystem-v0", 8, problem_seed=seed)
-        env = envs.system
+        env = envs.single_env
         state, _ = envs.reset(seed=0)
         for _ in range(env.steps):
             action = env.optimal_action(state)

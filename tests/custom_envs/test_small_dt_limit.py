@@ -10,7 +10,6 @@ from scipy.interpolate import CubicSpline
 from scipy.special import roots_hermitenorm
 
 from custom_envs import ModulatedGainEnv
-from custom_envs.sde.integrators import transition
 
 STEPS = np.array([0.04, 0.02, 0.01, 0.005])
 POWERS = np.array([1, 2, 3])
@@ -35,7 +34,7 @@ def moments_of_the_scheme(exploration, dt):
     grid = np.linspace(-4, 4, 161)
     state = np.repeat(grid, len(normals))[:, None]
     noise = np.tile(normals, (len(grid), 1))
-    landing = transition(env, state, policy(state), noise, 0 * state).state
+    landing = env.simulator.step(state, env.system.clipped(policy(state)), noise, None)
     moments = grid[:, None] ** POWERS
     for _ in range(env.steps):
         moments = weights @ CubicSpline(grid, moments)(landing.reshape(len(grid), -1))

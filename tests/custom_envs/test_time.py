@@ -213,7 +213,7 @@ def test_each_copy_of_a_vector_env_has_its_own_clock(integrator):
 
 
 def test_a_reward_sees_the_steps_start_and_an_ending_sees_its_end():
-    envs = Lockstep(Timed(integrator="euler"), 40)
+    envs = Lockstep(Timed(integrator="euler").simulator, 40)
     envs.reset(range(40))
     for _ in range(10):
         envs.advance(np.zeros((40, 1)))
@@ -263,7 +263,7 @@ def test_an_assigned_function_of_the_time_takes_effect():
 
 
 def test_a_system_without_t_is_never_copied_or_told_the_time():
-    system = own(drift=lambda t: -t).unwrapped  # its one parameter is the state, whatever its name
+    system = own(drift=lambda t: -t).unwrapped.system  # its one parameter is the state
     assert system.at(0.5) is system
     assert system.time_of(3) is None
 
@@ -299,7 +299,7 @@ def test_what_needs_a_constant_system_refuses_a_varying_one():
         gym.make("Tracking-v0", continuing=True)
     with pytest.raises(ValueError, match="for the constant linear dynamics"):
         gym.make("LQRd-v1", A=math.sin, integrator="exact")
-    with pytest.raises(ValueError, match="depends on t"):
+    with pytest.raises(ValueError, match="dynamics in time"):
         ct_theory.play(varying_plant(), np.zeros_like, seed=0)
     with pytest.raises(TypeError, match="drift depends on the time"):
         varying_plant().unwrapped.drift(np.ones((1, 1)))

@@ -21,7 +21,7 @@ from custom_envs.oracles.grid.step_law import is_affine
 from custom_envs.oracles.meter import Meter, OutOfTimeError
 from custom_envs.oracles.offer import MAX_TABLE_ENTRIES, NoOracleError, Offer
 from custom_envs.oracles.quadrature import normal_quadrature
-from custom_envs.sde import CoefficientError, ControlAffineSystem
+from custom_envs.sde import CoefficientError, ControlAffineSystem, with_a_fixed_step
 from custom_envs.sde.simulation import Episodes, StepPolicy, at_the_end, played_for, simulate
 
 MAX_STATES, MAX_ACTIONS, MAX_STEPS = 2, 4, 10_000
@@ -92,9 +92,9 @@ class _Solver:
         idle = self._push(np.zeros((PATHS, self._system.action_dim)))
         claim, error = None, 0.0
         try:
-            region, episodes = self._find_region(
-                idle, simulate(self._system, self.beta, rival, PATHS)
-            )
+            rivals = simulate(self._system, self.beta, rival, PATHS)
+            self._system = with_a_fixed_step(self._system, rivals.states)
+            region, episodes = self._find_region(idle, rivals)
             claim, error = self._refine(region, _magnitude(region, episodes, idle))
         except OutOfTimeError:
             if self._last_coarse is None:

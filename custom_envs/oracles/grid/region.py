@@ -172,7 +172,7 @@ class Region:
         others = (
             first.drift(state),
             first.control_matrix(state),
-            first.controlled_diffusion(state, np.tile(system.u_nominal, (len(state), 1))),
+            first.diffusion_matrix(state, np.tile(system.u_nominal, (len(state), 1))),
         )
         defined = all(np.isfinite(values).all() for values in (rewards, *others))
         return rewards if defined else np.full_like(rewards, np.nan)

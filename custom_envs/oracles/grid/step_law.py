@@ -1,6 +1,7 @@
 """The law of one step of the env from each of many states: a Gaussian around a mean."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -80,7 +81,7 @@ def _carry_moments(
     far, then the k of the present substep. A substep moves the points on either side along each.
     """
     (count, d), m, k = mean.shape, system.action_dim, system.noise_width
-    system = system.altered(exploration="white")
+    system = replace(system, exploration="white")
     length = system.dt / system.substeps
     spread = np.full(m, system.exp_noise / math.sqrt(system.dt))
     width = np.min(system.u_max - system.u_min)

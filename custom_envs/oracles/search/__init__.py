@@ -19,7 +19,6 @@ from custom_envs.oracles.search.cross_entropy import (
 from custom_envs.oracles.search.goals import plans_to_goals
 from custom_envs.oracles.search.ilqr import Follower, Plans, optimise, roll_out, with_gains
 from custom_envs.oracles.search.polishing import polish
-from custom_envs.sde import clipped
 from custom_envs.sde.simulation import (
     StepPolicy,
     action_sizes,
@@ -57,7 +56,7 @@ class Search:
         with self._meter.limit(seconds):
             generator = np.random.default_rng(0)
             best = best_constant(self._system, self._beta, self._action_sizes(), generator)
-        return clipped(self._meter.system, self._units.actions(best))
+        return self._meter.system.clipped(self._units.actions(best))
 
     def linear_feedback(self, seconds: float) -> Offer:
         """The best a = K (s - s0) + k in the noisy env, where exits and risk show."""

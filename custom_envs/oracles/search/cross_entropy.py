@@ -10,7 +10,7 @@ import numpy as np
 from custom_envs.checks import Array
 from custom_envs.oracles.meter import Meter, OutOfTimeError
 from custom_envs.oracles.search.ilqr import Follower, roll_out
-from custom_envs.sde import ControlAffineSystem, clipped
+from custom_envs.sde import ControlAffineSystem
 from custom_envs.sde.simulation import simulate
 
 KNOTS, POPULATION, ROUNDS, ELITE = 16, 64, 6, 8
@@ -90,7 +90,7 @@ def best_constant(
 
     spread = action_sizes[None] / 10
     (change,) = _cross_entropy(costs_of, spread, CONSTANT_ROUNDS, generator, FIRST_SCALES)
-    return clipped(system, system.u_nominal + change)
+    return system.clipped(system.u_nominal + change)
 
 
 def _cross_entropy(

@@ -1,5 +1,7 @@
 """Plans that head for the peaks of the reward, which no slope shows if they are small or far."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from custom_envs.checks import Array
@@ -67,7 +69,7 @@ def _ways_to(
             return np.asarray(nearness(state) - effort * pushes)
 
         timed = system.functions_of_time - {"reward_rate", "terminal_reward"}
-        return system.altered(reward_rate=rate, terminal_reward=nearness, functions_of_time=timed)
+        return replace(system, reward_rate=rate, terminal_reward=nearness, functions_of_time=timed)
 
     guess = np.tile(idle, (system.steps, 1, 1))
     way = optimise(meter, heading(EFFORT), beta, start, guess, blur=NARROWEST)

@@ -12,7 +12,7 @@ import numpy as np
 from custom_envs.checks import Array
 from custom_envs.oracles.meter import Meter, OutOfTimeError
 from custom_envs.oracles.offer import NoOracleError
-from custom_envs.sde import ControlAffineSystem, clipped, mean_step
+from custom_envs.sde import ControlAffineSystem, mean_step
 from custom_envs.sde.simulation import StepPolicy, at_the_end
 
 MAX_ITERATIONS, THINNING = 120, (12, 30)  # after those iterations the worse half is dropped
@@ -55,7 +55,7 @@ class Follower:
         return cls(system, Plans(states, next(parts), next(parts), np.zeros(1)))
 
     def __call__(self, state: Array, step: int) -> Array:
-        return clipped(self._system, self.unclipped(state, step))
+        return self._system.clipped(self.unclipped(state, step))
 
     def unclipped(self, state: Array, step: int) -> Array:
         actions, gains, errors = self._nearest(state, step)
@@ -80,7 +80,7 @@ def roll_out(
     """The states, actions and costs of paths without noise. One that overflows costs inf."""
     states, actions = [start], []
     for step in range(system.steps):
-        actions.append(clipped(system, policy(states[-1], step)))
+        actions.append(system.clipped(policy(states[-1], step)))
         states.append(mean_step(system, states[-1], actions[-1], system.time_of(step)))
     path, taken, weights = np.array(states), np.array(actions), _weights(system, beta)
     steps = np.arange(system.steps).repeat(len(start))

@@ -21,7 +21,7 @@ from custom_envs.checks import Array
 from custom_envs.oracles.meter import Meter, OutOfTimeError
 from custom_envs.oracles.offer import NoOracleError
 from custom_envs.oracles.search.ilqr import Follower
-from custom_envs.sde import ControlAffineSystem, clipped, noisy_step
+from custom_envs.sde import ControlAffineSystem, noisy_step
 from custom_envs.sde.simulation import Episodes, at_the_end, simulate
 
 MAX_SIZE = 96  # d + m: differences in more directions leave time for too few updates
@@ -59,7 +59,7 @@ class Corrected:
 
     def __call__(self, state: Array, step: int) -> Array:
         correction = self.action_spread * (self._layer(self._features(state, step)) @ self.second)
-        return clipped(self._system, self._base.unclipped(state, step) + correction)
+        return self._system.clipped(self._base.unclipped(state, step) + correction)
 
     def linearised(self, states: Array) -> tuple[Array, Callable[[Array], list[Array]]]:
         """The (steps, N, m, d) gains along paths, and a map of action slopes to the weights'."""
@@ -146,7 +146,7 @@ def _gradients(
     steps = np.arange(system.steps)[:, None]
     played = (steps < episodes.lengths) & np.isfinite(episodes.returns)
     states = np.where(played[..., None], episodes.states[:-1], system.x0_mean)
-    actions = clipped(system, episodes.actions)
+    actions = system.clipped(episodes.actions)
     spreads = np.concat([policy.state_spread, policy.action_spread])
     rewards, moves = _derivatives(system, states, actions, episodes.normals, spreads)
     discounts = np.exp(-beta * system.dt * steps[:, 0])
@@ -188,7 +188,7 @@ def _derivatives(
     after, rewards, moves = step(points), [], []
     for axis, unit in enumerate(np.diag(spreads)):
         above, below = points + REWARD_NUDGE * unit, points - REWARD_NUDGE * unit
-        above[:, d:], below[:, d:] = clipped(system, above[:, d:]), clipped(system, below[:, d:])
+        above[:, d:], below[:, d:] = system.clipped(above[:, d:]), system.clipped(below[:, d:])
         rewards.append((reward(above) - reward(below)) / (above - below)[:, axis])
         moved = system.wrap(step(points + STEP_NUDGE * unit) - after)
         moves.append(moved / (STEP_NUDGE * spreads[axis]))

@@ -89,11 +89,11 @@ def test_an_indefinite_cost_against_a_direct_optimisation():
 
 @pytest.mark.parametrize("where", ["instance", "class"])
 def test_a_patched_drift_gets_no_riccati_oracle(where, monkeypatch):
+    if where == "class":
+        monkeypatch.setattr(LQRdEnv, "drift", lambda self, state: np.sin(state))
     env = LQRdEnv(state_dim=3, dt=0.25, integrator="euler")
     if where == "instance":
         env.drift = np.sin
-    else:
-        monkeypatch.setattr(LQRdEnv, "drift", lambda self, state: np.sin(state))
     assert optimal_control(env).kind == "best_known"
 
 

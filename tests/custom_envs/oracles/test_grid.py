@@ -92,7 +92,10 @@ def test_the_converse_hjb_problem_as_functions():
 def test_noise_that_depends_on_the_state():
     # For ds = (0.2 s + a) dt + 0.5 s dw, the cost-to-go is P s^2, with a recursion for P.
     env = scalar_system(
-        drift=lambda s: 0.2 * s, diffusion=lambda s: 0.5 * s[..., None], exp_noise=0
+        drift=lambda s: 0.2 * s,
+        diffusion=lambda s: 0.5 * s[..., None],
+        exp_noise=0,
+        integrator="euler",
     )
     P, dt, F = 0.0, 0.02, 1 + 0.2 * 0.02
     for _ in range(50):

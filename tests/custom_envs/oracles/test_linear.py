@@ -208,7 +208,7 @@ class Cubic(LQRdEnv):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: LQRdEnv(exploration="wiener"), "not Markov"),
+        (lambda: LQRdEnv(exploration="wiener"), "does not support 'wiener exploration'"),
         (lambda: gym.make("LQRd-v1", max_episode_steps=10), "max_episode_steps=10"),
         (lambda: gym.make_vec("LQRd-v1", 2, max_episode_steps=10), "max_episode_steps=10"),
         (lambda: gym.wrappers.NormalizeReward(gym.make("LQRd-v1")), "NormalizeReward"),

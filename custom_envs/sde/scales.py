@@ -1,16 +1,17 @@
-"""A system in units of its own, so that no search or trial depends on those it was written in."""
+"""A system in units of its own, so that no search depends on those it was written in."""
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
 from custom_envs.checks import Array
+from custom_envs.sde.rows import constant, matvec
 from custom_envs.sde.simulation import action_sizes, at_the_end, holding, resting_rate, simulate
-from custom_envs.sde.system import ControlAffineSystem, constant, matvec
+from custom_envs.sde.system import ControlAffineSystem
 
 IDLE_PATHS = 8
 MOST_STEPS = 400
@@ -20,7 +21,7 @@ NEGLIGIBLE = 1e-3  # of a state's size: an origin as near as this to 0 is 0
 
 
 @dataclass(frozen=True, eq=False)
-class Units:
+class Scales:
     """s = origin + size x and a = nominal + push u, where x and u are near 1 in size.
 
     The origin is where the reward peaks. A size is a power of 2, so scaling by it rounds nothing.
@@ -65,17 +66,20 @@ class Units:
         if system.has_exits:
             unscaled += ["exits", "exit_reward"]
         noise = "controlled_diffusion" if system.has_controlled_diffusion else "diffusion"
-        changed = {name: partial(functions.unscaled, name) for name in unscaled}
+        changed: dict[str, Any] = {name: partial(functions.unscaled, name) for name in unscaled}
         changed |= {name: partial(functions.scaled, name) for name in ("control_matrix", noise)}
         timed = system.functions_of_time
         if self.nominal.any() and "control_matrix" in timed:
             timed |= {"drift"}
-        return system.altered(
+        return replace(
+            system,
             **changed,
+            is_linear=False,
+            reward_slope=None,
             drift=functions.drift,
             wrap=functions.wrap,
             first_states=functions.first_states,
-            functions_of_time=timed,
+            functions_of_time=timed - {"reward_slope"},
             x0_mean=self.own_states(system.x0_mean),
             x0_std=system.x0_std / self.size,
             periods=system.periods / self.size,
@@ -86,18 +90,18 @@ class Units:
         )
 
 
-def in_own_units(system: ControlAffineSystem) -> tuple[ControlAffineSystem, Units]:
+def in_own_units(system: ControlAffineSystem) -> tuple[ControlAffineSystem, Scales]:
     """Constant linear dynamics stay as they are, as their exact step needs the matrices."""
-    if system.linear_dynamics() is not None:
-        return system, Units.as_written(system)
-    units = Units.of(system)
+    if system.linear_dynamics is not None:
+        return system, Scales.as_written(system)
+    units = Scales.of(system)
     return units.rescaled(system), units
 
 
 class _Rescaled:
     """The functions of a system, in x and u."""
 
-    def __init__(self, system: ControlAffineSystem, units: Units) -> None:
+    def __init__(self, system: ControlAffineSystem, units: Scales) -> None:
         self._system = system
         self._units = units
         self._has_nominal = bool(units.nominal.any())
@@ -136,8 +140,8 @@ class _Rescaled:
 
 def _idle_travel(system: ControlAffineSystem) -> Array:
     """How far each coordinate moves in the first quarter of an episode without control."""
-    calm = system.coarsened(MOST_STEPS).altered(integrator="runge-kutta", substeps=1)
-    early = calm.altered(steps=calm.steps // 4 + 1, continuing=True, exploration="white")
+    calm = replace(system.coarsened(MOST_STEPS), integrator="runge-kutta", substeps=1)
+    early = replace(calm, steps=calm.steps // 4 + 1, continuing=True, exploration="white")
     with contextlib.suppress(ValueError):  # a user's function need not exist where that leads
         states = simulate(early, 0, holding(system.u_nominal), IDLE_PATHS).states
         moves = system.wrap((states - states[0]).reshape(-1, system.state_dim))

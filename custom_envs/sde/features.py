@@ -1,0 +1,24 @@
+"""A feature is what sets a problem apart from the plainest. A method lists those that it supports.
+
+So a new feature is refused everywhere, until someone has thought about it there.
+"""
+
+from collections.abc import Set
+
+EXITS = "exits"
+ANGLES = "angles"
+CONTINUING = "continuing"
+TIMED_REWARDS = "rewards in time"  # or exits
+TIMED_DYNAMICS = "dynamics in time"
+CONTROLLED_DIFFUSION = "controlled diffusion"
+MERGED = "merged exploration"
+WIENER = "wiener exploration"
+
+# Those that leave the noise white, and as the action found it. A new feature never joins this set.
+OF_PLAIN_NOISE = frozenset({EXITS, ANGLES, CONTINUING, TIMED_REWARDS, TIMED_DYNAMICS})
+
+
+def refuse_unsupported(features: Set[str], supported: Set[str], method: str) -> None:
+    """Raise a ValueError that names each of the `features` which `method` does not support."""
+    if others := sorted(features - supported):
+        raise ValueError(f"{method} does not support {' or '.join(map(repr, others))}")
