@@ -2,12 +2,13 @@ site_name: Ticks to Flows
 theme: readthedocs
 
 nav:
-  - Getting started: [index.md, tutorial.md, logs.md, terms.md]
-  - Problems: [environments.md, family.md, oracles.md]
-  - Agents: [ct_ac_martingale.md, ct_q_learning.md, ct_td3.md, ct_ac_model_based.md, units.md, ct_ac_gradient.md, ct_ac_linearized.md, ct_ac_infinite_width.md, your_agent.md, recorder.md]
-  - Studies: [runs.md, studies.md, leaderboard.md, peers.md]
-  - Theory: [flow.md, theory.md, figures.md]
-  - Reference: [api.md, performance.md, architecture.md, development.md]
+  - Getting started: [index.md, terms.md]
+  - Study the paper: [ct_ac_linearized.md, ct_ac_infinite_width.md, ct_ac_gradient.md, flow.md, theory.md, figures.md]
+  - Get a controller: [tutorial.md, your_system.md, logs.md, units.md]
+  - Learn without a model: [ct_ac_martingale.md, ct_q_learning.md, ct_ac_model_based.md, ct_td3.md, other_libraries.md, unseen.md, leaderboard.md, peers.md, your_agent.md, recorder.md]
+  - Problems: [environments.md, family.md, features.md, oracles.md]
+  - Runs: [runs.md, choosing_an_env.md, scores.md, results.md, studies.md]
+  - Reference: [api.md, methods.md, performance.md, architecture.md, development.md]
 
 validation:
   omitted_files: warn

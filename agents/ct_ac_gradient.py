@@ -209,14 +209,13 @@ class Batch(NamedTuple):
 
 def rollout(envs: ct_core.EnvBatch, actor: Actor) -> Batch:
     """Play a batch. The env clips each action, and adds the exploration noise."""
-    states = envs.play(actor)
+    states, actions, _ = envs.play_dithered(actor)
     scores = envs.info("exploration_noise") / envs.exp_noise**2
     if envs.noise_precedes_clip:  # the rewards are those of clip(a + b), so A b tells it all
         reward_slopes = torch.zeros_like(scores)
         is_free = torch.ones_like(scores, dtype=torch.bool)
     else:
         reward_slopes = envs.info("reward_action_gradient")
-        actions = actor.output(inputs_of(actor, states, envs.times)).view_as(scores)
         is_free = actions == envs.clip(actions)
     rewards = envs.rewards()[..., None]
     played = envs.played()[..., None]
@@ -276,6 +275,8 @@ def tangent_kernel(actor: Actor, x: Tensor) -> Tensor:
 
 def kernel_change(actor: Actor, batch: Batch) -> Tensor:
     """|K - K_0| / |K_0| along the batch's first episode, for each seed."""
+    if actor.linearized:
+        return batch.times.new_zeros(len(batch.states))
     stride = math.ceil(len(batch.times) / KERNEL_POINTS)
     x = actor.inputs(batch.states[:, 0, ::stride], batch.times[::stride])
     expansion = copy.copy(actor)

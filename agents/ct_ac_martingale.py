@@ -26,7 +26,6 @@ from torch.nn.functional import avg_pool2d
 import ct_core
 from ct_core.envs import check_white_noise
 from ct_core.nets import Weights, least_squares, ratio
-from ct_theory import quadrature
 from custom_envs.sde.features import OF_PLAIN_NOISE
 
 AGENT = Path(globals().get("__file__", "notebook")).stem  # so a copy has its own name
@@ -140,10 +139,6 @@ class Args(ct_core.CommonArgs):
     """give each step of an episode its own size of action, and less say if it is noisy"""
     whiten: bool = True
     """precondition both fits by the covariance of the inputs"""
-    infinite_width: bool = False
-    """train the limit of infinite width, in place of a network of --width units"""
-    nodes: int = 8192
-    """with --infinite-width: the quadrature nodes for each output, a power of 2"""
 
     @property
     def episodes_per_update(self) -> int:
@@ -159,7 +154,6 @@ class Args(ct_core.CommonArgs):
         self.check_integer("actor_iterations", 1, 1000)
         self.check_integer("critic_iterations", 0, 1000)
         self.check_integer("fit_points", 16, 2**27)
-        quadrature.checked_node_count("--nodes", self.nodes)
         for name in ("momentum", "critic_step"):
             self.check_number(name, at_most=1)
 
@@ -186,13 +180,9 @@ class Args(ct_core.CommonArgs):
         iterations = 8 if continuing else min(max(120 // (state_dim + 2), 8), 20)
         return self.filled_in(critic_iterations=iterations)
 
-    def hidden_units(self, outputs: int) -> int:
-        return self.nodes * outputs if self.infinite_width else self.width
-
     def weights_per_seed(self, sizes: ct_core.Sizes) -> tuple[str, int]:
-        cause = f"--nodes {self.nodes}" if self.infinite_width else f"--width {self.width}"
         d, m = sizes
-        return cause, self.hidden_units(m) * (7 * d + m + 15)
+        return f"--width {self.width}", self.width * (7 * d + m + 15)
 
 
 class TangentNetwork(ct_core.Network):
@@ -211,16 +201,10 @@ class TangentNetwork(ct_core.Network):
         self, args: Args, name: str, sizes: ct_core.Sizes, outputs: int, seeds: Sequence[int]
     ) -> None:
         d = sizes.state_dim
-        n = args.hidden_units(outputs)
+        n = args.width
         super().__init__(n)
-        if args.infinite_width:  # the limit has a quadrature's nodes in place of draws
-            rule = quadrature.unit_rule(d + 2, outputs, args.nodes)
-            W, C = (torch.from_numpy(x).float().repeat(len(seeds), 1, 1) for x in rule)
-        else:
-            W = ct_core.initial_weights(seeds, f"{name} W", lambda g: g.normal(size=(d + 2, n)))
-            C = ct_core.initial_weights(
-                seeds, f"{name} C", lambda g: g.uniform(-1, 1, (outputs, n))
-            )
+        W = ct_core.initial_weights(seeds, f"{name} W", lambda g: g.normal(size=(d + 2, n)))
+        C = ct_core.initial_weights(seeds, f"{name} C", lambda g: g.uniform(-1, 1, (outputs, n)))
         W[:, :d] /= math.sqrt(d)
         fading = torch.logspace(math.log10(LEAST_STATE_WEIGHT), 0, n // 2, device="cpu")
         W[:, :d, : n // 2] *= fading  # so that half of the units are nearly linear in s
@@ -268,14 +252,12 @@ class Actor(TangentNetwork):
         self.register_buffer("best_return", zeros + UNKNOWN)
         self.register_buffer("setbacks", zeros.clone())
 
-    def sharpen(self, args: Args) -> None:
+    def sharpen(self) -> None:
         """Let some units respond around a time of their own, so that the policy can turn often.
 
         They would only add noise to a problem that does not change with the time.
         """
-        _, outputs, n = self.head.shape
-        copies = outputs if args.infinite_width else 1  # the limit repeats a node for each output
-        is_sharp = torch.arange(n, device=self.head.device) // copies % SHARP_EVERY == 1
+        is_sharp = torch.arange(self.width, device=self.head.device) % SHARP_EVERY == 1
         quantiles, centres = torch.special.ndtr(self.first_layer[:, -2:, is_sharp]).unbind(dim=1)
         sharpness = SHARPEST_TIME_WEIGHT**quantiles
         self.first_layer[:, -2, is_sharp] = sharpness
@@ -724,7 +706,7 @@ def probe(run: ct_core.Run[Args]) -> None:
     assert run.args.probes is not None
     ct_core.probe(run.networks, run.envs, run.generators, run.args.probes)
     if run.envs.update == 0 and run.envs.may_depend_on_time:
-        run.actor.sharpen(run.args)
+        run.actor.sharpen()
     if run.args.dither:
         run.actor.dither.copy_(topped_up(run.actor, run.envs, LEAST_NOISE))
 

@@ -368,7 +368,7 @@ class Examples(NamedTuple):
     value_weights: Tensor
 
 
-class Learner:
+class QLearner:
     """One seed's networks, optimizer and replay buffer."""
 
     def __init__(self, networks: dict[str, Any]) -> None:
@@ -495,7 +495,7 @@ def probe(run: ct_core.Run[Args]) -> None:
 def learn(run: ct_core.Run[Args]) -> None:
     """Train the seeds of `run`, which share their env steps."""
     assert run.args.probes is not None
-    learners = run.keep("learner", Learner)
+    learners = run.keep("learner", QLearner)
     while run.training:
         with run.next_update():
             if run.envs.update < run.args.probes:

@@ -26,7 +26,7 @@ from torch.nn.functional import pad
 
 import ct_core
 from ct_core.envs import action_landmarks
-from ct_core.nets import Backprop, Features, PlainArgs, Replay, plant_actions
+from ct_core.nets import Backprop, Features, PlainArgs, ReplayBuffer, plant_actions
 
 AGENT = Path(globals().get("__file__", "notebook")).stem  # so a copy has its own name
 
@@ -233,7 +233,7 @@ class ValueScale(NamedTuple):
     unit: float
 
 
-class Learner:
+class TD3:
     """One seed's networks and replay buffer."""
 
     COUNTS = "tau_steps", "life_steps", "hold", "episodes", "steps"
@@ -246,7 +246,7 @@ class Learner:
         self.critic = Backprop(networks["q"])
         inputs = self.policy.features.count
         self.sizes = inputs, self.policy.landmarks.shape[1], 1, inputs, 1  # of `Transitions`
-        self.buffer = Replay(sum(self.sizes))
+        self.buffer = ReplayBuffer(sum(self.sizes))
         self.tau_steps = 0.0  # tau / dt, once it is known
         self.life_steps = 0.0  # the mean length of the first, random episodes
         self.hold = 1  # the steps for which the noise is held
@@ -378,7 +378,7 @@ class Learner:
 
 
 @torch.inference_mode()
-def rollout(run: ct_core.Run[Args], learners: list[Learner]) -> list[Episodes]:
+def rollout(run: ct_core.Run[Args], learners: list[TD3]) -> list[Episodes]:
     """Play a batch of episodes for each seed, with the actor and its noise."""
     envs = run.envs
     each = zip(learners, run.generators, strict=True)
@@ -421,7 +421,7 @@ def learn(run: ct_core.Run[Args]) -> None:
     """Train the seeds of `run`, which share their env steps."""
     args = run.args
     assert args.probes is not None
-    learners = run.keep("learner", Learner)
+    learners = run.keep("learner", TD3)
     while run.training:
         with run.next_update():
             if run.envs.update < args.probes:

@@ -75,7 +75,7 @@ class Run(Generic[ArgsT]):
         make_batch = partial(SeedBatch, builders=self._builders, initialise=self._initialise)
         self._supervisor = Supervisor(self.args, self._agent, make_batch, self._check_env)
         self.args = self._supervisor.args
-        self._batch = self._supervisor.learner
+        self._batch = self._supervisor.trainee
         self._outer_rng = torch.get_rng_state()
         self._observers = _observers.get()
         self._is_announced = False

@@ -23,7 +23,7 @@ from ct_core.nets import (
     share_seed,
 )
 from ct_core.nets.fused import choose_backend
-from ct_core.record import Learner, Policies, SeedLog
+from ct_core.record import Policies, SeedLog, Trainee
 from ct_core.storage import Checkpoint, Networks, restore, states_in
 from ct_core.support import BadInputError, as_bad_input, stream_seed, torch_seeded
 from custom_envs import Policy
@@ -32,8 +32,8 @@ from custom_envs.checks import Array
 Initialiser = Callable[[Any, int, Networks], None]  # args, a seed, and its new networks
 
 
-class SeedBatch(Learner):
-    """The `Learner` of a `Run`. The `members` are in `networks` and `envs`, and any other seed is
+class SeedBatch(Trainee):
+    """The `Trainee` of a `Run`. The `members` are in `networks` and `envs`, and any other seed is
     in its checkpoint.
 
     A `Network` holds all the members in its own tensors. Of any other module, and of all that is

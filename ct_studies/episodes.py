@@ -3,6 +3,7 @@
 import contextlib
 
 import numpy as np
+from numpy.typing import NDArray
 
 import custom_envs
 from ct_core.envs import Problem, check_wrappers
@@ -21,3 +22,16 @@ def states_and_actions(problem: Problem, policy: Policy, episodes: int) -> tuple
             states[rows, move.step] = move.states[rows]
             actions[rows, move.step] = move.actions[rows].clip(*problem.bounds)
     return states, actions
+
+
+def played_steps(paths: Array) -> NDArray[np.bool_]:
+    """Which of those (episodes, steps) states were reached."""
+    is_played = np.asarray(np.isfinite(paths).all(axis=2))
+    if not np.median(is_played.sum(axis=1)):
+        raise ValueError("its episodes overflow at once, so they visit no states")
+    return is_played
+
+
+def check_time(problem: Problem, time: float) -> None:
+    if not 0 <= time < (end := problem.steps * problem.dt):
+        raise ValueError(f"--time must be in [0, {end:g}), got {time}")

@@ -20,7 +20,7 @@ from ct_core.envs import Problem
 from ct_core.nets import differentiable_reader
 from ct_core.support import as_bad_input, check_path, print_table, say, waiting
 from ct_studies import output
-from ct_studies.episodes import states_and_actions
+from ct_studies.episodes import check_time, played_steps, states_and_actions
 from ct_studies.export_check import Runner, checked_error
 from custom_envs import Policy, checks
 from custom_envs.checks import Array
@@ -94,12 +94,10 @@ class Export:
 
     def _operating_point(self, problem: Problem, paths: Array) -> tuple[Array, Array, float]:
         """A state, how far the episodes spread there, and a time."""
-        is_played = np.asarray(np.isfinite(paths).all(axis=2))
-        if not (length := np.median(is_played.sum(axis=1))):
-            raise ValueError("its episodes overflow at once, so they visit no states")
+        is_played = played_steps(paths)
+        length = np.median(is_played.sum(axis=1))
         time = problem.dt * (length // 2) if self.time is None else self.time
-        if not 0 <= time < (end := problem.steps * problem.dt):
-            raise ValueError(f"--time must be in [0, {end:g}), got {time}")
+        check_time(problem, time)
         step = min(round(time / problem.dt), int(length) - 1)
         states = paths[is_played[:, step], step]
         point = np.median(states, axis=0)

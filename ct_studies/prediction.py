@@ -1,5 +1,7 @@
 """The flow that predicts a stored run, from that run's own first functions."""
 
+from collections.abc import Callable
+
 import torch
 
 import ct_theory
@@ -32,24 +34,25 @@ def predicted_flow(run: Result) -> ct_theory.Flow:
     first_policy = run.snapshots[0].policy
     problem = run.problem()
 
-    # Both rules move only the displacements, which start at zero.
-    critic = run.network("critic")
-    for displacement in critic.parameters():
-        torch.nn.init.zeros_(displacement)
-    first_critic = as_function(critic, problem.sizes.state_dim, torch.device("cpu"))
-
-    def critic_start(x: Array) -> Array:
-        return first_critic(x[:, :-1], x[:, -1])
-
+    rule = RULES[flags["agent"]]
     return ct_theory.learning_flow(
         problem.env,
-        rule=RULES[flags["agent"]],
+        rule=rule,
         alpha=flags["alpha_actor"],
         gradient_times=[flags["learning_rate"] * snapshot.update for snapshot in run.snapshots],
         start=lambda states: first_policy(states, 0.0),
         activation=flags.get("activation", "tanh"),
         depth=flags.get("depth", 1),
         alpha_critic=flags["alpha_critic"],
-        critic_start=critic_start,
+        critic_start=_first_critic(run, problem.sizes.state_dim) if rule == "printed" else None,
         beta=problem.beta,
     )
+
+
+def _first_critic(run: Result, state_dim: int) -> Callable[[Array], Array]:
+    """Training moves only the displacements, which start at zero."""
+    critic = run.network("critic")
+    for displacement in critic.parameters():
+        torch.nn.init.zeros_(displacement)
+    value = as_function(critic, state_dim, torch.device("cpu"))
+    return lambda x: value(x[:, :-1], x[:, -1])

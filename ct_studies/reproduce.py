@@ -7,12 +7,19 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ct_core.support import as_bad_input, progress_bar, say, stop_requests, thread_limit
+from ct_core.support import (
+    as_bad_input,
+    available_cores,
+    progress_bar,
+    run_on_pool,
+    say,
+    stop_requests,
+    thread_limit,
+)
 from ct_studies import output
 from ct_studies.leaderboard.suite import FOR_FEW_EPISODES
 from ct_studies.plots.groups import Group
 from ct_studies.sweep.cell import Cell, load_agent, make_cells
-from ct_studies.sweep.pool import available_cores, run_on_pool
 from ct_studies.time_steps import TIME_STEPS
 from custom_envs import checks
 
@@ -26,7 +33,6 @@ TICK_EPISODES = {
 }
 PEER_TICK_EPISODES = {"ppo": 240, "sac": 240}
 PAPERS_DT = 0.02
-PPO_LAMBDA = 0.95  # its default, for a step of that length
 PUBLISHED = {"A": 1, "x0_mean": 2, "u_max": 5}  # section 7.2 as published; Listing 1 differs
 Layout = dict[str, dict[str, Cell]]  # by panel, then by curve
 
@@ -178,7 +184,7 @@ def _in_time(agent: str, dt: float) -> dict[str, Any]:
     return settings | {
         "minibatch": minibatch,
         "rollout_steps": minibatch * settings["rollout_steps"] // settings["minibatch"],
-        "gae_lambda": PPO_LAMBDA ** (1 / steps),
+        "gae_lambda": load_agent(agent).Args.gae_lambda ** (1 / steps),
     }
 
 

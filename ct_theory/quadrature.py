@@ -36,7 +36,7 @@ def gaussian_rule(inputs: int, count: int | None = None) -> Rule:
         return Rule(nodes[None], weights)
     if inputs == 2:
         return _half_plane(count)
-    return Rule(_sobol_normals(inputs, count), np.full(count, 1 / count))
+    return Rule(sobol_normals(inputs, count), np.full(count, 1 / count))
 
 
 def axial_rule(points: Array, count: int) -> Rule:
@@ -50,24 +50,14 @@ def axial_rule(points: Array, count: int) -> Rule:
     return Rule(np.linalg.eigh(points.T @ points)[1][:, ::-1] @ nodes, weights.copy())
 
 
-def unit_rule(inputs: int, outputs: int, count: int) -> tuple[Array, Array]:
-    """W (inputs, n) and C (outputs, n) of a layer whose tangent kernel is that of infinite width.
-
-    Each output has `count` units of its own, so that their kernels do not mix. A unit's place in
-    the layer is a coordinate of the rule too: W may be scaled by a function of that place.
-    """
-    place, *_ = nodes = _sobol_normals(inputs + 1, checked_node_count("count", count))
-    W = np.repeat(nodes[1:, place.argsort()], outputs, axis=1)
-    return W, np.tile(np.eye(outputs), count) * math.sqrt(outputs / 3)
-
-
 def checked_node_count(name: str, count: int) -> int:
     if checks.integer(name, count, 16, 2**20).bit_count() != 1:
         raise ValueError(f"{name} must be a power of 2, got {count}")
     return count
 
 
-def _sobol_normals(inputs: int, count: int) -> Array:
+def sobol_normals(inputs: int, count: int) -> Array:
+    """(inputs, count), the same at every call."""
     corners = scipy.stats.qmc.Sobol(inputs, rng=0).random(count)
     return np.asarray(ndtri(corners + 2.0**-31).T)  # the middle of each cell: never 0
 

@@ -34,7 +34,14 @@ from custom_envs.planar_quadrotor_env import PlanarQuadrotorEnv
 from custom_envs.quadruple_tank_env import QuadrupleTankEnv
 from custom_envs.radial_hjb_env import RadialHJBEnv
 from custom_envs.random_system_env import RandomSystemEnv
-from custom_envs.sde import CoefficientError, DivergenceError, ProblemWarning, episode_steps
+from custom_envs.sde import (
+    CoefficientError,
+    DivergenceError,
+    ProblemWarning,
+    Simulator,
+    Transform,
+    episode_steps,
+)
 from custom_envs.stochastic_pendulum_env import StochasticPendulumEnv
 from custom_envs.tracking_env import TrackingEnv
 
@@ -67,9 +74,11 @@ __all__ = [
     "QuadrupleTankEnv",
     "RadialHJBEnv",
     "RandomSystemEnv",
+    "Simulator",
     "StochasticPendulumEnv",
     "TrackingEnv",
     "Traits",
+    "Transform",
     "UninformativeLogError",
     "episode_steps",
     "evaluate_on_observations",

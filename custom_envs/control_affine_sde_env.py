@@ -63,7 +63,7 @@ class ControlAffineSDEEnv(ControlAffineEnv):
 
     `optimal_return` is a yardstick too. It holds for `optimal_beta`, and for these very keywords.
 
-    `transforms` make another kind of problem of it: see `custom_envs.sde.Transform`.
+    `transforms` make another kind of problem of it: see `custom_envs.Transform`.
 
     `logged` comes with the keywords of `fit_system`. It knows which states the log showed.
 

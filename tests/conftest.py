@@ -169,7 +169,7 @@ def start_process(tmp_path, agent_file):
 
 @pytest.fixture
 def edited_agent(tmp_path, agent_file):
-    """Copies the agent file with some text replaced, and imports the copy."""
+    """Copies the agent file with some text replaced. Only to test that no edit is ever ignored."""
     from ct_core.storage import import_agent
 
     def edit(old, new, name="my_agent"):
@@ -238,3 +238,16 @@ def ticks(tmp_path, monkeypatch, capsys):
         return stop.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def extended_agent(tmp_path, root):
+    """Copies an agent file with some code after its end, and imports the copy."""
+    from ct_core.storage import import_agent
+
+    def extend(code, name="my_agent", of="ct_ac_linearized"):
+        copy = tmp_path / f"{name}.py"
+        copy.write_text(f"{(root / 'agents' / f'{of}.py').read_text()}\n{code}\n")
+        return import_agent(copy)
+
+    return extend

@@ -54,7 +54,7 @@ def run_examples(tmp_path, monkeypatch, capsys):
     ("page", "printed"),
     [
         ("oracles.md", "-13.93"),
-        ("runs.md", "Saved in runs/LQRd-v1"),
+        ("results.md", "Saved in runs/LQRd-v1"),
         ("peers.md", "Saved in runs/both/LQRd-v1__A2C"),
     ],
 )
@@ -127,11 +127,17 @@ def test_the_example_of_units(run_examples):
 def test_the_example_of_an_env(run_examples):
     run_examples("environments.md", names := {})
     assert (names["reward"], names["envs"].num_envs) == (-500 * 2 * 0.02, 1024)
+    run_examples("other_libraries.md", names)
+    assert names["pendulum"].exp_noise == 0.2
+
+
+def test_the_example_of_random_problems(run_examples):
+    assert len(run_examples("family.md", {}).splitlines()) == 3
 
 
 @pytest.mark.slow
 def test_the_worked_example_trains_a_good_policy(run_examples):
-    printed = dict(re.findall(r"(learned|optimal): (.*)", run_examples("family.md", {})))
+    printed = dict(re.findall(r"(learned|optimal): (.*)", run_examples("your_system.md", {})))
     assert 0.98 < float(printed["learned"]) / float(printed["optimal"]) < 1.1
 
 
@@ -143,7 +149,7 @@ def test_links_and_flags_exist(page):
         assert target.is_file()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub("[',]", "", h.lower().replace(" ", "-")) for h in headings]
     commands = [
         ct_ac_linearized.Args,
         ct_ac_gradient.Args,

@@ -154,16 +154,29 @@ class EnvBatch:
         They are (seeds, copies, steps, d). For a linear env and an actor on the fused backend, the
         episodes are one kernel, as a step in Python costs more than the layer does.
         """
-        return self._play(actor, None)[0]
+        return self.play_dithered(actor)[0]
 
     def play_dithered(
-        self, actor: Network | PerSeed, dither: Tensor
+        self, actor: Network | PerSeed, dither: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """`play`, with a (seeds, copies, steps, m) `dither` added to the actions.
+        """`play`, with any (seeds, copies, steps, m) `dither` added to the actions.
 
         Returns the states, the actor's own actions, and the (seeds, copies, d) last states.
         """
-        return self._play(actor, dither)
+        state = self.reset()
+        if isinstance(actor, Network) and (
+            played := self._play_in_one_kernel(actor, state, dither)
+        ):
+            return played
+        policy = batch_policy(actor, self._problem.sizes)
+        states = []
+        actions = []
+        for step, time in enumerate(self.times):
+            action = policy(state, time)
+            states.append(state)
+            actions.append(action)
+            state = self.advance(action if dither is None else action + dither[:, :, step])
+        return torch.stack(states, 2), torch.stack(actions, 2), state
 
     def step(self, actions: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """The next states, (seeds, copies) rewards, and info: arrays with seeds x copies rows."""
@@ -246,24 +259,6 @@ class EnvBatch:
     def _by_copy(self, flags: NDArray[np.bool_]) -> Tensor:
         return torch.tensor(flags.reshape(-1, self.copies), device=self._device)
 
-    def _play(
-        self, actor: Network | PerSeed, dither: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        state = self.reset()
-        if isinstance(actor, Network) and (
-            played := self._play_in_one_kernel(actor, state, dither)
-        ):
-            return played
-        policy = batch_policy(actor, self._problem.sizes)
-        states = []
-        actions = []
-        for step, time in enumerate(self.times):
-            action = policy(state, time)
-            states.append(state)
-            actions.append(action)
-            state = self.advance(action if dither is None else action + dither[:, :, step])
-        return torch.stack(states, 2), torch.stack(actions, 2), state
-
     @np.errstate(over="ignore")  # of a runaway's states, in float32
     def _play_in_one_kernel(
         self, actor: Network, start: Tensor, dither: Tensor | None
@@ -285,7 +280,7 @@ class EnvBatch:
         scaled = None
         if dither is not None or inputs > d or hasattr(actor, "units"):
             at_zero = actor.inputs(start.new_zeros(seeds, steps, d), self.times)
-            scaled = Scaled.of(actor, d, at_zero, dither)
+            scaled = Scaled.of(actor, at_zero, dither)
         path, actions = kernels.closed_loop(envs.affine_steps(), scaled)
         states = self._tensor(path[:, :-1].reshape(seeds, copies, steps, d))
 

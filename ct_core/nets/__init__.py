@@ -14,7 +14,7 @@ from ct_core.nets.modules import (
 from ct_core.nets.network import Network, Scaled, State, share_seed, value_and_slope
 from ct_core.nets.per_seed import PerSeed
 from ct_core.nets.plain_io import Features, PlainArgs, plant_actions
-from ct_core.nets.replay import Replay
+from ct_core.nets.replay_buffer import ReplayBuffer
 from ct_core.nets.tangent import tangent_kernel
 from ct_core.nets.units import Units
 
@@ -25,7 +25,7 @@ __all__ = [
     "Network",
     "PerSeed",
     "PlainArgs",
-    "Replay",
+    "ReplayBuffer",
     "Scaled",
     "State",
     "StateFunction",

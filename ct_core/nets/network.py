@@ -36,16 +36,15 @@ class Scaled(NamedTuple):
     dither: Tensor  # (seeds, copies, steps, m), added to the actions before the clip
 
     @classmethod
-    def of(cls, actor: "Network", d: int, at_zero: Tensor, dither: Tensor | None) -> Self:
-        """The actor's `units` may be a `Units`, a tensor that divides its inputs, or missing."""
+    def of(cls, actor: "Network", at_zero: Tensor, dither: Tensor | None) -> Self:
+        """The actor's `units` may be missing."""
         zero = at_zero.new_zeros(1, 1, 1)
         one = zero + 1
         dither = zero if dither is None else dither
         units = getattr(actor, "units", None)
         if isinstance(units, Units):
             return cls(units.origin, units.size, units.nominal, units.push, at_zero, dither)
-        size = (one * units)[..., :d] if isinstance(units, Tensor) else one
-        return cls(zero, size, zero, one, at_zero, dither)
+        return cls(zero, one, zero, one, at_zero, dither)
 
     def inputs(self, states: Tensor) -> Tensor:
         """x as the closed loop forms it, at (seeds, copies, steps, d) states."""

@@ -12,9 +12,9 @@ import torch
 
 from ct_core.envs import EnvBatch, Problem
 from ct_core.flags import ArgsT, CommonArgs
-from ct_core.record.learner import Learner
 from ct_core.record.seed_log import as_numbers
 from ct_core.record.supervisor import Supervisor
+from ct_core.record.trainee import Trainee
 from ct_core.result import Result
 from ct_core.storage import FIRST_COLUMNS
 from ct_core.support import BadInputError, update_seed
@@ -51,7 +51,7 @@ class Recorder(Generic[ArgsT]):
     def __enter__(self) -> Self:
         self._supervisor = Supervisor(self.args, self._name, _one_loop)
         self.args = self._supervisor.args
-        self._loop = self._supervisor.learner
+        self._loop = self._supervisor.trainee
         (self._log,) = self._supervisor.logs
         return self
 
@@ -195,10 +195,10 @@ class Recorder(Generic[ArgsT]):
         return len(episodes), dict(zip(names, means, strict=True))
 
 
-def _one_loop(args: CommonArgs, problem: Problem) -> Learner:
+def _one_loop(args: CommonArgs, problem: Problem) -> Trainee:
     if args.num_seeds > 1:
         raise BadInputError(
             f"a Recorder holds one seed, not {args.num_seeds}: make one for each of "
             "args.each_seed()"
         )
-    return Learner()
+    return Trainee()

@@ -5,8 +5,8 @@ import math
 from torch import nn
 
 from ct_core.flags import CommonArgs, Sizes
-from ct_core.record.learner import Learner
 from ct_core.record.seed_log import SeedLog
+from ct_core.record.trainee import Trainee
 from ct_core.storage import has_finite_weights, make_checkpoint
 from ct_core.support import BadInputError
 
@@ -14,13 +14,13 @@ from ct_core.support import BadInputError
 class Snapshots:
     """The first is taken before any update, and the last when the budget is used."""
 
-    def __init__(self, args: CommonArgs, agent: str, sizes: Sizes, learner: Learner) -> None:
+    def __init__(self, args: CommonArgs, agent: str, sizes: Sizes, trainee: Trainee) -> None:
         if args.snapshots and args.episodes is None and args.cpu_limit is None:
             raise BadInputError("--snapshots needs --episodes or --cpu-limit, to space them out")
         self._args = args
         self._agent = agent
         self._sizes = sizes
-        self._learner = learner
+        self._trainee = trainee
         self._taken: dict[SeedLog, int] = {}
 
     def begin(self, log: SeedLog) -> None:
@@ -30,7 +30,7 @@ class Snapshots:
     def take_if_due(self, log: SeedLog) -> None:
         if log.summary is not None or (due := self._due(log)) <= self._taken[log]:
             return
-        actor = (self._learner.networks_of(log) | log.kept).get("actor")
+        actor = (self._trainee.networks_of(log) | log.kept).get("actor")
         if not isinstance(actor, nn.Module):
             raise BadInputError(f'--snapshots: {self._agent} keeps no torch module as "actor"')
         if has_finite_weights(actor):
@@ -42,8 +42,8 @@ class Snapshots:
         """How many of the moments have come."""
         if not (count := self._args.snapshots):
             return 0
-        if self._learner.updates:
-            share = log.update / self._learner.updates
+        if self._trainee.updates:
+            share = log.update / self._trainee.updates
         else:
             share = log.episodes / (self._args.episodes or math.inf)
         share = max(share, log.cpu_seconds / (self._args.cpu_limit or math.inf))

@@ -25,9 +25,9 @@ from ct_core.envs import (
     with_env_file_read,
 )
 from ct_core.flags import ArgsT, CommonArgs
-from ct_core.record.learner import Learner
 from ct_core.record.seed_log import SeedLog
 from ct_core.record.tracking import Tracker
+from ct_core.record.trainee import Trainee
 from ct_core.storage import ADJUSTABLE, RunFolder, make_checkpoint, new_configs, resumed_args
 from ct_core.support import BadInputError, allow_open_files, as_bad_input, say
 
@@ -103,7 +103,7 @@ def open_logs(
     args: CommonArgs,
     agent: str,
     problem: Problem,
-    learner: Learner,
+    trainee: Trainee,
     folders: Sequence[RunFolder],
     cleanup: ExitStack,
     new: NewFolders,
@@ -134,16 +134,16 @@ def open_logs(
             stored = folder.read_json(folder.config)
             changed = any(stored.get(name) != item.get(name) for name in requested)
             checkpoint = folder.read_checkpoint()
-            learner.check(checkpoint, folder.path)
-            log.recover(checkpoint, checkpoint["update"] == learner.updates and not changed)
+            trainee.check(checkpoint, folder.path)
+            log.recover(checkpoint, checkpoint["update"] == trainee.updates and not changed)
         elif folder.metrics.exists() and folder.metrics.stat().st_size:
             raise BadInputError(f"--resume {folder.path}: it has no checkpoint.pt")
-        if log.update > (learner.updates or math.inf):
+        if log.update > (trainee.updates or math.inf):
             raise BadInputError(f"--episodes {args.episodes}: {folder.path} is beyond that")
     for log in logs:
         if log.summary is None:
             log.start(tracker)
             if not log.folder.checkpoint.exists():
-                networks = learner.new_networks(log.seed)
+                networks = trainee.new_networks(log.seed)
                 log.folder.write_checkpoint(make_checkpoint(agent, problem.sizes, 0, networks, {}))
     return logs

@@ -13,11 +13,11 @@ import numpy as np
 from ct_core.envs import Problem, is_out_of_memory, too_large
 from ct_core.flags import ArgsT
 from ct_core.record import startup
-from ct_core.record.learner import Learner, OptimizerWatch
 from ct_core.record.progress import Progress
 from ct_core.record.report import print_results
 from ct_core.record.seed_log import SeedLog, charts_of
 from ct_core.record.snapshots import Snapshots
+from ct_core.record.trainee import OptimizerWatch, Trainee
 from ct_core.record.video import Camera
 from ct_core.result import Result
 from ct_core.scoring import Scorer
@@ -46,10 +46,10 @@ from custom_envs.sde import refuse_unsupported
 FLUSH_SECONDS = 1.0
 REDRAW_SECONDS = 0.2
 
-LearnerT = TypeVar("LearnerT", bound=Learner)
+TraineeT = TypeVar("TraineeT", bound=Trainee)
 
 
-class Supervisor(Generic[ArgsT, LearnerT]):
+class Supervisor(Generic[ArgsT, TraineeT]):
     """All that `Recorder` and `Run` share: flags, folders, signals, checkpoints and the score.
 
     Attributes:
@@ -62,7 +62,7 @@ class Supervisor(Generic[ArgsT, LearnerT]):
         self,
         args: ArgsT,
         agent: str,
-        make_learner: Callable[[ArgsT, Problem], LearnerT],
+        make_trainee: Callable[[ArgsT, Problem], TraineeT],
         check_env: Callable[[gym.Env[Any, Any]], None] | None = None,
     ) -> None:
         """Everything that can refuse the input comes before the first file is written."""
@@ -76,9 +76,9 @@ class Supervisor(Generic[ArgsT, LearnerT]):
         self._has_begun = False
         with contextlib.ExitStack() as self._cleanup:
             self._cleanup.push(self._explain_failure)
-            self._open(make_learner, check_env)
+            self._open(make_trainee, check_env)
             self._progress = self._cleanup.enter_context(progress_bar())
-            updates = self.learner.updates
+            updates = self.trainee.updates
             total = updates * self.args.episodes_per_update if updates else self.args.episodes
             self._bar = self._progress.add_task("episodes", total=total, note="")
             self._heartbeat = self._cleanup.enter_context(Heartbeat("Training", first=30))
@@ -95,7 +95,7 @@ class Supervisor(Generic[ArgsT, LearnerT]):
         """Those that are due. The time is not counted as training."""
         if self.args.snapshots:
             with self._untimed():
-                for member in self.learner.members:
+                for member in self.trainee.members:
                     self._snapshots.take_if_due(member)
 
     @property
@@ -106,7 +106,7 @@ class Supervisor(Generic[ArgsT, LearnerT]):
     def refuse_to_drop_state(self) -> None:
         """The next checkpoint would lose what a stored one holds and the agent no longer keeps."""
         for log in self.logs:
-            if unclaimed := log.stored_names - self.learner.names():
+            if unclaimed := log.stored_names - self.trainee.names():
                 raise BadInputError(
                     f"{log.folder.path}: the checkpoint holds {', '.join(sorted(unclaimed))}, "
                     "which this agent does not keep: call keep() before the first update, as the "
@@ -137,7 +137,7 @@ class Supervisor(Generic[ArgsT, LearnerT]):
         log.record(episodes, numbers, self._charts(discounted) | scalars if in_full else scalars)
 
     def between_updates(self) -> None:
-        members = self.learner.members
+        members = self.trainee.members
         cpu_now = cpu_time()
         for member in members:
             member.cpu_seconds += (cpu_now - self._cpu_clock) / len(members)
@@ -150,7 +150,7 @@ class Supervisor(Generic[ArgsT, LearnerT]):
             self._save_members()
             self._saved_at = wall_time()
         if now >= self._flushed_at + FLUSH_SECONDS:
-            for member in self.learner.members:
+            for member in self.trainee.members:
                 member.flush()
             self._flushed_at = wall_time()
         if now >= self._drawn_at + REDRAW_SECONDS:
@@ -190,7 +190,7 @@ class Supervisor(Generic[ArgsT, LearnerT]):
         def train_share(logs: list[SeedLog]) -> None:
             self._progress.disable = logs is not own
             self.logs = logs
-            self.learner.begin(logs)
+            self.trainee.begin(logs)
             with thread_limit(1):  # each process has one of the cores
                 train()
                 self._conclude()
@@ -222,7 +222,7 @@ class Supervisor(Generic[ArgsT, LearnerT]):
             env.step(self.problem.traits.u_nominal)
 
     def _conclude(self) -> None:
-        for member in self.learner.members:
+        for member in self.trainee.members:
             member.flush()
         self._seconds = wall_time() - self._clock
         self._save_members()
@@ -230,7 +230,7 @@ class Supervisor(Generic[ArgsT, LearnerT]):
         self._progress.stop()
         self._heartbeat.stop()
         for log in self.logs:
-            is_trained = self.learner.updates in (None, log.update) or self._is_cut_short(log)
+            is_trained = self.trainee.updates in (None, log.update) or self._is_cut_short(log)
             if log.summary is None and is_trained and not self.stop.is_set():
                 self._score(log)
             if log.summary is None:
@@ -238,7 +238,7 @@ class Supervisor(Generic[ArgsT, LearnerT]):
 
     def _open(
         self,
-        make_learner: Callable[[ArgsT, Problem], LearnerT],
+        make_trainee: Callable[[ArgsT, Problem], TraineeT],
         check_env: Callable[[gym.Env[Any, Any]], None] | None,
     ) -> None:
         cleanup = self._cleanup
@@ -263,10 +263,10 @@ class Supervisor(Generic[ArgsT, LearnerT]):
             cleanup.callback(self._camera.close)
         cleanup.enter_context(thread_limit(1 if args.has_a_thread_per_seed else args.threads))
         with waiting("Preparing the networks and the oracle"):
-            self.learner = make_learner(args, problem)
-            cleanup.callback(self.learner.close)
+            self.trainee = make_trainee(args, problem)
+            cleanup.callback(self.trainee.close)
             self._scorer = Scorer(problem, args.eval_episodes)
-        self._snapshots = Snapshots(args, agent, problem.sizes, self.learner)
+        self._snapshots = Snapshots(args, agent, problem.sizes, self.trainee)
         self._scores = Progress(problem, args, self._scorer)
         cleanup.callback(self._scores.close)
         for note in self._scorer.warnings:
@@ -277,14 +277,14 @@ class Supervisor(Generic[ArgsT, LearnerT]):
         cleanup.callback(self._optimizers.close)
         with waiting("Opening the run folders"):
             self.logs = startup.open_logs(
-                args, agent, problem, self.learner, folders, cleanup, self._new_folders, requested
+                args, agent, problem, self.trainee, folders, cleanup, self._new_folders, requested
             )
         for log in self.logs:
             self._snapshots.begin(log)
             if log.summary is None and log.folder.summary.exists():
                 # Should this run be killed, an earlier score must not pass for its own.
                 log.folder.write_json(log.folder.summary, self._unscored(log, "interrupted"))
-        self.learner.begin(self.logs)
+        self.trainee.begin(self.logs)
 
     def _explain_failure(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         """Runs last. It removes new folders in which nothing was learned, and says what is left."""
@@ -304,11 +304,11 @@ class Supervisor(Generic[ArgsT, LearnerT]):
             raise StorageError(f"{error}. {advice}") from error
 
     def _save_members(self) -> None:
-        members = [member for member in self.learner.members if member.summary is None]
+        members = [member for member in self.trainee.members if member.summary is None]
         if members:
             self.refuse_to_drop_state()
         for member in members:
-            networks = self.learner.networks_of(member)
+            networks = self.trainee.networks_of(member)
             if not all(map(has_finite_weights, (networks | member.kept).values())):
                 self.diverge(member, "its weights are not finite")
             else:
@@ -330,9 +330,9 @@ class Supervisor(Generic[ArgsT, LearnerT]):
         self._cpu_clock += cpu_time() - cpu_began
 
     def _score_members(self) -> None:
-        members = self.learner.members
+        members = self.trainee.members
         with self._untimed():
-            if (policies := self.learner.present_policies()) is not None:
+            if (policies := self.trainee.present_policies()) is not None:
                 points = self._scores.measure([member.seed for member in members], policies)
                 for member, point in zip(members, points, strict=True):
                     if member.summary is None:
@@ -344,7 +344,7 @@ class Supervisor(Generic[ArgsT, LearnerT]):
 
     def _score(self, log: SeedLog) -> None:
         """Conclude a seed that has made all its updates, unless a request to stop comes first."""
-        if (policy := self.learner.final_policy(log)) is None:
+        if (policy := self.trainee.final_policy(log)) is None:
             summary = self._unscored(log, "finished")
             summary["notes"].append("There is no return and no score, as there is no policy.")
             return log.conclude(summary)
@@ -381,12 +381,12 @@ class Supervisor(Generic[ArgsT, LearnerT]):
         return {f"charts/{name}": value for name, value in charts.items() if value is not None}
 
     def _draw_progress(self) -> None:
-        members = self.learner.members
+        members = self.trainee.members
         latest = [self._latest[log.seed] for log in members if log.seed in self._latest]
         note = f"return {np.median(latest):.5g}" if latest else ""
         episodes = max(log.episodes for log in members)
         self._heartbeat.detail = f"{episodes:,} episodes, {note}"
-        if self.learner.updates:  # an update may play more than its share of --episodes
+        if self.trainee.updates:  # an update may play more than its share of --episodes
             episodes = max(log.update for log in members) * self.args.episodes_per_update
         self._progress.update(self._bar, completed=episodes, note=note, refresh=True)
 

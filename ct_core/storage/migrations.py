@@ -48,7 +48,11 @@ _FORMER_PEERS: dict[object, Content] = {
 }
 
 
-def config(content: Content, version: int) -> Content:
+def config(content: Content, version: int, action_dim: Callable[[], int]) -> Content:
+    if content.get("agent") == "ct_ac_martingale" and content.pop("infinite_width", False):
+        # Its limit was a network, whose units were a quadrature's nodes for each output.
+        with contextlib.suppress(KeyError, TypeError):
+            content["width"] = content.pop("nodes") * action_dim()
     if version >= 3:
         return content
     if content.get("agent") in ("ct_ac_martingale", "ct_q_learning"):
@@ -72,7 +76,18 @@ def checkpoint(content: Content, version: int) -> Content:
             content |= _with_newer_buffers(content["actor"], content["critic"])
         if version < 3 and agent in _WITH_UNITS:
             content = content | _WITH_UNITS[agent](content)
+        if agent == "ct_ac_martingale":
+            content = content | {"critic": _as_wide_as(content["actor"], content["critic"])}
     return content
+
+
+def _as_wide_as(actor: Content, critic: Content) -> Content:
+    """The martingale limit's critic had fewer units. Copies of them have its values and kernel."""
+    copies = actor["head"].shape[-1] // critic["head"].shape[-1]
+    if copies <= 1:
+        return critic
+    weights = {name: critic[name].tile(copies) for name in ("first_layer", "head", "displacement")}
+    return critic | weights | {"displacement": weights["displacement"] / math.sqrt(copies)}
 
 
 def _with_newer_buffers(actor: Content, critic: Content) -> Content:

@@ -62,8 +62,12 @@ class RunFolder:
         """The file's content, in the present format."""
         with reading(file):
             content, version = _of_known_format(json.loads(file.read_bytes()))
-        migrate = {self.config: migrations.config, self.summary: migrations.summary}.get(file)
-        return content if migrate is None else migrate(content, version)
+        if file == self.config:
+            return migrations.config(content, version, self._action_dim)
+        return migrations.summary(content, version) if file == self.summary else content
+
+    def _action_dim(self) -> int:
+        return self.read_checkpoint(of_kept=())["action_dim"] if self.checkpoint.exists() else 1
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
         _save(self.checkpoint, checkpoint)

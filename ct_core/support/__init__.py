@@ -2,7 +2,6 @@
 
 from ct_core.support.clocks import cpu_time, off_the_clock, wall_time
 from ct_core.support.errors import BadInputError, StorageError, as_bad_input, writing
-from ct_core.support.forks import can_fork, forked
 from ct_core.support.imports import helpers_of
 from ct_core.support.process import (
     allow_open_files,
@@ -21,6 +20,7 @@ from ct_core.support.seeding import (
 )
 from ct_core.support.terminal import Heartbeat, print_table, progress_bar, say, waiting, warn
 from ct_core.support.text import check_path, check_paths, flag, plain, printable
+from ct_core.support.workers import can_fork, forked, run_on_pool
 
 __all__ = [
     "BadInputError",
@@ -45,6 +45,7 @@ __all__ = [
     "print_table",
     "printable",
     "progress_bar",
+    "run_on_pool",
     "say",
     "stop_requests",
     "stream_seed",

@@ -13,7 +13,7 @@ from ct_core import load_critic, load_policy
 from ct_core.envs import Problem
 from ct_core.nets import StateFunction
 from ct_core.support import as_bad_input
-from ct_studies.episodes import states_and_actions
+from ct_studies.episodes import check_time, played_steps, states_and_actions
 from ct_studies.intervals import interquartile_mean
 from ct_studies.plots import style
 from ct_studies.plots.cuts import cut_through
@@ -39,19 +39,14 @@ class Slice:
         d, m = problem.sizes
         checks.integer("--coordinate", self.coordinate, 0, d - 1)
         checks.integer("--component", self.component, 0, m - 1)
-        if not 0 <= self.time < problem.steps * problem.dt:
-            raise ValueError(
-                f"--time must be in [0, {problem.steps * problem.dt:g}), got {self.time}"
-            )
+        check_time(problem, self.time)
 
     def states(self, problem: Problem, policy: Policy) -> Array:
         """The line, over the range in which `policy` keeps the state."""
         self.check(problem)
         paths = states_and_actions(problem, policy, EPISODES)[0]
-        is_played = np.asarray(np.isfinite(paths).all(axis=2))
+        is_played = played_steps(paths)
         reached = np.flatnonzero(is_played.any(axis=0))
-        if not len(reached):
-            raise ValueError("its episodes overflow at once, so they visit no states")
         step = min(round(self.time / problem.dt), reached[-1])
         anchors = paths[is_played[:, step], step]
         return cut_through(paths[is_played], anchors, self.coordinate, POINTS)

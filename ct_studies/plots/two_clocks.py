@@ -148,7 +148,7 @@ class _Picture:
         updates, returns = self._run.series("discounted_return", "update")
         updates = updates - 1  # an update's episodes are played before it
         x = updates * (rate or 1)
-        axes.plot(x, returns, color="0.7", linewidth=0.7, label="training episodes")
+        axes.plot(x, returns, color="0.7", linewidth=0.7)
         predicted = np.full_like(returns, np.nan)
         if self._flow is not None and len(x):
             predicted = self._flow.returns_at(x.clip(max=self._flow.gradient_times.max()))

@@ -8,10 +8,17 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ct_core import BadInputError
-from ct_core.support import printable, progress_bar, say, stop_requests, writing
+from ct_core.support import (
+    available_cores,
+    printable,
+    progress_bar,
+    run_on_pool,
+    say,
+    stop_requests,
+    writing,
+)
 from ct_studies import output
 from ct_studies.sweep.cell import Cell
-from ct_studies.sweep.pool import available_cores, run_on_pool
 from ct_studies.sweep.slurm import Slurm
 from ct_studies.sweep.sources import Sources
 

@@ -20,7 +20,6 @@ Check = Literal[
     "one_path",
     "many_dimensions",
     "visited_kernel",
-    "martingale_limit",
     "scores_against_dt",
     "flow",
     "flow_speed",
@@ -40,7 +39,7 @@ class CheckTheory:
     gaussian: an untrained network's output; coupled, mean_curves: learning at finite and infinite
     width; orders: the Ito-Taylor schemes and Lemma 4.2; one_path: the error in dt on one Brownian
     path; many_dimensions: the one-step law there; visited_kernel: the limit's on a run's states;
-    martingale_limit: that agent at finite and infinite width; scores_against_dt: three agents';
+    scores_against_dt: three agents';
     flow, deep_flow: the flow against networks; flow_speed: its time against theirs; deep_kernels:
     the limit's against networks' own; lazy: how far those move; gradient_scores: that agent's"""
     out: Path = Path("runs/theory")
@@ -70,7 +69,6 @@ class CheckTheory:
             gaussian,
             kernel_accuracy,
             many_dimensions,
-            martingale_limit,
             networks,
             one_step,
             orders,
@@ -90,7 +88,6 @@ class CheckTheory:
             "one_path": small_ticks.one_path,
             "many_dimensions": many_dimensions.many_dimensions,
             "visited_kernel": kernel_accuracy.visited_kernel,
-            "martingale_limit": martingale_limit.martingale_limit,
             "scores_against_dt": small_ticks.scores_against_dt,
             "flow": flow.flow,
             "flow_speed": flow.flow_speed,

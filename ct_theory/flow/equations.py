@@ -32,7 +32,7 @@ Kernel = Callable[[Array, Array], ArrayLike]
 CRITIC_SHARE = 3  # the critic has so many times fewer nodes in the state, as it has some in t too
 
 
-class Learner(NamedTuple):
+class WideLimit(NamedTuple):
     """What a wide network is to the flow: its first function, its kernel and its step."""
 
     role: str  # the prefix of its keywords
@@ -78,8 +78,8 @@ class Problem(NamedTuple):
 
     system: ControlAffineSystem
     beta: float
-    actor: Learner
-    critic: Learner | None
+    actor: WideLimit
+    critic: WideLimit | None
 
     @property
     def times(self) -> Array:
@@ -103,15 +103,15 @@ class Equations:
         self.problem = problem
         self.episodes = episodes
         self.nodes = Nodes(visited, node_count)
-        self._learners = [problem.actor]
+        self._limits = [problem.actor]
         self._points = [self.nodes.points]
         if problem.critic is not None:
             self._critic_nodes = _CriticNodes(problem, visited, node_count // CRITIC_SHARE)
-            self._learners.append(problem.critic)
+            self._limits.append(problem.critic)
             self._points.append(self._critic_nodes.points)
-        pairs = list(zip(self._learners, self._points, strict=True))
-        self._grams = [learner.gram(points, points) for learner, points in pairs]
-        self._starts = [learner.start(points) for learner, points in pairs]
+        pairs = list(zip(self._limits, self._points, strict=True))
+        self._grams = [limit.gram(points, points) for limit, points in pairs]
+        self._starts = [limit.start(points) for limit, points in pairs]
         self.start = _joined([*self._starts, *map(np.zeros_like, self._starts)])
 
     def rates(self, _gradient_time: float, unknowns: Array) -> Array:
@@ -124,7 +124,7 @@ class Equations:
             pushes = [self._gradient_rule(slabs)]
         else:
             pushes = self._printed_rule(slabs, critic_values=self._parts(unknowns)[1])
-        of_weights = [own.alpha * push for own, push in zip(self._learners, pushes, strict=True)]
+        of_weights = [own.alpha * push for own, push in zip(self._limits, pushes, strict=True)]
         return _joined([*map(kernel_sum, self._grams, of_weights), *of_weights])
 
     def _gradient_rule(self, slabs: list[Slab]) -> Array:
@@ -158,11 +158,11 @@ class Equations:
         """Quick, and accurate among the nodes."""
         return Spline(self.nodes, self.nodes.coefficients(self._parts(unknowns)[0]))
 
-    def exact(self, learner: Learner, x: Array, unknowns: Array) -> Array:
+    def exact(self, limit: WideLimit, x: Array, unknowns: Array) -> Array:
         """The actor or the critic at any inputs."""
-        index = self._learners.index(learner)
-        weights = self._parts(unknowns)[len(self._learners) + index]
-        return learner.moved(x, self._points[index], weights)
+        index = self._limits.index(limit)
+        weights = self._parts(unknowns)[len(self._limits) + index]
+        return limit.moved(x, self._points[index], weights)
 
     def sizes(self, first_change: Array) -> Array:
         """What counts as large in each unknown. Nothing does in a weight."""

@@ -13,7 +13,8 @@ from ct_theory.flow.interpolation import Chart, Spline
 from ct_theory.flow.law import Law, Slab
 from custom_envs.checks import Array
 from custom_envs.oracles.grid.step_law import StepLaw
-from custom_envs.sde import ControlAffineSystem
+from custom_envs.oracles.quadrature import trapezoid_rule
+from custom_envs.sde import ControlAffineSystem, at_the_end
 
 POINTS = 512
 MARGIN = 0.5  # on either side, as a share of the way from the centre to the last visited state
@@ -57,8 +58,7 @@ class Grid:
         actions = policy(self._states)
         steps = self._steps(actions, FOR_MEANS)
         masses = self._masses(steps, FOR_MEANS)[:-1]
-        at_the_end = system.at(system.time_of(system.steps))
-        terminal = _or_zero(at_the_end.terminal_reward(self._states))
+        terminal = _or_zero(at_the_end(system).terminal_reward(self._states))
         reward_rates = np.array([step.reward_rates for step in steps])
         reward_rates[-1] += steps[-1].expected @ terminal / system.dt
         slopes = None
@@ -85,7 +85,7 @@ class Grid:
         return np.array(slopes[::-1])
 
     def _start(self, nodes: int) -> Law:
-        normals, weights = _normal_rule(nodes)
+        normals, weights = trapezoid_rule(nodes, REACH)
         return Law(self._system.first_states(normals[:, None]), weights)
 
     def _masses(self, steps: list[_Step], nodes: int) -> Array:
@@ -112,7 +112,7 @@ class Grid:
         push = _or_zero(law.push[:, 0])
         mean = law.unforced + (push * actions).sum(axis=1, keepdims=True)
         spread = _or_zero(np.broadcast_to(law.noise[:, 0], mean.shape))
-        normals, weights = _normal_rule(nodes)
+        normals, weights = trapezoid_rule(nodes, REACH)
         landings = np.where(np.isfinite(mean), mean, self._states) + spread * normals
         columns, shares = self._stencils(landings)
 
@@ -146,13 +146,6 @@ class Grid:
             x * (x - 1) * (x - 2) / 6,
         ]
         return first[..., None] + np.arange(4), np.stack(shares, axis=-1)
-
-
-def _normal_rule(nodes: int) -> tuple[Array, Array]:
-    """The trapezoid rule for N(0, 1), which a value's kinks harm less than Gauss's."""
-    normals = np.linspace(-REACH, REACH, nodes)
-    density = np.exp(-(normals**2) / 2)
-    return normals, density / density.sum()
 
 
 def _or_zero(values: Array) -> Array:

@@ -8,12 +8,12 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-import scipy
 
 from ct_theory.flow.interpolation import Spline
 from ct_theory.flow.law import Law, Slab
+from ct_theory.quadrature import sobol_normals
 from custom_envs.checks import Array
-from custom_envs.sde import ControlAffineSystem, noisy_step
+from custom_envs.sde import ControlAffineSystem, Simulator, at_the_end
 
 NUDGE = 1e-4  # of a central difference, as a share of that coordinate's size
 
@@ -23,10 +23,10 @@ class Paths:
 
     def __init__(self, system: ControlAffineSystem, beta: float, count: int) -> None:
         self._system = system
+        self._step = Simulator(system).step
         self._discount = math.exp(-beta * system.dt)
         pairs = count // 2
-        uniform = scipy.stats.qmc.Sobol(system.state_dim, rng=0).random(pairs)
-        starts = system.first_states(scipy.special.ndtri(uniform + 2.0**-31))  # never 0
+        starts = system.first_states(sobol_normals(system.state_dim, pairs).T)
         self._starts = np.concat([starts, starts])
         shape = system.steps, pairs, system.normals_per_step
         normals = np.random.default_rng(0).standard_normal(shape)
@@ -55,7 +55,7 @@ class Paths:
                 action[rows] = policy(state[rows])
                 applied = system.clipped(action[rows])
                 time = system.time_of(step)
-                after[rows] = noisy_step(system, state[rows], applied, normals[rows], time)
+                after[rows] = self._step(state[rows], applied, normals[rows], time)
             states.append(after)
             actions.append(action)
         return np.array(states), np.array(actions)
@@ -71,7 +71,7 @@ class Paths:
         states, actions = self.play(policy)
         if not np.isfinite(states[-1]).all():
             raise FloatingPointError
-        terminal_reward = system.at(system.time_of(system.steps)).terminal_reward
+        terminal_reward = at_the_end(system).terminal_reward
         # The gradient of what follows a step in the next state, discounted to that step.
         ahead = _gradient(terminal_reward, states[-1]) if with_slopes else None
         slabs = []
@@ -100,7 +100,7 @@ class Paths:
         now = system.at(time)
 
         def onward(state: Array, action: Array) -> Array:
-            after = noisy_step(system, state, action, self._normals[step], time)
+            after = self._step(state, action, self._normals[step], time)
             return np.asarray(np.vecdot(ahead, after))
 
         in_state = _gradient(

@@ -9,7 +9,7 @@ import scipy
 from numpy.typing import ArrayLike
 
 from ct_theory.activations import ActivationName
-from ct_theory.flow.equations import Equations, Kernel, Learner, Problem, Rule
+from ct_theory.flow.equations import Equations, Kernel, Problem, Rule, WideLimit
 from ct_theory.flow.grid import Grid
 from ct_theory.flow.paths import Paths
 from ct_theory.flow.solution import Flow
@@ -88,11 +88,11 @@ def learning_flow(
     limit = partial(
         tangent_kernel, weight_variance=1 / system.state_dim, activation=activation, depth=depth
     )
-    actor = Learner("", system.action_dim, start, kernel or limit, checks.number("alpha", alpha))
+    actor = WideLimit("", system.action_dim, start, kernel or limit, checks.number("alpha", alpha))
     critic = None
     if rule == "printed":
         step = alpha if alpha_critic is None else checks.number("alpha_critic", alpha_critic)
-        critic = Learner("critic_", 1, critic_start, critic_kernel or limit, step)
+        critic = WideLimit("critic_", 1, critic_start, critic_kernel or limit, step)
     beta = system.beta if beta is None else checks.number("beta", beta)
     return _solve(Problem(system, beta, actor, critic), times, paths)
 

@@ -67,7 +67,7 @@ def check_independence(log: Log, linear: Form, names: Names) -> None:
     if len(steps) > SAMPLED_ROWS:
         steps = np.random.default_rng(0).choice(steps, SAMPLED_ROWS, replace=False)
     room = min(MOST_POLICY_TERMS, len(steps) // STEPS_PER_TERM)
-    forms = [replace(linear, drift_degree=degree) for degree in (1, 2, 3)]
+    forms = [replace(linear, drift_degree=degree) for degree in (2, 3)]
     form = [linear, *(own for own in forms if own.count <= room)][-1]  # a controller may be curved
     terms = form.terms(log.states[steps], log.actions[steps])
     d = len(names.states)

@@ -15,7 +15,13 @@ from custom_envs.checks import Array
 from custom_envs.fitting import evidence, regression
 from custom_envs.fitting.evidence import Names
 from custom_envs.fitting.fitted import FittedSystem, Logged
-from custom_envs.fitting.free_runs import SHORTEST, Windows, longest_run, refined
+from custom_envs.fitting.free_runs import (
+    MOST_REFINED_WEIGHTS,
+    SHORTEST,
+    Windows,
+    longest_run,
+    refined,
+)
 from custom_envs.fitting.log import Log
 from custom_envs.fitting.model import Form
 from custom_envs.rendering import require
@@ -54,7 +60,7 @@ class _Candidate(NamedTuple):
 
 
 def _losses_by_fold(form: Form, weights: Array, windows: Windows) -> Array:
-    misses = windows.misses(form, windows.held_out_runs(form, weights))
+    misses = _Candidate.judged(form, weights, windows).misses
     losses = np.square(misses).sum(axis=(0, 2))
     return np.array([losses[windows.folds == fold].sum() for fold in np.unique(windows.folds)])
 
@@ -180,7 +186,8 @@ def _best_model(log: Log, linear: Form, names: Names) -> tuple[_Candidate, Windo
     best = _Candidate.judged(linear, weights, windows)
 
     # Under feedback the actions tell of the noise, and a free run would learn the controller.
-    if not evidence.has_feedback(log, linear, weights[-1]):
+    is_small = weights[0].size <= MOST_REFINED_WEIGHTS
+    if is_small and not evidence.has_feedback(log, linear, weights[-1]):
         own = _Candidate.judged(linear, refined(linear, weights, thinned, length), windows)
         best = own if own.loss < (1 - LEAST_REFINEMENT) * best.loss else best
     best_linear = best
@@ -198,9 +205,8 @@ def _best_model(log: Log, linear: Form, names: Names) -> tuple[_Candidate, Windo
                 least_losses = losses
 
     longest = min(length, np.diff(thinned.stretches).max()) * thinned.usual_interval
-    evidence.check_agreement(
-        [(own.form, own.weights) for own in (best_linear, best)], longest, names
-    )
+    models = [best] if best is best_linear else [best_linear, best]
+    evidence.check_agreement([(own.form, own.weights) for own in models], longest, names)
     return best, windows
 
 

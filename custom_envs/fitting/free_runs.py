@@ -81,9 +81,7 @@ def longest_run(log: Log, growth_rate: float) -> int:
 
 
 def refined(form: Form, weights: Array, log: Log, length: int) -> Array:
-    """The (FOLDS + 1, terms, d) weights that run freely best. If they are too many, they stay."""
-    if weights[0].size > MOST_REFINED_WEIGHTS:
-        return weights
+    """The (FOLDS + 1, terms, d) weights that run freely best."""
     best = []
     for fold, own in enumerate(weights):
         windows = Windows.of(log, length, without_fold=fold)

@@ -9,7 +9,7 @@ import numpy as np
 from custom_envs.checks import Array
 from custom_envs.oracles.meter import Meter
 from custom_envs.oracles.offer import Offer, StepValue
-from custom_envs.sde import ControlAffineSystem, noisy_step
+from custom_envs.sde import ControlAffineSystem, Simulator
 from custom_envs.sde.simulation import WHOLE_RETURN, Episodes, played_for, simulate
 
 Tail = Callable[[Array], Array]
@@ -112,7 +112,9 @@ def _luck(
         half = generator.standard_normal((LUCK_PAIRS * len(rows), system.normals_per_step))
         state = np.tile(episodes.states[step, rows], (2 * LUCK_PAIRS, 1))
         action = np.tile(episodes.actions[step, rows], (2 * LUCK_PAIRS, 1))
-        others = noisy_step(system, state, action, np.concat([half, -half]), system.time_of(step))
+        others = Simulator(system).step(
+            state, action, np.concat([half, -half]), system.time_of(step)
+        )
         expected = forecast(others, step).reshape(-1, len(rows)).mean(axis=0)
         surprise = forecast(episodes.states[step + 1, rows], step) - expected
         luck[rows] += math.exp(-beta * system.dt * step) * surprise

@@ -11,7 +11,6 @@ from custom_envs.sde.integrators import (
     mean_step,
     merged_diffusion,
     next_states,
-    noisy_step,
     substep,
     unit_responses,
 )
@@ -21,6 +20,7 @@ from custom_envs.sde.plant import default_nominal_action
 from custom_envs.sde.rows import constant, matvec
 from custom_envs.sde.scales import Scales, in_own_units
 from custom_envs.sde.settings import OPERATING_POINT, SETTINGS, read_only
+from custom_envs.sde.simulation import at_the_end
 from custom_envs.sde.simulator import Simulator, Transform
 from custom_envs.sde.step_choice import with_a_fixed_step
 from custom_envs.sde.stepping import Exploration, Integrator, Step, episode_steps, time_constant
@@ -54,6 +54,7 @@ __all__ = [
     "Transform",
     "Transformer",
     "as_action",
+    "at_the_end",
     "constant",
     "default_discount_rate",
     "default_nominal_action",
@@ -66,7 +67,6 @@ __all__ = [
     "mean_step",
     "merged_diffusion",
     "next_states",
-    "noisy_step",
     "read_only",
     "refuse_unsupported",
     "substep",

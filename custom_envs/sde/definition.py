@@ -6,7 +6,7 @@ from abc import ABCMeta, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -79,12 +79,17 @@ class SystemDefinition(metaclass=_Completed):
     problem_beta: float  # the discount rate, also as `beta` unless a subclass has one of its own
     nominal_is_guessed: bool
 
+    _as_written: ClassVar[dict[str, Any]]
     _given: dict[str, Any]  # the settings, before their defaults
     _angles: list[tuple[int, float]]  # each one's axis and period
     _is_made = False
     _has_own_beta = False
     _pinned_step: Step | None = None
     _played_steps: int | None = None
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        cls._as_written = dict(vars(cls))  # a class may be patched later
 
     def __init__(
         self,
@@ -205,7 +210,9 @@ class SystemDefinition(metaclass=_Completed):
         """Whether the attribute `statement` still holds, as none of `functions` is newer."""
         for namespace in (vars(self), *map(vars, type(self).mro())):
             if statement in namespace:
-                return bool(getattr(self, statement))
+                written = namespace.get("_as_written", namespace)
+                is_intact = all(namespace.get(name) is written.get(name) for name in functions)
+                return is_intact and bool(getattr(self, statement))
             if not namespace.keys().isdisjoint(functions):
                 break
         return False
@@ -286,16 +293,13 @@ class SystemDefinition(metaclass=_Completed):
         if self.diffusion is None and self.controlled_diffusion is None:
             raise ValueError("a system must define diffusion or controlled_diffusion")
         is_linear = self.states("is_linear", DYNAMICS) and not self.wraps
-        dynamics = self.linear_dynamics() if is_linear else None
-        if dynamics is not None and not self._has_the_drift_of(dynamics):
-            is_linear, dynamics = False, None
         has_slope = self.states("reward_action_gradient", ["reward_rate"])
         own = {
             "diffusion": self.diffusion if self.controlled_diffusion is None else None,
             "noise_dim": self.state_dim,
             "has_constant_diffusion": False,
             "is_linear": is_linear,
-            "linear_dynamics": dynamics,
+            "linear_dynamics": self.linear_dynamics() if is_linear else None,
             "reward_slope": self.reward_action_gradient if has_slope else None,
             "has_exits": self.exits is not None,
             "exits": self.exits or _never,
@@ -310,12 +314,6 @@ class SystemDefinition(metaclass=_Completed):
         system = with_its_diffusion_read(system)
         system = replace(system, **self._step_of(system)._asdict())
         return system.lengthened(self._played_steps) if self._played_steps else system
-
-    @np.errstate(all="ignore")
-    def _has_the_drift_of(self, dynamics: LinearDynamics) -> bool:
-        """A class itself may have been patched since it stated that it is linear."""
-        state = np.linspace(1, 2, self.state_dim)[None]
-        return np.allclose(self.drift(state), np.matvec(dynamics.A, state), atol=0, equal_nan=True)
 
     def _functions_of_time(self, has_slope: bool) -> frozenset[str]:
         timed = {

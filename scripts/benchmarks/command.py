@@ -2,27 +2,13 @@
 
 import platform
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
 import ct_ac_martingale
-import ct_ac_model_based
-from benchmarks import (
-    ablation_suite,
-    env_suites,
-    linearized_suites,
-    log_suite,
-    martingale_suites,
-    peer_search,
-    race_suite,
-    research_suite,
-    unseen_suite,
-    whole_commands,
-)
-from benchmarks.targets import TARGETS
+from benchmarks import env_suites, learning_suites, log_suite, speed_suites, trials, whole_commands
 from ct_ac_linearized import Args
 from ct_core.support import as_bad_input, print_table, say, waiting
 from ct_studies.output import Rows, require_extra
@@ -71,11 +57,11 @@ class Benchmark:
     logs: policies from systems that are fitted to logs; log_size: a fit's time and memory;
     ablation: those agents without each of their safeguards"""
     width: int | None = None
-    """the usual width; None means 4096 for Algorithm 1, and else 256"""
+    """the width, in place of a suite's own"""
     num_seeds: int | None = None
-    """the usual seed count; None means 20 for Algorithm 1, 3 for race, 1 for ablation, or 5"""
+    """the seeds of each run, in place of a suite's own number"""
     problems: tuple[str, ...] = ()
-    """a suite's rows, by name, or for ablation and search their agents; none means all"""
+    """a suite's rows, by their names or by the part before the first /; none means all"""
     rivals: bool = True
     """for race: run the peers too"""
     episodes: int = 200
@@ -94,107 +80,67 @@ class Benchmark:
             self._validate()
         say(f"{platform.platform()}, Python {platform.python_version()}")
         for name in self.suites:
-            suite: Callable[[], Rows] = getattr(self, name)
-            with waiting(f"Measuring {name}"):
-                rows = list(suite())
+            if name in (learning := self._learning()):
+                rows = list(trials.tabulate(self._chosen(learning[name]), self._sizes()))
+            else:
+                with waiting(f"Measuring {name}"):
+                    rows = list(self._timing()[name])
             print_table(name, rows)
 
-    def commands(self) -> Rows:
-        return whole_commands.commands(self.problems, self.repeats, self.against)
+    def _learning(self) -> dict[str, learning_suites.Trials]:
+        return {
+            "figure5": learning_suites.figure5(),
+            "limits": learning_suites.limits(),
+            "solve": learning_suites.solve(),
+            "research": learning_suites.research(self.plants),
+            "model": learning_suites.model(self.plants),
+            "unseen": learning_suites.unseen(),
+            "ablation": learning_suites.ablation(self.plants),
+            "search": learning_suites.search(),
+            "race": learning_suites.race(self.rivals),
+        }
 
-    def speed(self) -> Rows:
-        if not (with_jax := find_spec("jax") is not None):
-            say("JAX is left out: it needs the jax extra.")
-        return linearized_suites.speed(self._timed_args(), self.repeats, with_jax)
+    def _timing(self) -> dict[str, Rows]:
+        """Generators, which measure nothing until they are read."""
+        timed = self._timed_args()
+        martingale = ct_ac_martingale.Args(**self._sizes(width=256, num_seeds=5))
+        return {
+            "commands": whole_commands.commands(self.problems, self.repeats, self.against),
+            "speed": speed_suites.speed(timed, self.repeats),
+            "scaling": speed_suites.scaling(timed, self.repeats),
+            "infinite": speed_suites.infinite(timed, self.repeats),
+            "memory": speed_suites.memory(martingale, self.episodes),
+            "envs": env_suites.envs(self.num_envs, self.repeats),
+            "oracles": env_suites.oracles(self.repeats),
+            "overhead": env_suites.overhead(self.repeats),
+            "logs": log_suite.logs(self.problems),
+            "log_size": log_suite.log_size(self.repeats),
+        }
 
-    def scaling(self) -> Rows:
-        return linearized_suites.scaling(self._timed_args(), self.repeats)
+    def _chosen(self, suite: learning_suites.Trials) -> learning_suites.Trials:
+        """A row comes with the rows that it is compared with."""
+        names = [row for row in suite if not self.problems or _names_of(row) & {*self.problems}]
+        rivals = [row for name in names for target in suite[name].targets for row in target.rivals]
+        return {row: suite[row] for row in suite if row in names + rivals}
 
-    def infinite(self) -> Rows:
-        return linearized_suites.infinite(self._timed_args(), self.repeats)
-
-    def envs(self) -> Rows:
-        return env_suites.envs(self.num_envs, self.repeats)
-
-    def oracles(self) -> Rows:
-        return env_suites.oracles(self.repeats)
-
-    def figure5(self) -> Rows:
-        return linearized_suites.figure5(Args(**self._sizes(4096, 20)))
-
-    def limits(self) -> Rows:
-        return linearized_suites.limits(Args(**self._sizes(4096, 20)))
-
-    def solve(self) -> Rows:
-        return martingale_suites.solve(self._martingale_args(256, 5), self.problems)
-
-    def research(self) -> Rows:
-        known = research_suite.cases(self.plants)
-        chosen = {name: known[name] for name in self.problems or known}
-        return research_suite.research(
-            self._martingale_args(256, 5), chosen, research_suite.EPISODES
-        )
-
-    def model(self) -> Rows:
-        known = research_suite.cases(self.plants, research_suite.FEW_EPISODES)
-        chosen = {name: known[name] for name in self.problems or known}
-        return research_suite.research(ct_ac_model_based.Args(**self._sizes(256, 5)), chosen, 10)
-
-    def unseen(self) -> Rows:
-        return unseen_suite.unseen(self.problems, self.num_seeds or 5)
-
-    def ablation(self) -> Rows:
-        return ablation_suite.ablation(self.problems, self.plants, self._sizes(None, 1))
-
-    def memory(self) -> Rows:
-        return martingale_suites.memory(self._martingale_args(256, 5), self.episodes)
-
-    def overhead(self) -> Rows:
-        return env_suites.overhead(self.repeats)
-
-    def search(self) -> Rows:
-        return peer_search.search(self.problems)
-
-    def race(self) -> Rows:
-        return race_suite.race(self.problems, self.num_seeds or 3, self.rivals)
-
-    def logs(self) -> Rows:
-        return log_suite.logs(self.problems)
-
-    def log_size(self) -> Rows:
-        return log_suite.log_size(self.repeats)
-
-    def _sizes(self, width: int | None, num_seeds: int) -> dict[str, Any]:
-        """A suite's usual sizes, unless the flags give others."""
-        width = width if self.width is None else self.width
-        sizes = {"num_seeds": num_seeds if self.num_seeds is None else self.num_seeds}
-        return sizes if width is None else sizes | {"width": width}
-
-    def _martingale_args(self, width: int, num_seeds: int) -> ct_ac_martingale.Args:
-        return ct_ac_martingale.Args(**self._sizes(width, num_seeds))
+    def _sizes(self, **usual: int) -> dict[str, Any]:
+        sizes = {"width": self.width, "num_seeds": self.num_seeds}
+        return usual | {name: size for name, size in sizes.items() if size is not None}
 
     def _timed_args(self) -> Args:
-        sizes = self._sizes(4096, 20)
+        sizes = self._sizes(width=4096, num_seeds=20)
         return Args(**sizes, episodes=self.episodes, threads=1, backend="fused", eval_episodes=2)
 
     def _validate(self) -> None:
         self._timed_args().validate()
         checks.integer("--repeats", self.repeats, 1)
         checks.integer("--num-envs", self.num_envs, 1, 2**16)
-        rows: dict[str, Collection[str]] = {
-            "commands": whole_commands.COMMANDS,
-            "solve": TARGETS,
-            "search": peer_search.CANDIDATES,
-            "race": race_suite.ROWS,
-            "logs": log_suite.PROBLEMS,
-            "unseen": unseen_suite.ROWS,
-            "ablation": ablation_suite.STUDIES,
-            "research": research_suite.cases(self.plants),
-            "model": research_suite.cases(self.plants, research_suite.FEW_EPISODES),
-        }
-        for known in [rows[suite] for suite in self.suites if suite in rows] or [TARGETS]:
-            if unknown := [name for name in self.problems if name not in known]:
-                raise ValueError(f"--problems: {unknown[0]!r} is not one of {' '.join(known)}")
+        rows: dict[str, Collection[str]] = {"commands": whole_commands.COMMANDS}
+        rows |= {"logs": log_suite.PROBLEMS} | self._learning()
+        for known in [rows[suite] for suite in self.suites if suite in rows] or [()]:
+            for name in set(self.problems).difference(*map(_names_of, known)):
+                firsts = dict.fromkeys(row.partition("/")[0] for row in known)
+                raise ValueError(f"--problems: {name!r} is not one of {' '.join(firsts)}")
         if self.against and not (self.against / "agents/ct_ac_linearized.py").is_file():
             raise ValueError(f"--against {self.against}: it has no agents/ct_ac_linearized.py")
         if "commands" in self.suites and sys.platform == "win32":
@@ -205,3 +151,7 @@ class Benchmark:
             require_extra("This suite", "pandas", extra="logs")
         if {"overhead", "race"} & {*self.suites}:
             require_extra("This suite", "mujoco", extra="mujoco")
+
+
+def _names_of(row: str) -> set[str]:
+    return {row, row.partition("/")[0]}

@@ -6,17 +6,13 @@ import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from functools import partial
-from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 import ct_ac_linearized
 from benchmarks.baseline import Baseline
-from ct_core import CommonArgs, Result, Summary
-from ct_core.storage import import_agent
-from ct_core.support import available_cores
+from ct_core import CommonArgs, Summary
 from ct_studies.output import without_a_trace
 
 T = TypeVar("T")
@@ -26,20 +22,6 @@ class Measurement(NamedTuple):
     milliseconds: float  # per seed-episode, with the env and logging, without start-up
     megabytes: float  # the peak resident memory of the whole process
     summaries: list[Summary]
-
-
-class Job(NamedTuple):
-    agent: str  # a built-in one
-    flags: dict[str, Any]
-    summarise: Callable[[Result], Summary] = attrgetter("summary")
-
-
-def on_all_cores(jobs: Sequence[Job]) -> list[list[Summary]]:
-    """Each job's summaries, from a thread each. A single job has all the cores to itself."""
-    if len(jobs) == 1:
-        return [_train(jobs[0], threads=None)]
-    with ProcessPoolExecutor(available_cores(), multiprocessing.get_context("spawn")) as pool:
-        return list(pool.map(partial(_train, threads=1), jobs))
 
 
 def measure(args: CommonArgs, *, baseline: bool = False) -> Measurement:
@@ -68,13 +50,6 @@ def in_fresh_process(function: Callable[..., T], *arguments: Any) -> T:
     """Peak memory cannot be reset, and the caller's threads would count as CPU time."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
-
-
-def _train(job: Job, threads: int | None) -> list[Summary]:
-    agent = import_agent(job.agent)
-    with without_a_trace() as folder:
-        args = agent.Args(**job.flags, threads=threads, score_episodes=0, runs_dir=folder)
-        return [job.summarise(result) for result in agent.train(args)]
 
 
 def _measure_here(args: CommonArgs, baseline: bool) -> Measurement:

@@ -149,10 +149,10 @@ def test_a_flag_that_is_given_at_its_default_wins_too(train, train_limit):
 
 
 def test_a_run_that_cannot_be_coupled_is_refused_by_name(
-    train, train_limit, command, edited_agent, small_args, tmp_path
+    train, train_limit, command, extended_agent, small_args, tmp_path
 ):
     first, _, third = (result.folder for result in train(num_seeds=3))
-    sine = edited_agent("torch.tanh", "torch.sin")
+    sine = extended_agent("ACTIVATIONS['tanh'] = torch.sin")
     martingale = ct_ac_martingale.Args(
         width=8, episodes=4, eval_episodes=2, runs_dir=tmp_path / "m"
     )

@@ -198,8 +198,8 @@ def test_the_canonical_network_runs_on_the_torch_backend(command):
     assert "--backend fused" in error
 
 
-def test_an_edit_to_the_activation_takes_effect(edited_agent, command, tmp_path, read_weights):
-    agent = edited_agent("torch.tanh", "torch.sin")
+def test_an_edit_to_the_activation_takes_effect(extended_agent, command, tmp_path, read_weights):
+    agent = extended_agent("ACTIVATIONS['tanh'] = torch.sin")
     flags = ("--width", 64, "--episodes", 5, "--eval-episodes", 2)
     assert command(*flags, "--backend", "fused", agent=agent)[0] == 2
     status, out, _ = command(*flags, agent=agent)

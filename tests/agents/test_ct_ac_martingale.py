@@ -16,7 +16,6 @@ from ct_ac_martingale import Actor, Args, Critic
 from ct_core import EnvBatch, Sizes
 from ct_core.envs import make_problem
 from ct_core.nets.fused.layer import FusedLayer
-from ct_core.storage import import_agent
 from ct_core.support import thread_limit
 
 # ds = (A s + B (clip(a) + b)) dt + Sigma dw, with costs Q s^2 + R clip(a)^2 and Qf s^2.
@@ -455,12 +454,17 @@ def test_no_seed_chatters_between_the_bounds_to_escape_its_dither(train):
     assert max(result.summary["cost_ratio"] for result in results) < 1.02
 
 
-def test_a_copy_with_a_second_layer_is_sent_to_the_gradient_agent(root, tmp_path):
-    line = "        self.displacement = nn.Parameter(torch.zeros_like(W))\n"
-    source = (root / "agents/ct_ac_martingale.py").read_text()
-    second = line.replace("displacement", "second_layer")
-    (file := tmp_path / "deeper.py").write_text(source.replace(line, line + second))
-    copy = import_agent(file)
+WITH_A_SECOND_LAYER = """
+class Actor(Actor):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.second_layer = nn.Parameter(torch.zeros_like(self.first_layer))
+NETWORKS["actor"] = Actor
+"""
+
+
+def test_a_copy_with_a_second_layer_is_sent_to_the_gradient_agent(extended_agent, tmp_path):
+    copy = extended_agent(WITH_A_SECOND_LAYER, of="ct_ac_martingale")
     with pytest.raises(ct_core.BadInputError, match=r"ct_ac_gradient\.py"):
         copy.train(copy.Args(width=8, runs_dir=tmp_path / "runs"))
     assert not (tmp_path / "runs").exists()

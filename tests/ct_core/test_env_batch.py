@@ -1,7 +1,6 @@
 import re
 import sys
 import types
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -15,7 +14,6 @@ import ct_core
 from ct_core import EnvBatch
 from ct_core.envs import make_problem
 from ct_core.nets.fused.layer import layer_for
-from ct_core.storage import import_agent
 from custom_envs.sde import Lockstep
 
 
@@ -75,14 +73,14 @@ def test_the_compiled_episode_is_that_of_the_loop(agent, keywords, monkeypatch):
 @pytest.mark.parametrize(
     "edited",
     [
-        "2 * states",
-        "states\n\n    def output(self, x):\n        return -super().output(x)",
-        "torch.where(times[..., None] < 0.5, states, -states)",
-        "states.clamp(max=1.0)",  # the same at the start, and at 0,
+        "inputs(self, s, t): return 2 * s",
+        "output(self, x): return -super().output(x)",
+        "inputs(self, s, t): return torch.where(t[..., None] < 0.5, s, -s)",
+        "inputs(self, s, t): return s.clamp(max=1.0)",  # the same at the start, and at 0
     ],
 )
-def test_an_edit_to_the_actors_inputs_or_output_takes_effect(edited_agent, small_args, edited):
-    agent = edited_agent("        return states\n", f"        return {edited}\n")
+def test_an_edit_to_the_actors_inputs_or_output_takes_effect(extended_agent, small_args, edited):
+    agent = extended_agent(f"class Actor(Actor):\n    def {edited}")
     problem = make_problem(small_args(dt=0.1))
     actor, envs = (
         agent.Actor(agent.Args(width=64), problem.sizes, [1]),
@@ -93,8 +91,8 @@ def test_an_edit_to_the_actors_inputs_or_output_takes_effect(edited_agent, small
     torch.testing.assert_close(envs.play(actor), expected)
 
 
-def test_an_edited_inputs_is_reported_once(edited_agent, small_args, capsys):
-    agent = edited_agent("        return states\n", "        return states.sin()\n")
+def test_an_edited_inputs_is_reported_once(extended_agent, small_args, capsys):
+    agent = extended_agent("Actor.inputs = lambda self, s, t: s.sin()")
     agent.train(agent.Args(**vars(small_args(dt=0.1))))
     assert capsys.readouterr().out.count("Playing step by step: Actor.inputs") == 1
 
@@ -159,13 +157,9 @@ def test_the_compiled_dithered_episodes_are_those_of_the_loop(small_args, monkey
     torch.testing.assert_close(compiled, by_the_loop, rtol=1e-4, atol=1e-4)
 
 
-def test_an_edit_to_the_martingale_agents_inputs_takes_effect(small_args, tmp_path):
-    copy = tmp_path / "my_martingale.py"
-    source = Path(ct_ac_martingale.__file__).read_text()
-    copy.write_text(
-        source.replace("scaled_states(states), times", "scaled_states(states).sin(), times")
-    )
-    agent = import_agent(copy)
+def test_an_edit_to_the_martingale_agents_inputs_takes_effect(small_args, extended_agent):
+    code = "Actor.inputs = lambda self, s, t: TangentNetwork.inputs(self, s.sin(), t)"
+    agent = extended_agent(code, of="ct_ac_martingale")
     fused, by_torch = (dithered_episodes(agent, small_args, is_fused) for is_fused in (True, False))
     torch.testing.assert_close(fused, by_torch, rtol=1e-4, atol=1e-4)
     assert (fused[0] - dithered_episodes(ct_ac_martingale, small_args, True)[0]).abs().max() > 0.01

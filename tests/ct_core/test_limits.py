@@ -63,8 +63,8 @@ def test_a_run_that_cannot_fit_is_refused_before_it_allocates(
     assert not list(tmp_path.iterdir())
 
 
-def test_memory_that_runs_out_in_the_first_update_is_bad_input(command, edited_agent, tmp_path):
-    agent = edited_agent("    return delta\n", "    return torch.empty(2**55)\n")
+def test_memory_that_runs_out_in_the_first_update_is_bad_input(command, extended_agent, tmp_path):
+    agent = extended_agent("def update(*_): return torch.empty(2**55)")
     status, _, error = command(*SMALL, agent=agent)
     assert (status, "out of memory: --width 8" in error) == (2, True)
     assert not (tmp_path / "runs").exists()

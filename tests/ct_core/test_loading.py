@@ -46,15 +46,15 @@ def test_the_flags_that_shape_the_network_are_restored(train, read_weights):
     assert load_policy(folder)([[1.0]], 0).item() == pytest.approx(expected, rel=1e-5)
 
 
-def test_a_run_needs_the_file_that_trained_it(edited_agent, small_args, train):
+def test_a_run_needs_the_file_that_trained_it(extended_agent, small_args, train):
     flags = vars(small_args())
-    agent = edited_agent("torch.tanh", "torch.sin")
+    agent = extended_agent("ACTIVATIONS['tanh'] = torch.sin")
     with pytest.raises(BadInputError, match=r"'my_agent'.*agent_file"):
         load_policy(agent.train(agent.Args(**flags))[0].folder)
     with pytest.raises(BadInputError, match="differs from the stored one"):
         load_policy(train()[0].folder, agent_file=agent.__file__)
 
-    namesake = edited_agent("torch.tanh", "torch.sin", name="ct_ac_linearized")
+    namesake = extended_agent("ACTIVATIONS['tanh'] = torch.sin", name="ct_ac_linearized")
     folder = namesake.train(namesake.Args(**flags))[0].folder
     for load in (load_policy, load_critic):
         with pytest.raises(BadInputError, match="differs from the stored one"):

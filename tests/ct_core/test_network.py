@@ -21,8 +21,17 @@ def test_chunks_of_points_change_no_result(monkeypatch):
     torch.testing.assert_close((coefficients * derivative).sum(), (gradient[0] * along).sum())
 
 
-def test_a_copy_that_also_trains_the_head_does(edited_agent, small_args, train, read_weights):
-    agent = edited_agent('self.register_buffer("head", head)', "self.head = nn.Parameter(head)")
+WITH_A_TRAINED_HEAD = """
+class Actor(Actor):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.head = nn.Parameter(self.head)
+NETWORKS["actor"] = Actor
+"""
+
+
+def test_a_copy_that_also_trains_the_head_does(extended_agent, small_args, train, read_weights):
+    agent = extended_agent(WITH_A_TRAINED_HEAD)
     (edited,) = agent.train(agent.Args(**vars(small_args(episodes=1))))
     trained, frozen = read_weights(edited.folder), read_weights(train(episodes=1)[0].folder)
     assert not torch.allclose(trained["actor.head"], frozen["actor.head"])

@@ -1,4 +1,4 @@
-"""`Backprop`, `Replay` and `Features`, against torch's own autograd and against loops."""
+"""`Backprop`, `ReplayBuffer` and `Features`, against torch's own autograd and against loops."""
 
 import copy
 import itertools
@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ct_core import Sizes
-from ct_core.nets import Backprop, Features, PlainArgs, Replay, plant_actions
+from ct_core.nets import Backprop, Features, PlainArgs, ReplayBuffer, plant_actions
 
 
 def random_network(seed):
@@ -52,10 +52,10 @@ def test_a_replay_keeps_the_latest_rows_and_the_moments_of_all(seed):
     generator = torch.Generator().manual_seed(seed)
     counts = torch.randint(1, 15, (6,), generator=generator).tolist()
     rows = torch.tensor([1e4, 0]) + torch.randn(sum(counts), 2, generator=generator)
-    replay = Replay(2, max_values=20)
+    replay = ReplayBuffer(2, max_values=20)
     for part in rows.split(counts):
         state = copy.deepcopy(replay.state_dict())
-        replay = Replay(2, max_values=20)
+        replay = ReplayBuffer(2, max_values=20)
         replay.load_state_dict(state)
         replay.add(part)
     assert torch.equal(replay.sample(500, generator).unique(dim=0), rows[-10:].unique(dim=0))
@@ -64,7 +64,7 @@ def test_a_replay_keeps_the_latest_rows_and_the_moments_of_all(seed):
 
 
 def test_a_replay_takes_the_memory_of_its_rows():
-    replay = Replay(8)
+    replay = ReplayBuffer(8)
     for _ in range(30):
         replay.add(torch.ones(100, 8))
         rows = replay.state_dict()["rows"]

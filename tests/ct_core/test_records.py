@@ -257,8 +257,8 @@ def test_a_loaded_function_pickles_without_its_folder(train, load):
 
 
 @pytest.mark.parametrize("change", ["canonical", "relu"])
-def test_the_theory_refuses_the_weights_of_another_network(small_args, edited_agent, change):
-    agent = edited_agent("torch.tanh", "torch.relu" if change == "relu" else "torch.tanh")
+def test_the_theory_refuses_the_weights_of_another_network(small_args, extended_agent, change):
+    agent = extended_agent("ACTIVATIONS['tanh'] = torch.relu" if change == "relu" else "")
     flags = {"network": "canonical"} if change == "canonical" else {}
     (run,) = agent.train(agent.Args(**vars(small_args(**flags))))
     for state in (torch.load(run.folder / "checkpoint.pt")["actor"], run.state["actor"]):

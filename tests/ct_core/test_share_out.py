@@ -101,8 +101,8 @@ def test_each_seed_ends_with_the_same_bits_on_one_core_and_on_two(tmp_path, name
 
 
 HANGING = """
-import concurrent.futures, gymnasium as gym, torch, ct_core, ct_core.support.forks
-ct_core.support.forks.TRIAL_SECONDS = 1
+import concurrent.futures, gymnasium as gym, torch, ct_core, ct_core.support.workers
+ct_core.support.workers.TRIAL_SECONDS = 1
 pool = concurrent.futures.ThreadPoolExecutor(1)
 
 class Pooled(gym.Wrapper):

@@ -179,3 +179,14 @@ def test_a_sweep_of_format_3_is_found_done():
 def test_a_saved_fit_runs_as_it_ran():
     states = load_fit(FORMAT_3 / "fit.json").simulate([0, 5, 20], [80, 10, 0], [25.0])
     assert states.ravel() == pytest.approx([25, 27.547802866618678, 24.524576756879814])
+
+
+def test_the_martingale_limit_of_two_actions_is_a_network_that_resumes(command, tmp_path):
+    folder, state = shutil.copytree(FORMAT_3 / "martingale_limit_2d", tmp_path / "run"), [-0.7, 0.4]
+    run = load_run(folder)
+    for policy in (run.policy, run.snapshots[-1].policy):
+        assert policy([state], 0.2)[0] == pytest.approx([-0.22575803, -0.20356427], rel=1e-5)
+    assert load_critic(folder)([state], 0.2) == pytest.approx([-67.96283], rel=1e-5)
+    flags = "--resume", folder, "--episodes", 20
+    assert command(*flags, agent=import_agent("ct_ac_martingale"))[0] == 0
+    assert load_run(folder).summary["episodes"] == 20

@@ -8,8 +8,8 @@ from benchmarks import command as benchmark
 from benchmarks import (
     env_suites,
     floor,
-    linearized_suites,
     measurement,
+    speed_suites,
     whole_commands,
 )
 from benchmarks.baseline import Baseline
@@ -108,17 +108,17 @@ def test_the_agent_suites_print_what_they_measured(monkeypatch, capsys):
     def measure_in_this_process(args, baseline=False):
         return measurement._measure_here(replace(args, episodes=1, eval_episodes=2), baseline)
 
-    monkeypatch.setattr(linearized_suites, "measure", measure_in_this_process)
-    monkeypatch.setattr(linearized_suites, "in_fresh_process", lambda _: floor.Rates(1e6, 1e4))
+    monkeypatch.setattr(speed_suites, "measure", measure_in_this_process)
+    monkeypatch.setattr(speed_suites, "in_fresh_process", lambda _: floor.Rates(1e6, 1e4))
     jax_times = {(1, True): 700.0, (2, True): 400.0, (1, False): 500.0}
     quicker_jax = {("2", "1"): 500.0, ("2", "2"): 400.0, ("1", "1"): 700.0}  # by seeds and threads
     monkeypatch.setattr(
-        linearized_suites,
+        speed_suites,
         "measure_jax",
         lambda args, vmap: measurement.Measurement(jax_times[args.threads, vmap], 1.0, []),
     )
     threads = torch.get_num_threads()
-    suites = ("speed", "scaling", "infinite", "figure5", "limits")
+    suites = ("speed", "scaling", "infinite", "memory")
     benchmark.Benchmark(suites, width=4, num_seeds=2, repeats=1).run()
     torch.set_num_threads(threads)
 
@@ -131,5 +131,11 @@ def test_the_agent_suites_print_what_they_measured(monkeypatch, capsys):
     for row in others[:-1]:
         assert float(row[6]) == pytest.approx(quicker_jax[row[2], row[3]] / float(row[4]), 0.02)
     by_name = {row[0]: row for row in rows}
-    assert {"10 x width", "10 x seeds", "10 x steps", "B = -1"} < by_name.keys()
-    assert float(by_name["d = 8"][3]) == pytest.approx(8 * -13.93, rel=1e-3)
+    assert {"10 x width", "10 x seeds", "10 x steps", "50", "500", "5,000"} < by_name.keys()
+
+
+@pytest.mark.slow
+def test_the_overhead_is_the_ratio_of_the_two_times(monkeypatch):
+    monkeypatch.setattr(env_suites, "FOREIGN_ENVS", ["Pendulum-v1"])
+    _, (_, _, bare, ours, added), _ = env_suites.overhead(1)
+    assert float(added[:-1]) / 100 == pytest.approx(float(ours) / float(bare) - 1, abs=0.03)

@@ -21,7 +21,7 @@ from custom_envs.checks import Array
 from custom_envs.oracles.meter import Meter, OutOfTimeError
 from custom_envs.oracles.offer import NoOracleError
 from custom_envs.oracles.search.ilqr import Follower
-from custom_envs.sde import ControlAffineSystem, noisy_step
+from custom_envs.sde import ControlAffineSystem, Simulator
 from custom_envs.sde.simulation import Episodes, at_the_end, simulate
 
 MAX_SIZE = 96  # d + m: differences in more directions leave time for too few updates
@@ -183,7 +183,7 @@ def _derivatives(
         return system.at(time).reward_rate(system.wrap(point[:, :d].copy()), point[:, d:])
 
     def step(point: Array) -> Array:
-        return noisy_step(system, system.wrap(point[:, :d].copy()), point[:, d:], normals, time)
+        return Simulator(system).step(system.wrap(point[:, :d].copy()), point[:, d:], normals, time)
 
     after, rewards, moves = step(points), [], []
     for axis, unit in enumerate(np.diag(spreads)):

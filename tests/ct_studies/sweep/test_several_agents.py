@@ -55,11 +55,11 @@ def test_an_edited_agent_is_refused_unless_it_never_trained_or_that_is_allowed(
 ):
     file, source = tmp_path / "mine.py", agent_file.read_text()
     sweep = "sweep", "--agent", file, *SMALL, "--out", "s"
-    file.write_text(source.replace("delta = td_error(", "delta = typo("))
+    file.write_text(source + "del td_error")
     assert ticks(*sweep)[0] == 1
     file.write_text(source)
     assert ticks(*sweep)[0] == 0
-    file.write_text(source.replace("- args.beta * value", ""))
+    file.write_text(source + "WHY_IT_FAILS = ''")
     for more in (("--seed", 2), ("--dry-run",)):
         status, _, error = ticks(*sweep, *more)
         assert (status, "mine.py has changed" in error) == (2, True)

@@ -138,7 +138,10 @@ def test_an_edited_plant_is_another_cell_and_an_edited_default_is_refused(in_pro
         sweep(*flags).run()
     assert len({cell.folder for cell in in_process}) == 2
     agent = tmp_path / "mine.py"
-    agent.write_text(agent.read_text().replace('= "partial"', '= "path"'))
+    new_default = "@dataclass\nclass Args(Args): time_derivative: str = 'path'"
+    agent.write_text(
+        agent.read_text() + new_default
+    )
     with pytest.raises(BadInputError, match="was trained with --time-derivative partial"):
         sweep(*flags).run()
 
@@ -355,10 +358,10 @@ def test_a_sweep_solves_each_problem_once(in_process, monkeypatch, tmp_path):
     assert not list(tmp_path.glob("runs/sweep/*.oracles"))
 
 
-def test_an_edit_to_a_file_that_the_agent_imports_is_noticed(in_process, edited_agent, tmp_path):
+def test_an_edit_to_a_file_that_the_agent_imports_is_noticed(in_process, extended_agent, tmp_path):
     (tmp_path / "my_step.py").write_text("FACTOR = 1")
     sys.path.append(str(tmp_path))
-    edited_agent("import ct_core\n", "import ct_core\nimport my_step\n")
+    extended_agent("import my_step")
     words = "--agent", "my_agent.py", *SMALL
     assert sweep(*words).run()
     (tmp_path / "my_step.py").write_text("FACTOR = 2")

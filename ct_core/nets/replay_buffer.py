@@ -11,7 +11,7 @@ MAX_VALUES = 2**27  # 512 MiB
 GROWTH = 1.25
 
 
-class Replay:
+class ReplayBuffer:
     """Holds rows of `width` numbers, and the mean and the deviation of all that it was given."""
 
     def __init__(self, width: int, max_values: int = MAX_VALUES) -> None:

@@ -1,12 +1,12 @@
-"""Algorithm 1's tables, in docs/performance.md and on its own page. The first row is the header."""
+"""The time and the memory that training takes. The first row of each table is its header."""
 
-import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from importlib.util import find_spec
 
 import ct_ac_infinite_width
+import ct_ac_martingale
 from benchmarks import floor
 from benchmarks.measurement import (
     Measurement,
@@ -16,12 +16,15 @@ from benchmarks.measurement import (
     measure_jax,
 )
 from ct_ac_linearized import Args
-from ct_core import CommonArgs, Summary
+from ct_core import CommonArgs
 from ct_core.envs import make_problem
+from ct_core.support import say
 from ct_studies.output import Rows
 
 
-def speed(usual: Args, repeats: int, with_jax: bool) -> Rows:
+def speed(usual: Args, repeats: int) -> Rows:
+    if not (with_jax := find_spec("jax") is not None):
+        say("JAX is left out: it needs the jax extra.")
     yield (
         *("d", "implementation", "seeds", "threads", "ms / seed-episode"),
         *("speed-up on baseline", "on the quicker JAX", "times the floor", "peak MB"),
@@ -89,45 +92,9 @@ def infinite(usual: Args, repeats: int) -> Rows:
             yield name, seeds, args.episodes, time, results[0].milliseconds / time
 
 
-def figure5(usual: Args) -> Rows:
-    return _outcomes(usual, {f"d = {d}": {"data_dim": d} for d in (1, 2, 8, 32)})
-
-
-def limits(usual: Args) -> Rows:
-    cases: dict[str, dict[str, Any]] = {
-        "defaults": {},
-        "B = -1": {"env_kwargs": {"B": -1}},
-        "s0 = -1": {"env_kwargs": {"x0_mean": -1}},
-        "4 x the episodes": {"episodes": 4 * round(20 * usual.width**0.5)},
-        "d = 32, width / 4": {"data_dim": 32, "width": max(1, usual.width // 4)},
-        "d = 32, width / 16": {"data_dim": 32, "width": max(1, usual.width // 16)},
-        "--alpha-critic 0": {"alpha_critic": 0.0},
-        "--time-derivative path": {"time_derivative": "path"},
-        "--scaling listing2": {"scaling": "listing2"},
-        "--network canonical": {"network": "canonical"},
-    }
-    return _outcomes(usual, cases)
-
-
-def _outcomes(usual: Args, cases: dict[str, dict[str, Any]]) -> Rows:
-    """Train to the end with the default rule, and summarise the seeds that finish."""
-    yield "case", "finished", "median return", "optimum", "median score", "lowest score"
-    for name, flags in cases.items():
-        summaries = measure(replace(usual, **flags)).summaries
-        done = [summary for summary in summaries if summary["status"] == "finished"]
-        yield (
-            name,
-            f"{len(done)} of {len(summaries)}",
-            _statistic(statistics.median, done, "return"),
-            _statistic(statistics.median, summaries, "optimal_return"),
-            _statistic(statistics.median, done, "score"),
-            _statistic(min, done, "score"),
-        )
-
-
-def _statistic(
-    reduce: Callable[[list[Any]], float],
-    summaries: Sequence[Summary],
-    key: Literal["return", "optimal_return", "score"],
-) -> str:
-    return f"{reduce([summary[key] for summary in summaries]):.5g}" if summaries else "-"
+def memory(usual: ct_ac_martingale.Args, episodes: int) -> Rows:
+    yield "updates", "peak MB", "memory ratio"
+    runs = [replace(usual, episodes=factor * episodes, batch_size=4) for factor in (1, 10, 100)]
+    peaks = [measure(args).megabytes for args in runs]
+    for args, peak in zip(runs, peaks, strict=True):
+        yield f"{args.updates:,}", f"{peak:.0f}", f"{peak / peaks[0]:.2f}"

@@ -7,8 +7,7 @@ from multiprocessing.process import BaseProcess
 
 import pytest
 
-from ct_core.support import stop_requests
-from ct_studies.sweep.pool import run_on_pool
+from ct_core.support import run_on_pool, stop_requests
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from ct_core.support import warn
 from custom_envs import Policy
 
 
-class Learner:
+class Trainee:
     """What trains a command's seeds. This one is a `Recorder`'s loop: one seed, and no networks.
 
     Attributes:
