@@ -35,7 +35,9 @@ LEVELS = torch.special.ndtri((torch.arange(16) + 0.5) / 16)
 LAST_NOISE = 0.5  # the share of the first noise that is left at the end
 DRIFT = 0.3  # between bursts, the first share of the way from the peak to the held action
 RARER_BURSTS = 10  # where all of a batch has ended early, as a burst would end its episode too
-STRETCH = 15.0  # an action's unit, over the push that matters if it is held for a whole episode
+# An action's unit, over the push that matters if it is held for a whole episode. An exploring
+# action changes too often to have that effect.
+STRETCH = 15.0
 STATE_GAIN = 2.0  # on the scaled state, so that the early states have an RMS of 1
 BUMPS = 32  # inputs that each respond around one time, so that a policy can turn often
 Q_RATE = 8.0  # the unit of q is that of v times this, over the usual length of an episode

@@ -153,5 +153,5 @@ def _constructed_offer(form: RandomSystemEnv, beta: float, _: bool) -> Offer:
 
 def _known_form(system: ControlAffineSystem) -> Any:
     """Its definition, if that is still the problem which its class knows."""
-    holds = system.definition.states("has_known_form", FUNCTIONS)
+    holds = system.definition.still_states("has_known_form", FUNCTIONS)
     return system.definition if holds and np.isinf(system.periods).all() else None

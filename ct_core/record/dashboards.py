@@ -3,13 +3,14 @@
 import io
 import re
 import reprlib
+import struct
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard.summary import text
 
 from ct_core.storage import append
@@ -29,7 +30,6 @@ class EventFile:
         earlier = len(list(folder.glob("events.out.tfevents.*")))
         self._path = folder / f"events.out.tfevents.{int(time.time())}.{earlier:04d}"
         self._buffer = io.BytesIO()
-        self._records = RecordWriter(self._buffer)
         self._add(Event(file_version="brain.Event:2"))
         # On START, TensorBoard drops what a killed run logged beyond its checkpoint.
         self._add(Event(step=first_step, session_log=SessionLog(status=SessionLog.START)))
@@ -50,8 +50,13 @@ class EventFile:
             self._buffer.truncate()
 
     def _add(self, event: Any) -> None:
+        """As a TFRecord. TensorBoard's own writer computes its checksums in slow Python."""
         event.wall_time = time.time()
-        self._records.write(event.SerializeToString())
+        data = event.SerializeToString()
+        for part in (struct.pack("<Q", len(data)), data):
+            checksum = google_crc32c.value(part)
+            masked = ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF
+            self._buffer.write(part + struct.pack("<I", masked))
 
 
 def _as_text(value: object) -> str:

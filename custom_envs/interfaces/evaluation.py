@@ -193,14 +193,18 @@ class SameEpisodes:
     @contextlib.contextmanager
     def _not_cut_off(self) -> Iterator[ControlAffineEnv | Copies]:
         """The env, with episodes that go on beyond T if it is continuing."""
-        env = self._env if isinstance(self._env, list) else copy.copy(self._env)
-        with contextlib.ExitStack() as stack:
-            if self._window is not None:
-                for own in env if isinstance(env, list) else [env]:
-                    inner = cast(ControlAffineEnv, own.unwrapped)
+        if self._window is None:
+            yield self._env
+        elif isinstance(self._env, list):
+            with contextlib.ExitStack() as stack:
+                for inner in (cast(ControlAffineEnv, own.unwrapped) for own in self._env):
                     stack.callback(inner.play_on, None)
                     inner.play_on(MOST_WINDOWS * self._window)
-            yield env
+                yield self._env
+        else:
+            longer = copy.copy(self._env)  # which a replay may keep
+            longer.play_on(MOST_WINDOWS * self._window)
+            yield longer
 
 
 def evaluation_of(

@@ -110,7 +110,7 @@ def _follow(
     turn = length * (velocity(1 - INSET, euler) - first)  # twice what Euler's step misses
     spread = math.sqrt(length) * _sizes(piece.sigma)
     movement = np.abs(move) + spread
-    is_straight = np.abs(turn) <= 2 * _euler_tolerance(system.span) * movement + piece.slack
+    is_straight = np.abs(turn) <= 2 * euler_tolerance(system.span) * movement + piece.slack
     if not piece.halvings and is_straight.all():
         return euler
 
@@ -150,7 +150,7 @@ def _follow(
     return after
 
 
-def _euler_tolerance(steps: int) -> float:
+def euler_tolerance(steps: int) -> float:
     """The e = lambda dt / 2 at which e + 2 e^2 steps is the episode's tolerance."""
     root = (math.sqrt(1 + 8 * steps * EPISODE_TOLERANCE) - 1) / (4 * steps)
     return min(root, ONE_STEP_TOLERANCE)

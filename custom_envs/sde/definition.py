@@ -25,6 +25,7 @@ from custom_envs.sde.wiener import WienerExploration
 
 DYNAMICS = ("drift", "control_matrix", "diffusion", "controlled_diffusion", "wrap")
 FUNCTIONS = (*DYNAMICS, "reward_rate", "terminal_reward", "exits", "exit_reward", "first_states")
+DERIVED = ("system", "simulator")
 
 Transformer = Callable[[Simulator], Simulator]
 
@@ -206,7 +207,7 @@ class SystemDefinition(metaclass=_Completed):
     def wraps(self) -> bool:
         return bool(self._angles)
 
-    def states(self, statement: str, functions: Collection[str]) -> bool:
+    def still_states(self, statement: str, functions: Collection[str]) -> bool:
         """Whether the attribute `statement` still holds, as none of `functions` is newer."""
         for namespace in (vars(self), *map(vars, type(self).mro())):
             if statement in namespace:
@@ -226,6 +227,8 @@ class SystemDefinition(metaclass=_Completed):
         self._played_steps = steps
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in DERIVED:
+            raise AttributeError(f"{name} is made from the env's functions: choose another name")
         if name == "beta" and "_given" in vars(self):
             self._has_own_beta |= not self._is_made
             name = name if self._has_own_beta else "problem_beta"
@@ -256,7 +259,7 @@ class SystemDefinition(metaclass=_Completed):
             self._take(self._given | {name: value})
         else:  # it may not fit the others until the constructor has set them too
             self._given[name] = vars(self)[name] = value
-        for derived in ("system", "simulator"):
+        for derived in DERIVED:
             vars(self).pop(derived, None)
 
     def _shaped(self, name: str, value: Any) -> Any:
@@ -292,8 +295,8 @@ class SystemDefinition(metaclass=_Completed):
         """Its functions are those of `self`, which nobody else holds."""
         if self.diffusion is None and self.controlled_diffusion is None:
             raise ValueError("a system must define diffusion or controlled_diffusion")
-        is_linear = self.states("is_linear", DYNAMICS) and not self.wraps
-        has_slope = self.states("reward_action_gradient", ["reward_rate"])
+        is_linear = self.still_states("is_linear", DYNAMICS) and not self.wraps
+        has_slope = self.still_states("reward_action_gradient", ["reward_rate"])
         own = {
             "diffusion": self.diffusion if self.controlled_diffusion is None else None,
             "noise_dim": self.state_dim,
@@ -321,7 +324,7 @@ class SystemDefinition(metaclass=_Completed):
             for name in MAY_TAKE_TIME
             if getattr(self, name) is not None
             and takes_time(name, getattr(self, name))
-            and not (self.states("timeless", [name]) and name in self.timeless)
+            and not (self.still_states("timeless", [name]) and name in self.timeless)
         }
         if timed and self.continuing:
             raise ValueError(
@@ -338,7 +341,7 @@ class SystemDefinition(metaclass=_Completed):
     def _step_of(self, system: ControlAffineSystem) -> Step:
         step = settings.step_of(self._given) or self._pinned_step
         if step is None:
-            is_constant = self.states("has_constant_dynamics", DYNAMICS)
+            is_constant = self.still_states("has_constant_dynamics", DYNAMICS)
             return EULER if is_constant else choose_step(system)
         if step.integrator == "exact" and system.linear_dynamics is None:
             raise ValueError(

@@ -77,7 +77,8 @@ def simulate(
     sample = np.zeros((steps, min(rows, 32)))  # of the rewards
     discounts = np.exp(-beta * dt * np.arange(steps + 1))
     for step in range(steps):
-        normals = generator.standard_normal((count, simulator.normals_per_step))[alive % count]
+        sources = m, simulator.normals_per_step - m  # the exploration's, and the diffusion's
+        normals = np.hstack([generator.standard_normal((count, k)) for k in sources])[alive % count]
         before = state[alive]
         action = system.clipped(policy(state, step)[alive])
         time = system.time_of(step)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from custom_envs.checks import Array
-from custom_envs.sde.adaptive import EPISODE_TOLERANCE, ONE_STEP_TOLERANCE
+from custom_envs.sde.adaptive import EPISODE_TOLERANCE, ONE_STEP_TOLERANCE, euler_tolerance
 from custom_envs.sde.exact_step import LinearDynamics
 from custom_envs.sde.stepping import EULER, Step
 from custom_envs.sde.system import ControlAffineSystem
@@ -35,8 +35,12 @@ def with_a_fixed_step(system: ControlAffineSystem, states: Array) -> ControlAffi
         return system
     visited = states[np.isfinite(states).all(axis=-1)]
     sample = visited[:: 1 + len(visited) // MOST_TIMES]
-    rate = float(np.median(_fastest_rates(system.at(system.time_of(0)), sample)))
-    return replace(system, integrator="runge-kutta", substeps=_substeps(rate * system.dt))
+    time_constants = _fastest_rates(system.at(system.time_of(0)), sample) * system.dt
+    is_slow = time_constants.max() / 2 <= euler_tolerance(system.span)
+    if is_slow and not system.dynamics_depend_on_time:
+        return replace(system, integrator="euler")
+    substeps = _substeps(float(np.median(time_constants)))
+    return replace(system, integrator="runge-kutta", substeps=substeps)
 
 
 def _fastest_rates(system: ControlAffineSystem, states: Array) -> Array:

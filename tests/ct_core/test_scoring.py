@@ -280,3 +280,9 @@ def test_a_best_known_yardstick_does_not_show_that_control_cannot_help(monkeypat
 )
 def test_the_line_that_states_the_problem_has_its_exploration_noise(flags, words):
     assert words in str(make_problem(ct_core.CommonArgs(**flags)))
+
+
+def test_a_continuing_problem_plays_each_policy_beyond_its_episode(train):
+    keywords = {"A": -1, "Q": 1, "R": 1, "Sigma": 0, "exp_noise": 0, "continuing": True}
+    (run,) = train(env_kwargs=keywords, beta=2, horizon=0.1, episodes=1)
+    assert run.summary["zero_policy_return"] == pytest.approx(-1 / (2 + 2), rel=0.05)

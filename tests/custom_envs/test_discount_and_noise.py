@@ -110,3 +110,16 @@ def test_a_saved_column_is_one_noise_and_a_saved_row_is_refused(tmp_path):
     savemat(file, plant | {"Sigma": [[1, 1]]})
     with pytest.raises(ValueError, match=r"diag\(Sigma\).*Sigma\(:\)"):
         read_env_file(file)
+
+
+def test_a_subclass_may_keep_its_own_states_but_not_replace_the_frozen_problem():
+    class Remembering(DoubleWellEnv):
+        def __init__(self):
+            super().__init__()
+            self.states = []
+
+    env = Remembering()
+    env.states.append(env.reset(seed=0)[0].item())
+    assert env.states == [-1]
+    with pytest.raises(AttributeError, match="choose another name"):
+        env.system = "mine"

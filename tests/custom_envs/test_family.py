@@ -79,7 +79,8 @@ def test_the_optimum_and_the_zero_policy_under_eulers_step(
 @pytest.mark.slow
 def test_the_double_well_of_nuesken_and_richter():
     # 2.2427 is by finite differences, in continuous time.
-    oracle = optimal_control(gym.make("DoubleWell-v0", dt=0.004, Sigma=1, exp_noise=0), beta=0)
+    env = gym.make("DoubleWell-v0", dt=0.004, Sigma=1, exp_noise=0, integrator="euler")
+    oracle = optimal_control(env, beta=0)
     assert oracle.expected_return == pytest.approx(-2.2427, rel=2e-3)
     early, late = oracle.policy([[-1], [-1]], [0, 0.99])[:, 0]
     assert late == pytest.approx(4, rel=0.1)  # the slope of the terminal reward

@@ -139,9 +139,7 @@ def test_an_edited_plant_is_another_cell_and_an_edited_default_is_refused(in_pro
     assert len({cell.folder for cell in in_process}) == 2
     agent = tmp_path / "mine.py"
     new_default = "@dataclass\nclass Args(Args): time_derivative: str = 'path'"
-    agent.write_text(
-        agent.read_text() + new_default
-    )
+    agent.write_text(agent.read_text() + new_default)
     with pytest.raises(BadInputError, match="was trained with --time-derivative partial"):
         sweep(*flags).run()
 

@@ -168,7 +168,7 @@ def test_beyond_its_range_the_policy_holds_and_the_value_refuses():
         ({"reward_rate": lambda s, a: s[:, 0], "u_max": np.inf}, "unbounded"),
         ({"drift": lambda s: s**3, "x0_mean": 3, "u_max": 1}, "runs away"),
         ({"drift": interp1d([0.9, 1.1], [1, -1])}, "on the grid.*drift failed"),
-        ({"exploration": "wiener"}, "not Markov"),
+        ({"exploration": "wiener"}, "'wiener exploration'"),
     ],
 )
 def test_where_there_is_no_oracle_it_says_why(changes, reason):
@@ -248,7 +248,7 @@ def test_the_grid_takes_the_envs_own_integrator(step):
         unseen = optimal_control(as_functions(env))
         # Control gains too little here for a sample to confirm the claim, which is still right.
         assert unseen.expected_return == pytest.approx(expected, abs=2 * unseen.grid_error)
-        offer = grid_offer(Meter(as_functions(env)), 0.1, 10, lambda s, _: 0 * s)
+        offer = grid_offer(Meter(as_functions(env).system), 0.1, 10, lambda s, _: 0 * s)
         assert offer.claim == pytest.approx(expected, rel=1e-4)
 
 
