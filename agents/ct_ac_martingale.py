@@ -10,7 +10,7 @@ the covariation of the exploration noise b with the increments e of the value's 
 The first few updates probe the plant for its units, and all that follows is in those. Each later
 one plays a batch of episodes, fits the critic to v + A, and moves the actor along its natural
 gradient by a share of each action's own size. The safeguards stand between the method and `update`,
-and a flag turns each one off. docs/ct_ac_martingale.md has the derivation, and what each is worth.
+and a flag turns each one off. docs/ct_ac_martingale.md has the derivation, and what each one does.
 """
 
 import math
