@@ -192,6 +192,10 @@ class Run(Generic[ArgsT]):
                 self.envs.mean_by_seed(values) if values.ndim else values.repeat(seeds)
             )
 
+    def show(self, note: str) -> None:
+        """Put `note` beside the progress bar, during an update that takes long."""
+        self._supervisor.show(note)
+
     def share_out(self, loop: Callable[[Self], None]) -> None:
         """Call `loop(run)` in a process for each core, each with a share of the seeds as its batch.
 

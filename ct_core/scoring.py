@@ -25,8 +25,8 @@ from custom_envs import (
 from custom_envs.checks import Array
 from custom_envs.interfaces import SameEpisodes, is_plain, plain_env
 from custom_envs.oracles.referee import RARE_ESCAPES, STANDARD_ERRORS
-from custom_envs.oracles.runaways import counted_episodes, runs_away
 from custom_envs.oracles.trial import rests_on_rare_episodes
+from custom_envs.sde.runaways import counted_episodes, runs_away
 
 FIRST_LOOK = 32, 1000  # the least and the most episodes that are played before training
 SECOND_LOOK = 1000  # the least episodes that confirm a suspicion of the oracle
@@ -44,6 +44,11 @@ FITTED = (
     "The system was fitted to a log, so these numbers are the model's, and the plant's may differ."
 )
 
+NOT_ASKED_FOR = "Returns come without a score, as --no-yardstick was given."
+
+Yardstick = Oracle | str
+"""An oracle, or a sentence on why there is none."""
+
 # What stands in for `optimal_control`, as where the cells of a sweep share their oracles.
 oracle_source = ContextVar[Callable[[Problem], Oracle] | None]("oracle_source", default=None)
 
@@ -59,14 +64,24 @@ class _Sample(NamedTuple):
     zero: Evaluation | None  # None if its episodes overflow
 
 
+def yardstick_of(problem: Problem) -> Yardstick:
+    if problem.is_foreign:
+        return "There is no score, as the optimum of this env is not known."
+    try:
+        solve = oracle_source.get()
+        return solve(problem) if solve else optimal_control(problem.env, problem.beta)
+    except NoOracleError as error:
+        return f"Returns come without a score, for want of an oracle: {error}."
+
+
 class Scorer:
-    """Scores the policies of one batch of seeds. The oracle is computed once.
+    """Scores the policies of one batch of seeds. It computes the `yardstick` unless given one.
 
     Attributes:
         oracle: None if there is none, or from the moment that it is shown to be unfit.
     """
 
-    def __init__(self, problem: Problem, episodes: int) -> None:
+    def __init__(self, problem: Problem, episodes: int, yardstick: Yardstick | None = None) -> None:
         check_wrappers(problem)
         self._problem = problem
         self._episodes = episodes
@@ -78,17 +93,12 @@ class Scorer:
         self._zero_return: float | None = None
         self._oracle_is_unfit = False
         self._zero_action = problem.traits.u_nominal
-        if problem.is_foreign:
-            self._why_no_score = "There is no score, as the optimum of this env is not known."
-            return
-        try:
-            solve = oracle_source.get()
-            self.oracle = solve(problem) if solve else optimal_control(problem.env, problem.beta)
-        except NoOracleError as error:
-            self._why_no_score = f"Returns come without a score, for want of an oracle: {error}."
+        if isinstance(yardstick := yardstick or yardstick_of(problem), str):
+            self._why_no_score = yardstick
             if is_plain(problem.env):
                 self._zero_action = zero_policy_action(plain_env(problem.env), problem.beta)
             return
+        self.oracle = yardstick
         self._zero_action = self.oracle.zero_policy_action
         if self.oracle.doubt is not None:
             self._reject_oracle(self.oracle.doubt)
@@ -97,14 +107,13 @@ class Scorer:
 
     @property
     def warnings(self) -> list[str]:
-        """The notes for which a user may want to stop a run before it trains."""
-        caveats = [f"{caveat}." for caveat in self._problem.caveats]
-        return caveats if self._why_no_score is None else [*caveats, self._why_no_score]
+        """Why there will be no score, if so. A user may then want to stop the run."""
+        return [] if self._why_no_score is None else [self._why_no_score]
 
     @property
     def notes(self) -> list[str]:
         """What holds for every seed."""
-        notes = self.warnings
+        notes = [f"{caveat}." for caveat in self._problem.caveats] + self.warnings
         if self._problem.traits.continuing:
             notes.append(CONTINUING)
         if self._problem.traits.is_logged is not None:

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 # The class of each subcommand's flags, and its line in `ticks --help`.
 SUBCOMMANDS = {
+    "solve": ("solve:Args", "find the best policy from an env's equations"),
     "sweep": ("sweep.command:Sweep", "train a grid of runs, on this machine or on Slurm"),
     "plot": ("plots.command:Plot", "draw learning curves or policies, with intervals"),
     "evaluate": ("evaluate:Evaluate", "score stored policies, on their own env or a changed one"),

@@ -69,7 +69,7 @@ class Export:
             paths = states_and_actions(problem, run.policy, episodes)[0]
             point, nudges, time = self._operating_point(problem, paths)
             actor = run.network("actor")
-            controllers = [Controller(actor, problem, is_clipped) for is_clipped in (True, False)]
+            controllers = [ClippedActor(actor, problem, is_clipped) for is_clipped in (True, False)]
             with waiting("Writing the policy"):
                 with _exporting():
                     program, unclipped = (_traced(own, problem) for own in controllers)
@@ -109,7 +109,7 @@ class Export:
         return point, np.where(nudges > 0, nudges, 1e-3), float(time)
 
 
-class Controller(nn.Module):
+class ClippedActor(nn.Module):
     """The actor with the env's clip."""
 
     low: Tensor
@@ -130,7 +130,7 @@ class Controller(nn.Module):
         return self._read(state, time).float().maximum(self.low).minimum(self.high)
 
 
-def _traced(controller: Controller, problem: Problem) -> torch.export.ExportedProgram:
+def _traced(controller: ClippedActor, problem: Problem) -> torch.export.ExportedProgram:
     example = torch.zeros(5, problem.sizes.state_dim), torch.zeros(5)
     batch = {0: torch.export.Dim("N")}
     return torch.export.export(controller, example, dynamic_shapes=(batch, batch), strict=False)

@@ -42,6 +42,7 @@ from custom_envs.sde import (
     Transform,
     episode_steps,
 )
+from custom_envs.solution import Solution, solve
 from custom_envs.stochastic_pendulum_env import StochasticPendulumEnv
 from custom_envs.tracking_env import TrackingEnv
 
@@ -75,6 +76,7 @@ __all__ = [
     "RadialHJBEnv",
     "RandomSystemEnv",
     "Simulator",
+    "Solution",
     "StochasticPendulumEnv",
     "TrackingEnv",
     "Traits",
@@ -88,6 +90,7 @@ __all__ = [
     "optimal_control",
     "read_env_file",
     "register_system",
+    "solve",
     "zero_policy_action",
 ]
 

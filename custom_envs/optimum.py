@@ -1,6 +1,5 @@
 """The yardstick of an env as it is configured: the methods that apply, before the referee."""
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -27,21 +26,30 @@ from custom_envs.oracles.meter import Meter
 from custom_envs.oracles.offer import Offer
 from custom_envs.oracles.radial import radial_offer
 from custom_envs.oracles.referee import Referee
-from custom_envs.oracles.search import Search
 from custom_envs.oracles.stated import check_stated, stated_offer
 from custom_envs.radial_hjb_env import RadialHJBEnv
 from custom_envs.random_system_env import RandomSystemEnv
-from custom_envs.sde import FUNCTIONS, ControlAffineSystem, features, time_constant
+from custom_envs.sde import (
+    FUNCTIONS,
+    ControlAffineSystem,
+    Simulator,
+    features,
+    guarded,
+    time_constant,
+)
+from custom_envs.solver import (
+    MAX_SIZE,
+    Controller,
+    Testbed,
+    best_controller,
+    make_testbed,
+    zero_action,
+)
 
 SUPPORTED = features.OF_PLAIN_NOISE | {features.CONTROLLED_DIFFUSION, features.MERGED}
 
-# The seconds of work that each method may do, as `Meter` counts them.
-GRID_SECONDS = 7.0
-CONSTANT_SECONDS = 1.0
-CHALLENGE_SECONDS, CHALLENGE_STARTS = 0.2, 4  # for each search that only tries to beat a claim
-SEARCH_SECONDS, PLAN_SECONDS = 0.7, 3.0
-POLISH_SECONDS, POLISH_SECONDS_AFTER_A_GRID = 9.0, 2.5
-TOTAL_SECONDS = 15.0  # the polishing, which comes last, gets no more than is left of these
+GRID_SECONDS = 7.0  # of work, as `Meter` counts it
+CHALLENGE_EFFORT = 0.15  # of the solver, where it only tries to beat a grid
 
 
 def optimal_control(env: AnyEnv, beta: float | None = None) -> Oracle:
@@ -56,6 +64,11 @@ def optimal_control(env: AnyEnv, beta: float | None = None) -> Oracle:
     except ValueError as error:
         raise NoOracleError(str(error)) from None
     return _yardstick(system, system.beta if beta is None else beta)
+
+
+def has_quick_yardstick(env: ControlAffineEnv) -> bool:
+    """Whether a theory serves its form. That takes a moment, and the other methods seconds."""
+    return _theory(env.system, env.system.beta) is not None
 
 
 def _yardstick(system: ControlAffineSystem, beta: float) -> Oracle:
@@ -83,12 +96,26 @@ def zero_policy_action(env: ControlAffineEnv, beta: float) -> Array:
     return np.array(env.u_nominal)
 
 
-@np.errstate(all="ignore")
 def _zero_policy_action(system: ControlAffineSystem, beta: float) -> Array:
-    if system.nominal_is_guessed:
-        with contextlib.suppress(ValueError):  # a user's function fails on the way
-            return Search(Meter(system), beta).constant_action(CONSTANT_SECONDS)
+    if system.nominal_is_guessed and system.state_dim + system.action_dim <= MAX_SIZE:
+        return zero_action(_testbed(system, beta, CHALLENGE_EFFORT))
     return np.array(system.u_nominal)
+
+
+def _testbed(system: ControlAffineSystem, beta: float, effort: float) -> Testbed:
+    return make_testbed(Simulator(guarded(system)), beta, effort, np.random.default_rng(0))
+
+
+def _solver_offer(system: ControlAffineSystem, beta: float, zero: Array, effort: float) -> Offer:
+    testbed = _testbed(system, beta, effort)
+    controller = best_controller(testbed, Controller.holding(testbed.features, zero))
+    return Offer("the solver", partial(_clipped_action, system, controller))
+
+
+def _clipped_action(
+    system: ControlAffineSystem, controller: Controller, state: Array, step: int
+) -> Array:
+    return system.clipped(controller(state, step * system.dt))
 
 
 def _hear_the_methods(
@@ -102,26 +129,16 @@ def _hear_the_methods(
     if is_proved and (not has_grid or referee.exact()):
         return
 
-    search = Search(meter, beta)
+    solver = partial(_solver_offer, system, beta, referee.zero_policy_action)
     if has_grid:
-        referee.hear(partial(search.linear_feedback, CHALLENGE_SECONDS))
-        referee.hear(partial(search.plan, CHALLENGE_SECONDS, CHALLENGE_STARTS))
-        referee.hear(partial(search.plan_to_goal, CHALLENGE_SECONDS))
+        referee.hear(partial(solver, CHALLENGE_EFFORT))
         leader = next(iter(referee.ranking()), referee.zero)
         referee.hear(partial(grid_offer, meter, beta, GRID_SECONDS, leader.policy))
         if referee.exact():
             return
     if theory and is_proved:
         return referee.hear(partial(theory, True))
-
-    referee.hear(partial(search.linear_feedback, SEARCH_SECONDS))
-    referee.hear(partial(search.plan, SEARCH_SECONDS if has_grid else PLAN_SECONDS))
-    referee.hear(partial(search.plan_to_goal, SEARCH_SECONDS))
-    if np.any(system.x0_std):
-        referee.hear(partial(search.plan_library, SEARCH_SECONDS))
-    seconds = POLISH_SECONDS_AFTER_A_GRID if has_grid else POLISH_SECONDS
-    ranking = referee.ranking()
-    referee.hear(partial(search.polished, min(seconds, TOTAL_SECONDS - meter.seconds), ranking))
+    referee.hear(partial(solver, 1.0))
 
 
 def _theory(system: ControlAffineSystem, beta: float) -> Callable[[bool], Offer] | None:

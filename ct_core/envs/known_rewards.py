@@ -1,13 +1,15 @@
 """An env's reward functions, for an agent that is allowed to know them."""
 
 import math
+import warnings
 from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
 
-from custom_envs import Traits
+from custom_envs import ControlAffineSDEEnv, ProblemWarning, Traits
 from custom_envs.checks import Array
+from custom_envs.sde import ControlAffineSystem
 
 
 class KnownRewards:
@@ -29,6 +31,7 @@ class KnownRewards:
         self.high = space.high.astype(float)
         self.widths: Array = self.high - self.low
         self.periods = traits.periods
+        self._traits = traits
         self._state_dim = traits.state_dim
         self._functions_of_time = traits.functions_of_time
         self._end = traits.steps * traits.dt
@@ -48,6 +51,30 @@ class KnownRewards:
         states = z[..., : self._state_dim].reshape(-1, self._state_dim)
         times = self._times("terminal_reward", z, self._end)
         return np.reshape(self._terminal(self.wrapped(states), **times), z.shape[:-1])
+
+    def with_dynamics(self, *dynamics: Any, pays_at_T: bool, **start: Any) -> ControlAffineSystem:
+        """The env's task, for a drift, a control matrix and a diffusion that have been learned."""
+        traits = self._traits
+        drift, control_matrix, diffusion = dynamics
+        with warnings.catch_warnings(action="ignore", category=ProblemWarning):
+            env = ControlAffineSDEEnv(
+                drift,
+                control_matrix,
+                diffusion,
+                self._rate,
+                self._terminal if pays_at_T and not traits.continuing else None,
+                dt=traits.dt,
+                T=self._end,
+                continuing=traits.continuing,
+                periods=self.periods,
+                u_min=self.low,
+                u_max=self.high,
+                u_nominal=self.clip(traits.u_nominal),
+                exp_noise=traits.exp_noise,
+                integrator="euler",
+                **start,
+            )
+        return env.system
 
     def clip(self, actions: Array) -> Array:
         """(..., m) actions, brought within the bounds."""

@@ -188,6 +188,8 @@ class CommonArgs(_KnowsItsGivenFlags):
     """fresh episodes on which the final policy is scored; another library's env gets 100"""
     score_episodes: int | None = field(default=None, kw_only=True)
     """episodes for each score during training, or 0; None means 16, or 4 under a wrapper"""
+    yardstick: bool = field(default=True, kw_only=True)
+    """compute the best policy, for the score; without it a run reports only returns"""
     cpu_limit: float | None = field(default=None, kw_only=True)
     """end a seed's training early, and score it, once it has taken this many CPU seconds"""
     snapshots: int = field(default=0, kw_only=True)

@@ -11,7 +11,7 @@ from ct_core.flags import CommonArgs
 from ct_core.record.seed_log import SeedLog
 from ct_core.scoring import Scorer
 from ct_core.support import stream_seed
-from custom_envs import DivergenceError, Evaluation
+from custom_envs import DivergenceError, Evaluation, Oracle
 from custom_envs.checks import Array
 from custom_envs.interfaces import evaluation_of, is_plain, replay_of
 
@@ -30,15 +30,15 @@ USUAL_EPISODES = 400
 class Progress:
     """Plays all the seeds of a batch at once. It shares no noise with training."""
 
-    def __init__(self, problem: Problem, args: CommonArgs, scorer: Scorer) -> None:
+    def __init__(self, problem: Problem, args: CommonArgs) -> None:
         self._problem = problem
-        self._scorer = scorer
         self._budget = args.episodes or math.inf
         room = min(USUAL_VALUES // problem.values_per_episode, USUAL_EPISODES)
         room = max(room // args.num_seeds, 1)
         usual = min(EPISODES if is_plain(problem.env) else EPISODES_IF_SLOW, room)
         self._episodes = usual if args.score_episodes is None else args.score_episodes
         self._seeds: list[int] = []
+        self._optimal: Sequence[Evaluation | None] | None = None  # once it has been needed
         self._envs = contextlib.ExitStack()
         self.close = self._envs.close
 
@@ -48,27 +48,36 @@ class Progress:
         is_wanted = self._episodes > 0 and not self._problem.traits.continuing
         return is_wanted and log.summary is None and log.episodes >= log.scored_at + max(gap, 1)
 
-    def measure(self, seeds: list[int], policies: Policies) -> Sequence[tuple[float | None, ...]]:
-        """Each seed's return, score and cost ratio. They are infinite if its episodes overflow."""
-        if seeds != self._seeds:
-            self._prepare(seeds)
-        if (played := self._play(policies)) is None:
-            return [(None, None, None)] * len(seeds)
-        optimal: Sequence[Evaluation | None] = self._optimal or [None] * len(seeds)
-        return [self._scorer.running_figures(*pair) for pair in zip(played, optimal, strict=True)]
+    def play(self, seeds: list[int], policies: Policies) -> list[Evaluation] | None:
+        """Each seed's returns, which are -inf if its episodes overflow."""
+        self._prepare(seeds)
+        return self._play(policies)
+
+    def figures(
+        self, seeds: list[int], played: list[Evaluation], scorer: Scorer
+    ) -> list[tuple[float | None, ...]]:
+        """Each seed's return, score and cost ratio, from what it has `played`."""
+        self._prepare(seeds)
+        if self._optimal is None:
+            self._optimal = self._of_the_oracle(scorer.oracle) or [None] * len(seeds)
+        return [scorer.running_figures(*pair) for pair in zip(played, self._optimal, strict=True)]
 
     def _prepare(self, seeds: list[int]) -> None:
+        if seeds == self._seeds:
+            return
         self.close()
         self._seeds = seeds
         firsts = (stream_seed(seed, "progress") for seed in seeds)
         noises = [first + i for first in firsts for i in range(self._episodes)]
         envs = self._envs.enter_context(self._problem.envs_to_score(len(noises)))
         self._replay = replay_of(envs, noises)
-        self._optimal: list[Evaluation] | None = None
-        if (oracle := self._scorer.oracle) is not None and oracle.kind != "upper_bound":
-            played = self._play(lambda s, t: oracle.policy(s.reshape(-1, s.shape[-1]), t))
-            if played is not None and all(math.isfinite(own.mean) for own in played):
-                self._optimal = played
+        self._optimal = None
+
+    def _of_the_oracle(self, oracle: Oracle | None) -> list[Evaluation] | None:
+        if oracle is None or oracle.kind == "upper_bound":
+            return None
+        played = self._play(lambda s, t: oracle.policy(s.reshape(-1, s.shape[-1]), t))
+        return played if played and all(math.isfinite(own.mean) for own in played) else None
 
     @np.errstate(all="ignore")
     def _play(self, policies: Policies) -> list[Evaluation] | None:

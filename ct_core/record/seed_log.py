@@ -131,15 +131,12 @@ class SeedLog:
         self, episodes: int, numbers: Mapping[str, float], scalars: Mapping[str, float]
     ) -> None:
         """Note an update: its `episodes`, its row of `numbers`, and the dashboards' `scalars`."""
-        assert self._events is not None
         row = {"update": self.update + 1, "episode": self.episodes + episodes, **numbers}
         if not row.keys() <= self._columns.keys():
             self._add_columns(row)
         self._lines.append(",".join([str(row.get(name, "")) for name in self._columns]))
         self._count(row)
-        self._events.log(self.env_steps, scalars)
-        if self._tracker is not None:
-            self._tracker.log(self.folder.path, self.env_steps, scalars)
+        self.chart(self.env_steps, scalars)
 
     def has_used(self, cpu_limit: float | None) -> bool:
         return cpu_limit is not None and self.cpu_seconds >= cpu_limit
@@ -158,12 +155,19 @@ class SeedLog:
         self._has_new_points = True
         self.scored_at = self.scored_at if discounted_return is None else self.episodes
 
-    def chart_point(self, *figures: float | None) -> None:
+    def score_point(self, update: int, *figures: float | None) -> None:
+        """Complete the row of `update` with its return, score and cost ratio, and chart them."""
+        for index, point in enumerate(self._points):
+            if point.update == update:
+                self._points[index] = Point(*point[:4], *figures)
+                self._has_new_points = True
+                self.chart(point.step, _eval_charts(*figures))
+
+    def chart(self, step: int, scalars: Mapping[str, float]) -> None:
         assert self._events is not None
-        scalars = _eval_charts(*figures)
-        self._events.log(self.env_steps, scalars)
+        self._events.log(step, scalars)
         if self._tracker is not None:
-            self._tracker.log(self.folder.path, self.env_steps, scalars)
+            self._tracker.log(self.folder.path, step, scalars)
 
     def record_video(self, mp4: bytes) -> None:
         file = self.folder.write_video(self.episodes, mp4)

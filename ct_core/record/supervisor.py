@@ -13,6 +13,7 @@ import numpy as np
 from ct_core.envs import Problem, is_out_of_memory, too_large
 from ct_core.flags import ArgsT
 from ct_core.record import startup
+from ct_core.record.judge import Judge
 from ct_core.record.progress import Progress
 from ct_core.record.report import print_results
 from ct_core.record.seed_log import SeedLog, charts_of
@@ -21,7 +22,14 @@ from ct_core.record.trainee import OptimizerWatch, Trainee
 from ct_core.record.video import Camera
 from ct_core.result import Result
 from ct_core.scoring import Scorer
-from ct_core.storage import FIRST_COLUMNS, Status, Summary, has_finite_weights, make_checkpoint
+from ct_core.storage import (
+    FIRST_COLUMNS,
+    Status,
+    Summary,
+    blank_summary,
+    has_finite_weights,
+    make_checkpoint,
+)
 from ct_core.support import (
     BadInputError,
     Heartbeat,
@@ -40,7 +48,7 @@ from ct_core.support import (
     waiting,
     wall_time,
 )
-from custom_envs import DivergenceError, Policy
+from custom_envs import DivergenceError, Evaluation, Policy
 from custom_envs.sde import refuse_unsupported
 
 FLUSH_SECONDS = 1.0
@@ -135,6 +143,9 @@ class Supervisor(Generic[ArgsT, TraineeT]):
         if (discounted := numbers.get("discounted_return")) is not None:
             self._latest[log.seed] = discounted
         log.record(episodes, numbers, self._charts(discounted) | scalars if in_full else scalars)
+        # A continuing problem's yardstick is for a longer return than a training episode's.
+        if in_full and not self.problem.traits.continuing:
+            self._judge.when_ready(partial(_chart_the_score, log, log.env_steps, discounted))
 
     def between_updates(self) -> None:
         members = self.trainee.members
@@ -156,7 +167,16 @@ class Supervisor(Generic[ArgsT, TraineeT]):
         if now >= self._drawn_at + REDRAW_SECONDS:
             self._draw_progress()
             self._drawn_at = now
+            if self._judge.has_news:
+                with self._untimed():
+                    self._judge.wait(self.stop)
         self._seconds = wall_time() - self._clock
+
+    def show(self, note: str) -> None:
+        if (now := wall_time()) >= self._drawn_at + REDRAW_SECONDS:
+            self._drawn_at = now
+            self._heartbeat.detail = note
+            self._progress.update(self._bar, note=note, refresh=True)
 
     def film(self, log: SeedLog, policy: Policy) -> None:
         """Every video of a seed has the same noise. The time is not counted as training."""
@@ -171,7 +191,8 @@ class Supervisor(Generic[ArgsT, TraineeT]):
                 log.record_video(mp4)
 
     def diverge(self, log: SeedLog, reason: str) -> None:
-        log.conclude(self._unscored(log, "diverged"))
+        with self._untimed():
+            log.conclude(self._unscored(log, "diverged"))
         self._optimizers.forget()
         advice = "A smaller --learning-rate may help." if log.update else ""
         text = f"Seed {log.seed} diverged after {log.update} updates: {reason}. {advice}"
@@ -185,6 +206,8 @@ class Supervisor(Generic[ArgsT, TraineeT]):
         # wandb's runs belong to one process.
         if count < 2 or self.args.track or not can_fork(self._try_the_env):
             return train()
+        with self._untimed():
+            self._judge.wait(self.stop)  # each process scores its own seeds
         own, *others = (due[first::count] for first in range(count))
 
         def train_share(logs: list[SeedLog]) -> None:
@@ -229,6 +252,9 @@ class Supervisor(Generic[ArgsT, TraineeT]):
         self._draw_progress()
         self._progress.stop()
         self._heartbeat.stop()
+        if self._judge.scorer is None:
+            with waiting("Waiting for the yardstick"):
+                self._judge.wait(self.stop)
         for log in self.logs:
             is_trained = self.trainee.updates in (None, log.update) or self._is_cut_short(log)
             if log.summary is None and is_trained and not self.stop.is_set():
@@ -265,12 +291,14 @@ class Supervisor(Generic[ArgsT, TraineeT]):
         with waiting("Preparing the networks and the oracle"):
             self.trainee = make_trainee(args, problem)
             cleanup.callback(self.trainee.close)
-            self._scorer = Scorer(problem, args.eval_episodes)
+            self._judge = Judge(problem, args, self._try_the_env)
+            cleanup.callback(self._judge.close)
         self._snapshots = Snapshots(args, agent, problem.sizes, self.trainee)
-        self._scores = Progress(problem, args, self._scorer)
+        self._scores = Progress(problem, args)
         cleanup.callback(self._scores.close)
-        for note in self._scorer.warnings:
-            say(note)
+        for caveat in problem.caveats:
+            say(f"{caveat}.")
+        self._judge.when_ready(_say_its_warnings)
 
         self.stop = cleanup.enter_context(stop_requests())
         self._optimizers = OptimizerWatch()
@@ -283,7 +311,8 @@ class Supervisor(Generic[ArgsT, TraineeT]):
             self._snapshots.begin(log)
             if log.summary is None and log.folder.summary.exists():
                 # Should this run be killed, an earlier score must not pass for its own.
-                log.folder.write_json(log.folder.summary, self._unscored(log, "interrupted"))
+                blank = blank_summary(log.seed, "interrupted", *self._effort(log))
+                log.folder.write_json(log.folder.summary, blank)
         self.trainee.begin(self.logs)
 
     def _explain_failure(self, _kind: object, error: BaseException | None, _trace: object) -> None:
@@ -329,15 +358,29 @@ class Supervisor(Generic[ArgsT, TraineeT]):
         self._clock += wall_time() - began
         self._cpu_clock += cpu_time() - cpu_began
 
+    @property
+    def _scorer(self) -> Scorer:
+        return self._judge.wait(self.stop)
+
     def _score_members(self) -> None:
-        members = self.trainee.members
+        members = list(self.trainee.members)
+        seeds = [member.seed for member in members]
+        update = max(member.update for member in members)
+
+        def score(played: list[Evaluation], scorer: Scorer) -> None:
+            figures = self._scores.figures(seeds, played, scorer)
+            for member, own in zip(members, figures, strict=True):
+                if member.summary is None:
+                    member.score_point(update, *own)
+
         with self._untimed():
-            if (policies := self.trainee.present_policies()) is not None:
-                points = self._scores.measure([member.seed for member in members], policies)
-                for member, point in zip(members, points, strict=True):
-                    if member.summary is None:
-                        member.record_point(*point)
-                        member.chart_point(*point)
+            policies = self.trainee.present_policies()
+            if policies is None or (played := self._scores.play(seeds, policies)) is None:
+                return
+            for member, own in zip(members, played, strict=True):
+                if member.summary is None:
+                    member.record_point(own.mean)
+            self._judge.when_ready(partial(score, played))
 
     def _is_cut_short(self, log: SeedLog) -> bool:
         return log.has_used(self.args.cpu_limit) and log.episodes < (self.args.episodes or math.inf)
@@ -368,17 +411,10 @@ class Supervisor(Generic[ArgsT, TraineeT]):
             log.conclude(summary)
 
     def _charts(self, discounted: float | None) -> dict[str, float]:
-        # A continuing problem's yardstick is for a longer return than a training episode's.
-        oracle = None if self.problem.traits.continuing else self._scorer.oracle
-        charts = {
-            "episodic_length": None if discounted is None else self.problem.steps,
-            "SPS": self._steps_taken / (wall_time() - self._clock),
-            "optimal_return": oracle.expected_return if oracle else None,
-            "score": None
-            if discounted is None or not oracle
-            else self._scorer.running_score(discounted),
-        }
-        return {f"charts/{name}": value for name, value in charts.items() if value is not None}
+        charts = {"charts/SPS": self._steps_taken / (wall_time() - self._clock)}
+        if discounted is not None:
+            charts["charts/episodic_length"] = self.problem.steps
+        return charts
 
     def _draw_progress(self) -> None:
         members = self.trainee.members
@@ -396,3 +432,16 @@ class Supervisor(Generic[ArgsT, TraineeT]):
     def _effort(self, log: SeedLog) -> tuple[int, float]:
         """The episodes that a seed has played, and the seconds that its batches took."""
         return log.episodes, log.earlier_seconds + self._seconds
+
+
+def _say_its_warnings(scorer: Scorer) -> None:
+    for note in scorer.warnings:
+        say(note)
+
+
+def _chart_the_score(log: SeedLog, step: int, discounted: float | None, scorer: Scorer) -> None:
+    if scorer.oracle is not None:
+        charts = {"charts/optimal_return": scorer.oracle.expected_return}
+        if discounted is not None and (score := scorer.running_score(discounted)) is not None:
+            charts["charts/score"] = score
+        log.chart(step, charts)

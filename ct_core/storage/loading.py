@@ -42,6 +42,7 @@ BUILT_IN_AGENTS = {  # and each one's file in that folder
     "sac": "ct_peers/sac.py",
     "crossq": "ct_peers/crossq.py",
 }
+_WRITERS = BUILT_IN_AGENTS | {"solver": str(_ROOT / "ct_studies" / "solve.py")}  # of run folders
 _OF_THE_PEERS = "stable_baselines3", "sb3_contrib"
 
 
@@ -146,7 +147,7 @@ def _build(name: str, run: _Stored, agent: AgentSource) -> tuple[nn.Module, Comm
     path = folder.path
     if name not in (stored := states_in(checkpoint)):
         raise BadInputError(f"{path} holds no {name}; it holds {', '.join(stored) or 'no state'}")
-    if agent is None and checkpoint["agent"] not in BUILT_IN_AGENTS:
+    if agent is None and checkpoint["agent"] not in _WRITERS:
         raise BadInputError(
             f"{path} was trained by {checkpoint['agent']!r}, which is not a built-in agent: "
             "pass that file as agent_file (--agent-file)"
@@ -169,7 +170,7 @@ def _build(name: str, run: _Stored, agent: AgentSource) -> tuple[nn.Module, Comm
 def import_agent(name_or_file: str | Path) -> ModuleType:
     """A built-in agent by its name, in full or as in "q-learning", or the agent in a file."""
     file = Path(name_or_file)
-    built_in = {_short_name(name): own for name, own in BUILT_IN_AGENTS.items()}
+    built_in = {_short_name(name): own for name, own in _WRITERS.items()}
     built_in["algorithm1"] = built_in["linearized"]
     if isinstance(name_or_file, str) and _short_name(name_or_file) in built_in:
         # By path: an import by name could find another file in the working directory.
@@ -177,7 +178,7 @@ def import_agent(name_or_file: str | Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"_loaded_agent_{file.stem}", file)
     if not file.is_file() or spec is None or spec.loader is None:
         raise BadInputError(
-            f"agent_file {file} is not a Python file, nor one of {', '.join(BUILT_IN_AGENTS)}"
+            f"agent_file {file} is not a Python file, nor one of {', '.join(_WRITERS)}"
         )
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)  # dataclasses look here
     try:

@@ -8,12 +8,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from ct_core.flags import Sizes
 from ct_core.nets import Units
+from ct_core.storage.states import as_it_was, state_of
 from custom_envs.sde import OPERATING_POINT
 
 Content = dict[str, Any]
@@ -46,6 +48,7 @@ _FORMER_PEERS: dict[object, Content] = {
         "tau": 0.005,
     },
 }
+_UNITS = "origin", "size", "nominal", "push", "duration", "latest", "reward"
 
 
 def config(content: Content, version: int, action_dim: Callable[[], int]) -> Content:
@@ -78,7 +81,31 @@ def checkpoint(content: Content, version: int) -> Content:
             content = content | _WITH_UNITS[agent](content)
         if agent == "ct_ac_martingale":
             content = content | {"critic": _as_wide_as(content["actor"], content["critic"])}
+        if agent == "ct_ac_model_based" and "head" in content["actor"]["_extra_state"]:
+            content = content | {role: _as_controller(content, role) for role in content["roles"]}
     return content
+
+
+def _as_controller(content: Content, role: str) -> Content:
+    """The model-based agent's networks were sums of C_k (D_k.x) tanh'(W_k.x), in their units."""
+    arrays = as_it_was(content[role]["_extra_state"])
+    units = {name: content[role][f"units.{name}"].double().numpy() for name in _UNITS}
+    width, inputs, outputs = arrays["displacement"].shape
+    offset, scale = (units["nominal"], units["push"]) if role == "actor" else (0, units["reward"])
+    weights = np.zeros((1 + width, inputs, outputs))
+    weights[0, -1] = offset
+    weights[1:] = scale * arrays["head"][:, None, None] * arrays["displacement"]
+    state = {
+        "origin": units["origin"],
+        "size": units["size"],
+        "periods": arrays["periods"],
+        "horizon": units["duration"].item() if units["latest"] else math.inf,
+        "latest": units["latest"].item(),
+        "gates": arrays["first_layer"].repeat(inputs, axis=1),
+        "factors": np.tile(np.arange(inputs), width),
+        "weights": weights.reshape(1, -1, outputs),
+    }
+    return {"_extra_state": state_of(role, state)}
 
 
 def _as_wide_as(actor: Content, critic: Content) -> Content:

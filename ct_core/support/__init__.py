@@ -20,10 +20,11 @@ from ct_core.support.seeding import (
 )
 from ct_core.support.terminal import Heartbeat, print_table, progress_bar, say, waiting, warn
 from ct_core.support.text import check_path, check_paths, flag, plain, printable
-from ct_core.support.workers import can_fork, forked, run_on_pool
+from ct_core.support.workers import Errand, can_fork, forked, run_on_pool
 
 __all__ = [
     "BadInputError",
+    "Errand",
     "Heartbeat",
     "StorageError",
     "allow_open_files",

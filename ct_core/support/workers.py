@@ -7,6 +7,7 @@ a notebook registered. Then it is a forked copy, which is safe only once `can_fo
 import contextlib
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -14,8 +15,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
+import cloudpickle
 import torch
 from threadpoolctl import ThreadpoolController
 
@@ -26,6 +28,7 @@ TRIAL_SECONDS = 5.0
 OMP_PAUSE_SOFT = 1
 
 Job = TypeVar("Job", bound=Callable[[], object])
+Outcome = TypeVar("Outcome")
 
 
 class DeathError(RuntimeError):
@@ -71,6 +74,41 @@ def forked(tasks: Sequence[Job], stop: threading.Event) -> Iterator[None]:
                         )
                     if error is not None:
                         raise error
+
+
+class Errand(Generic[Outcome]):
+    """A function that a forked copy computes, while this process goes on."""
+
+    def __init__(self, function: Callable[[], Outcome]) -> None:
+        self._function = function
+        self._connection, theirs = multiprocessing.Pipe()
+        with theirs:
+            self._process = _start("fork", self._work, theirs)
+
+    def is_done(self) -> bool:
+        return self._connection.poll()
+
+    def outcome(self, stop: threading.Event) -> Outcome:
+        """If the copy has failed, this process computes it. `stop` raises `InterruptedError`."""
+        while not self._connection.poll(POLL_SECONDS):
+            if stop.is_set():
+                raise InterruptedError
+        try:
+            return cast(Outcome, pickle.loads(self._connection.recv_bytes()))
+        except (EOFError, ConnectionError):
+            return self._function()
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self._connection.close()
+
+    def _work(self, connection: Connection) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        self._connection.close()
+        _when_dead(connection, partial(os._exit, 1))
+        with contextlib.suppress(Exception), ThreadpoolController().limit(limits=1):
+            connection.send_bytes(cloudpickle.dumps(self._function()))
 
 
 def can_fork(trial: Callable[[], object] = lambda: None) -> bool:

@@ -8,12 +8,12 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from custom_envs.checks import Array
 from custom_envs.oracles.offer import NoOracleError
-from custom_envs.sde import ControlAffineSystem, Scales, guarded, in_own_units
+from custom_envs.sde import ControlAffineSystem, guarded
 
 # A call, and each number in its arguments. Both include the work that surrounds the call.
 SECONDS_PER_CALL, SECONDS_PER_NUMBER = 8e-5, 3e-8
@@ -36,15 +36,6 @@ class Meter:
         }
         self.system = replace(checked, **counted)
 
-    @cached_property
-    def in_own_units(self) -> tuple[ControlAffineSystem, Scales]:
-        """`system` as the grid and the searches take it. Finding its units counts as no work."""
-        seconds = self.seconds
-        with self.unlimited():
-            found = in_own_units(self.system)
-        self.seconds = seconds
-        return found
-
     @property
     def seconds_left(self) -> float:
         return self._deadline - self.seconds
@@ -54,15 +45,6 @@ class Meter:
         """Within this block, work beyond `seconds` raises `OutOfTimeError`."""
         outer = self._deadline
         self._deadline = min(outer, self.seconds + seconds)
-        try:
-            yield
-        finally:
-            self._deadline = outer
-
-    @contextlib.contextmanager
-    def unlimited(self) -> Iterator[None]:
-        """For the little work without which a method would have nothing to offer."""
-        outer, self._deadline = self._deadline, math.inf
         try:
             yield
         finally:

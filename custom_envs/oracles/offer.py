@@ -18,10 +18,6 @@ class NoOracleError(ValueError):
     """The optimum of this env cannot be computed. The message says why."""
 
 
-class UnboundedError(NoOracleError):
-    """Without a clip, larger actions earn ever more."""
-
-
 class NoReturnError(NoOracleError):
     """No policy has a finite return, so no other method need try."""
 

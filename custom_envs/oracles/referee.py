@@ -15,10 +15,11 @@ import numpy as np
 
 from custom_envs.checks import Array
 from custom_envs.oracles.meter import Meter
-from custom_envs.oracles.offer import NoOracleError, NoReturnError, Offer, UnboundedError
+from custom_envs.oracles.offer import NoOracleError, NoReturnError, Offer
 from custom_envs.oracles.oracle import Oracle, Verdict
-from custom_envs.oracles.runaways import runs_away, share_left_out
 from custom_envs.oracles.trial import Tail, Trial, play, rests_on_rare_episodes
+from custom_envs.sde import UnboundedError
+from custom_envs.sde.runaways import runs_away, share_left_out
 from custom_envs.sde.simulation import PATHS, WHOLE_RETURN, holding, played_for
 
 SHARE_OF_GAP, SHARE_OF_SIZE = 0.01, 0.05
@@ -38,7 +39,7 @@ class Referee:
     """Hears methods one after the other, and can give its decision at any time."""
 
     def __init__(self, meter: Meter, beta: float, zero_policy_action: Array) -> None:
-        self._zero_policy_action = zero_policy_action
+        self.zero_policy_action = zero_policy_action
         self._meter, self._system, self._beta = meter, meter.system, beta
         self.zero = Offer("the zero policy", holding(zero_policy_action))
         self.offers = [self.zero]
@@ -53,9 +54,9 @@ class Referee:
                 self.offers.append(method())
         except NoReturnError:
             raise
-        except UnboundedError:
+        except UnboundedError as error:
             if not np.isfinite(self._system.u_max - self._system.u_min).all():
-                raise
+                raise NoOracleError(str(error)) from None
         except (ValueError, ArithmeticError, RuntimeError) as error:  # ours, NumPy's and SciPy's
             self._failures.append(str(error))
 
@@ -239,7 +240,7 @@ class Referee:
         return self._oracle(Offer(offer.name, offer.policy), verdict)
 
     def _oracle(self, offer: Offer, verdict: Verdict) -> Oracle:
-        return Oracle(self._system, self._beta, offer, verdict, self._zero_policy_action)
+        return Oracle(self._system, self._beta, offer, verdict, self.zero_policy_action)
 
     def _may_be_best(self, offer: Offer, leader: Offer) -> bool:
         ours, theirs = self._quick_trial(offer), self._quick_trial(leader)

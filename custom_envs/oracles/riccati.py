@@ -8,12 +8,8 @@ from scipy.special import ndtr
 
 from custom_envs.checks import Array
 from custom_envs.oracles.linear_problem import LinearProblem, Stage
-from custom_envs.oracles.offer import (
-    MAX_TABLE_ENTRIES,
-    NoOracleError,
-    NoReturnError,
-    UnboundedError,
-)
+from custom_envs.oracles.offer import MAX_TABLE_ENTRIES, NoOracleError, NoReturnError
+from custom_envs.sde import UnboundedError
 
 # The clip counts as inactive if an episode is expected to touch it less often than this.
 NEGLIGIBLE_CLIPPING = 1e-6

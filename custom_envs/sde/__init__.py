@@ -4,7 +4,7 @@ from custom_envs.sde import features
 from custom_envs.sde.coefficients import Checked, guarded
 from custom_envs.sde.definition import DYNAMICS, FUNCTIONS, SystemDefinition, Transformer
 from custom_envs.sde.episode import LARGEST_OBSERVATION
-from custom_envs.sde.errors import CoefficientError, DivergenceError, ProblemWarning
+from custom_envs.sde.errors import CoefficientError, DivergenceError, ProblemWarning, UnboundedError
 from custom_envs.sde.exact_step import LinearDynamics
 from custom_envs.sde.features import refuse_unsupported
 from custom_envs.sde.integrators import (
@@ -53,6 +53,7 @@ __all__ = [
     "Time",
     "Transform",
     "Transformer",
+    "UnboundedError",
     "as_action",
     "at_the_end",
     "constant",

@@ -17,3 +17,7 @@ class CoefficientError(ValueError):
 
 class ProblemWarning(UserWarning):
     """The env works, but is probably not the problem that was meant."""
+
+
+class UnboundedError(ValueError):
+    """Without a clip, larger actions earn ever more."""

@@ -41,7 +41,7 @@ class Scales:
     @np.errstate(all="ignore")
     def of(cls, system: ControlAffineSystem) -> Self:
         start = system.x0_mean
-        origin = np.where(np.isinf(system.periods), _peak_of_reward(system), 0)
+        origin = np.where(np.isinf(system.periods), peak_of_reward(system), 0)
         size = np.maximum.reduce([np.abs(start - origin), system.x0_std, _idle_travel(system)])
         origin[np.abs(origin) <= NEGLIGIBLE * size] = 0
         push = action_sizes(system, size)
@@ -149,7 +149,7 @@ def _idle_travel(system: ControlAffineSystem) -> Array:
     return np.zeros(system.state_dim)
 
 
-def _peak_of_reward(system: ControlAffineSystem) -> Array:
+def peak_of_reward(system: ControlAffineSystem) -> Array:
     """Along each coordinate in turn, from the start. One without a peak keeps its start."""
     peak = system.x0_mean.copy()
 

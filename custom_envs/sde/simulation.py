@@ -34,7 +34,6 @@ class Episodes(NamedTuple):
     lengths: Array  # (N,): the steps that each path took
     states: Array  # (steps + 1, N, d), if they were asked for
     actions: Array  # (steps, N, m), likewise
-    normals: Array  # (steps, N, m + substeps k), likewise
 
     @property
     def size(self) -> float:
@@ -57,28 +56,25 @@ def simulate(
     walls: tuple[Array, Array] | None = None,
     record: bool = True,
     seed: int = 0,
-    repeats: int = 1,
     tail: Callable[[Array], Array] | None = None,
 ) -> Episodes:
-    """`count` episodes on the noise of `seed`, all of them `repeats` times, within any `walls`.
+    """`count` episodes on the noise of `seed`, within any `walls`.
 
     `tail` is the value of the states in which a continuing system is cut off.
     """
     d, m, steps, dt = system.state_dim, system.action_dim, system.steps, system.dt
-    generator, rows = np.random.default_rng(seed), count * repeats
+    generator = np.random.default_rng(seed)
     simulator = Simulator(system)
-    states = np.full(((steps + 1) * record, rows, d), np.nan)
-    actions = np.zeros((steps * record, rows, m))
-    draws = np.zeros((steps * record, rows, system.normals_per_step))
-    start = simulator.start(generator.standard_normal((count, d)))
-    states[:1] = state = np.tile(start, (repeats, 1))
-    returns, sizes, last, lengths = np.zeros((4, rows))
-    alive = np.arange(rows)
-    sample = np.zeros((steps, min(rows, 32)))  # of the rewards
+    states = np.full(((steps + 1) * record, count, d), np.nan)
+    actions = np.zeros((steps * record, count, m))
+    states[:1] = state = simulator.start(generator.standard_normal((count, d)))
+    returns, sizes, last, lengths = np.zeros((4, count))
+    alive = np.arange(count)
+    sample = np.zeros((steps, min(count, 32)))  # of the rewards
     discounts = np.exp(-beta * dt * np.arange(steps + 1))
     for step in range(steps):
         sources = m, simulator.normals_per_step - m  # the exploration's, and the diffusion's
-        normals = np.hstack([generator.standard_normal((count, k)) for k in sources])[alive % count]
+        normals = np.hstack([generator.standard_normal((count, k)) for k in sources])[alive]
         before = state[alive]
         action = system.clipped(policy(state, step)[alive])
         time = system.time_of(step)
@@ -93,7 +89,7 @@ def simulate(
         if walls is not None:
             after = np.clip(after, *walls)
         if record:
-            actions[step, alive], draws[step, alive] = action, normals
+            actions[step, alive] = action
         sound = (np.abs(after) < LARGEST_OBSERVATION).all(axis=1)
         last[alive[~sound]], alive, after = np.nan, alive[sound], after[sound]
         if len(alive):
@@ -113,7 +109,7 @@ def simulate(
     by_step = discounts[:-1] * np.abs(sample).sum(axis=1)
     late_share = by_step[steps - steps // 10 :].sum() / by_step.sum()
     totals = returns + last, sizes + np.abs(last)
-    return Episodes(*totals, swing, late_share, lengths, states, actions, draws)
+    return Episodes(*totals, swing, late_share, lengths, states, actions)
 
 
 def holding(action: ArrayLike) -> StepPolicy:
@@ -163,12 +159,6 @@ def largest_gains(system: ControlAffineSystem, state: Array) -> Array:
 
 def at_the_end(system: ControlAffineSystem) -> ControlAffineSystem:
     return system.at(system.time_of(system.steps))
-
-
-def state_sizes(system: ControlAffineSystem, episodes: Episodes) -> Array:
-    """How large each coordinate is in the first quarter of `episodes`; 0 if it rests at 0."""
-    early = episodes.states[: system.steps // 4 + 2]
-    return np.asarray(np.median(np.nanmax(np.abs(early), axis=0), axis=0))
 
 
 @np.errstate(all="ignore")

@@ -4,6 +4,7 @@ Everything takes a batch of N rows, and treats each row on its own. The noise is
 standard normal draws, so whoever draws them decides which episodes share their luck.
 """
 
+import copy
 import math
 from typing import ClassVar
 
@@ -86,6 +87,10 @@ class Simulator:
         """What a policy sees."""
         return state
 
+    def with_system(self, system: ControlAffineSystem) -> "Simulator":
+        """The same kind of problem, made from another system."""
+        return Simulator(system)
+
     def draw_normals(self, generator: np.random.Generator, out: Array) -> None:
         """Fill the (steps, normals_per_step) `out` with one path's noise.
 
@@ -157,3 +162,10 @@ class Transform(Simulator):
 
     def observe(self, state: Array) -> Array:
         return self.inner.observe(self.inner_states(state))
+
+    def with_system(self, system: ControlAffineSystem) -> Simulator:
+        """The system must have the same step, as the transform may have drawn on that."""
+        other = copy.copy(self)
+        other.system = system
+        other.inner = self.inner.with_system(system)
+        return other

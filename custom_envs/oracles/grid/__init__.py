@@ -21,7 +21,7 @@ from custom_envs.oracles.grid.step_law import is_affine
 from custom_envs.oracles.meter import Meter, OutOfTimeError
 from custom_envs.oracles.offer import MAX_TABLE_ENTRIES, NoOracleError, Offer
 from custom_envs.oracles.quadrature import normal_quadrature
-from custom_envs.sde import CoefficientError, ControlAffineSystem, with_a_fixed_step
+from custom_envs.sde import CoefficientError, ControlAffineSystem, in_own_units, with_a_fixed_step
 from custom_envs.sde.simulation import Episodes, StepPolicy, at_the_end, played_for, simulate
 
 MAX_STATES, MAX_ACTIONS, MAX_STEPS = 2, 4, 10_000
@@ -48,7 +48,7 @@ def grid_offer(meter: Meter, beta: float, seconds: float, rival: StepPolicy) -> 
 
     Beyond its `state_range`, the policy acts as in the nearest state within it.
     """
-    rescaled, units = meter.in_own_units
+    rescaled, units = in_own_units(meter.system)
 
     def own_rival(state: Array, step: int) -> Array:
         return units.own_actions(rival(units.states(state), step))

@@ -19,7 +19,7 @@ CHANCE = 0.999  # that a policy as good as the yardstick has no more runaways th
 
 def runs_away(returns: Array, yardstick: Array) -> Mask:
     """Which `returns` are runaways, beside those of the yardstick's episodes."""
-    return np.asarray(returns < np.median(yardstick) - SHORTFALL * _usual_size(yardstick))
+    return np.asarray(returns < np.median(yardstick) - SHORTFALL * usual_size(yardstick))
 
 
 def share_left_out(yardstick: Array) -> float:
@@ -27,7 +27,7 @@ def share_left_out(yardstick: Array) -> float:
     is_lost = runs_away(yardstick, yardstick)
     weight = yardstick[~is_lost].mean() - yardstick.mean()
     share = float(is_lost.mean())
-    return share if share <= RARE and weight > WEIGHT * _usual_size(yardstick) else 0.0
+    return share if share <= RARE and weight > WEIGHT * usual_size(yardstick) else 0.0
 
 
 def counted_episodes(returns: Array, yardstick: Array, known_share: float) -> Mask:
@@ -46,6 +46,6 @@ def counted_episodes(returns: Array, yardstick: Array, known_share: float) -> Ma
     return np.asarray(~(ours | theirs))
 
 
-def _usual_size(returns: Array) -> float:
+def usual_size(returns: Array) -> float:
     low, median = np.quantile(returns, [0.1, 0.5], method="higher")
     return float(abs(median) + median - low)

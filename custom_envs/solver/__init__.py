@@ -1,0 +1,30 @@
+"""The solver: a good controller from a problem's simulator. `moves` has the outline."""
+
+from custom_envs.solver.derivatives import points_of
+from custom_envs.solver.moves import (
+    MAX_SIZE,
+    best_controller,
+    check_size,
+    make_testbed,
+    zero_action,
+)
+from custom_envs.solver.newton import basis_along
+from custom_envs.solver.policy import Basis, Controller
+from custom_envs.solver.testbed import Testbed, Traces
+from custom_envs.solver.trials import lead_of, tempered
+
+__all__ = [
+    "MAX_SIZE",
+    "Basis",
+    "Controller",
+    "Testbed",
+    "Traces",
+    "basis_along",
+    "best_controller",
+    "check_size",
+    "lead_of",
+    "make_testbed",
+    "points_of",
+    "tempered",
+    "zero_action",
+]
