@@ -4,9 +4,11 @@ The env reports the noise b that it adds to the action, so the dynamics are one 
 
     (s' - s) / dt = g(s) + h(s) (a + b) + noise
 
-Each round plays one real episode, fits that model to all the steps so far, and solves the problem
-in the model. Each simulated path draws its own g and h from the posterior, so a policy must do well
-in all the models that the data allow. The agent knows the reward functions, and never the dynamics.
+Each round plays one real episode, and fits that model to all the steps so far. The problem is
+solved in the model in rounds 1, 2, 4, 8 and so on, in the last, and after a surprise.
+
+Each simulated path draws its own g and h from the posterior, so a policy must do well in all the
+models that the data allow. The agent knows the reward functions, and never the dynamics.
 docs/ct_ac_model_based.md has the details.
 """
 
@@ -55,8 +57,8 @@ CENTRE_SPREAD = 1.5  # of the sigmoids, over that of the states
 COORDINATES = 1, 1, 2, 3  # how many a sigmoid reads is drawn from these
 # Solving
 DRAWS = 64  # pairs of opposite models, of which each simulated path takes one
-SEARCH_EFFORT, UPDATE_EFFORT = 0.4, 0.04  # the solver's, when a search is due and otherwise
-SURPRISE = 1.5  # an episode's error over the model's noise, beyond which a search is due
+LINEAR_EFFORT, CURVED_EFFORT = 0.03, 0.3  # the solver's, in a model without sigmoids and with
+SURPRISE = 2.5  # an episode's error over the model's noise, beyond which the solver is due
 PATHS = 64  # that judge a policy
 CLEAR_ERRORS = 3  # a gain on the zero policy is clear at so many standard errors
 CLEAR_SHARE = 0.8  # or on this share of the paths
@@ -88,7 +90,7 @@ class Args(ct_core.CommonArgs):
     features: int = 400
     """the nonlinear features from which the model chooses"""
     effort: float = 1.0
-    """multiplies the solver's budget of work in each round"""
+    """multiplies the solver's budget of work"""
     discount_runaways: bool = True
     """give little weight to real steps that have run away"""
     draw_models: bool = True
@@ -400,8 +402,12 @@ class DrawnModels(Simulator):
         m = system.action_dim
         s = self.observe(state)
         inputs = action + system.exp_noise / math.sqrt(system.dt) * normals[:, :m]
-        weights = self.weights.take(state[:, -1].round().astype(int), axis=0, mode="clip")
-        rates = np.vecmat(self.model.features(s, inputs), weights)
+        features = self.model.features(s, inputs)
+        numbers = state[:, -1].round().astype(int).clip(0, len(self.weights) - 1)
+        if (numbers == numbers[0]).all():  # as in a plan
+            rates = features @ self.weights[numbers[0]]
+        else:
+            rates = np.vecmat(features, self.weights[numbers])
         kicks = math.sqrt(system.dt) * matvec(self.model.sigma, normals[:, m:])
         return np.column_stack([system.wrap(s + rates * system.dt + kicks), state[:, -1]])
 
@@ -415,7 +421,7 @@ class DrawnModels(Simulator):
         return state[:, :-1]
 
 
-def in_the_model(run: ct_core.Run[Args], model: Model, effort: float, rng: Generator) -> Testbed:
+def in_the_model(run: ct_core.Run[Args], model: Model, rng: Generator) -> Testbed:
     """The known rewards and the learned dynamics, from starts like those that were seen."""
     offsets = run.envs.known_rewards.wrapped(model.starts - model.starts[-1])
     system = run.envs.known_rewards.with_dynamics(
@@ -429,18 +435,25 @@ def in_the_model(run: ct_core.Run[Args], model: Model, effort: float, rng: Gener
     )
     weights = model.draw(DRAWS if run.args.draw_models else 0, rng)
     simulator = DrawnModels(system, model, weights)
+    effort = CURVED_EFFORT if len(model.factors) else LINEAR_EFFORT
     return solver.make_testbed(simulator, run.args.beta, effort * run.args.effort, rng)
 
 
-def solve(testbed: Testbed, last: Controller, args: Args) -> tuple[Controller, Traces, float]:
-    """The solver's policy or the zero policy, its paths in the model, and what they earn."""
+def improved(
+    run: ct_core.Run[Args], index: int, is_due: bool, rng: Generator
+) -> tuple[Controller, Controller, float]:
+    """A seed's next policy, which may be the zero policy, its value, and its return in the model."""
+    args = run.args
+    testbed = in_the_model(run, run.networks["model"][index], rng)
     zero = Controller.holding(testbed.features, testbed.simulator.system.u_nominal)
-    rivals = [zero, solver.best_controller(testbed, zero, known=[last])]
+    last = run.actor[index].controller
+    rivals = [zero, solver.best_controller(testbed, zero, [last]) if is_due else last]
     tried = testbed.compare(rivals, PATHS)
     # Far from the data a drawn model is nonsense, and one such path would decide every mean.
     returns = solver.tempered(tried.returns)
     best = int(is_clear(returns[1] - returns[0]) or not args.demand_clear_gain)
-    return rivals[best], tried.chosen(best), float(returns[best].mean())
+    value = fitted_value(testbed, tried.chosen(best), args.width)
+    return rivals[best], value, float(returns[best].mean())
 
 
 def is_clear(gains: Array) -> bool:
@@ -508,7 +521,7 @@ def exploration(run: ct_core.Run[Args], index: int, start: Array, rng: Generator
     extras = random_actions(size, len(run.envs.times), 1, rng)[:, 0]
     if not len(model.starts):
         return extras
-    testbed = in_the_model(run, model, UPDATE_EFFORT, rng)
+    testbed = in_the_model(run, model, rng)
     trials = random_actions(size, testbed.steps, EXPLORING_PATHS, rng)
 
     def exploring(states: Array, k: int) -> Array:
@@ -562,12 +575,11 @@ def play_round(run: ct_core.Run[Args]) -> list[dict[str, float]]:
         error, noise = model.learn(states[i], inputs[i], envs)
         size = size_of(model.states - model.states.mean(axis=0))
         is_surprised = np.linalg.norm(error / size) > SURPRISE * np.linalg.norm(noise / size)
-        # Search after a surprise, and in rounds 1, 2, 4, 8 and so on.
-        is_due = is_surprised or (envs.update + 1).bit_count() == 1
-        testbed = in_the_model(run, model, SEARCH_EFFORT if is_due else UPDATE_EFFORT, rngs[i])
-        actor = run.actor[i]
-        actor.controller, paths, predicted_return = solve(testbed, actor.controller, run.args)
-        run.critic[i].controller = fitted_value(testbed, paths, run.args.width)
+        number = envs.update + 1
+        is_due = bool(is_surprised) or number.bit_count() == 1 or number == run.args.episodes
+        policy, value, predicted_return = improved(run, i, is_due, rngs[i])
+        run.actor[i].controller = policy
+        run.critic[i].controller = value
         rows.append(
             {
                 "model_error": float(np.linalg.norm(error)),

@@ -11,7 +11,7 @@ import tyro
 import ct_core
 import custom_envs
 from ct_core.nets import ControllerModule
-from ct_core.support import as_bad_input, flag
+from ct_core.support import as_bad_input, flag, say
 from custom_envs.solution import MAX_EFFORT, SUPPORTED, solvable
 
 NAME = "solver"
@@ -76,4 +76,7 @@ def train(args: Args) -> list[ct_core.Result]:
 
     with ct_core.Run(args, NAME, networks=NETWORKS, check_env=take) as run:
         run.share_out(partial(solve_each, envs))
-        return run.finish()
+        results = run.finish()
+    if any(result.summary["oracle_kind"] == "best_known" for result in results):
+        say("The solver helped to find that yardstick. To see if it can do better, raise --effort.")
+    return results

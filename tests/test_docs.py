@@ -19,6 +19,7 @@ import ct_td3
 from benchmarks.command import Benchmark
 from ct_core.storage import import_agent
 from ct_peers import crossq, ppo, sac
+from ct_studies import solve
 from ct_studies.evaluate import Evaluate
 from ct_studies.export import Export
 from ct_studies.leaderboard.command import Leaderboard
@@ -75,13 +76,13 @@ def test_the_example_of_a_flow(run_examples):
 
 
 @pytest.mark.slow
-def test_the_way_from_a_log_to_a_controller(command, ticks):
+def test_the_way_from_a_log_to_a_controller(ticks):
     names = {}
     page = (ROOT / "docs/logs.md").read_text()
     for language, block in re.findall(r"```(\w+)\n(.*?)```", page, re.S):
         if language == "sh":
             training, export = (line.split() for line in block.splitlines())
-            status, out, err = command(*training[3:], agent=import_agent(training[2]))
+            status, out, err = ticks(*training[1:])
             assert (status, "outside the logged states" in " ".join(out.split())) == (0, True), err
             assert ticks(*export[1:])[0] == 0
         elif file := re.match(r"# (\w+\.py)\n", block):
@@ -161,6 +162,7 @@ def test_links_and_flags_exist(page):
         ppo.Args,
         sac.Args,
         crossq.Args,
+        solve.Args,
     ]
     commands += [Benchmark, CheckTheory, Evaluate, Export, Leaderboard, Plot, Reproduce, Sweep]
     known = {field.name.replace("_", "-") for cls in commands for field in fields(cls)}

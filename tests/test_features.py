@@ -13,7 +13,7 @@ import custom_envs
 from ct_core.storage import import_agent
 from ct_theory import episodes
 from ct_theory.flow import solver
-from custom_envs import mixed_copies_env, optimum
+from custom_envs import mixed_copies_env, optimum, solution
 
 PAGE = (Path(__file__).parents[1] / "docs/features.md").read_text()
 AGENTS = ["ct_ac_linearized", "ct_ac_infinite_width", "ct_ac_gradient", "ct_ac_martingale"]
@@ -38,6 +38,7 @@ def test_the_table_is_that_of_the_methods():
     assert table == {
         **{agent: import_agent(agent).Args.supports for agent in AGENTS},
         **{f"learning_flow, {rule} rule": own for rule, own in solver.SUPPORTED.items()},
+        "solve": solution.SUPPORTED,
         "optimal_control": optimum.SUPPORTED,
         "The one-step theory": episodes.SUPPORTED,
         "MixedCopies-v0": mixed_copies_env.SUPPORTED,
@@ -84,6 +85,7 @@ def test_an_agent_that_has_not_thought_about_jumps_refuses_them(jumps, name, tmp
 @pytest.mark.parametrize(
     "method",
     [
+        custom_envs.solve,
         custom_envs.optimal_control,
         lambda env: ct_theory.play(env, np.zeros_like, seed=0),
         lambda env: ct_theory.learning_flow(env, rule="gradient", alpha=1, gradient_times=1),

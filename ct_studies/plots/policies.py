@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from ct_core import load_critic, load_policy
 from ct_core.envs import Problem
 from ct_core.nets import StateFunction
+from ct_core.storage import RunFolder
 from ct_core.support import as_bad_input
 from ct_studies.episodes import check_time, played_steps, states_and_actions
 from ct_studies.intervals import interquartile_mean
@@ -80,7 +81,7 @@ def draw(
                 states = line.states(problem, oracle.policy if oracle else policies[0])
             state_name = problem.traits.state_names[line.coordinate]
             action_name = problem.traits.action_names[line.component]
-            critics = [load_critic(run.folder, agent_file) for run in runs]
+            critics = [_critic_of(run.folder, agent_file) for run in runs]
             learned, optimal = _curves(problem, states, line, policies, critics, oracle)
             x, dimension = states[:, line.coordinate], max(dimension, states.shape[1])
             strategies = _strategies(problem, policies)
@@ -112,6 +113,13 @@ def draw(
     others = ", with the other coordinates as in a usual state of that time" * (dimension > 1)
     style.caption(figure, f"At t = {line.time:g}{others}. ")
     return figure, rows
+
+
+def _critic_of(folder: Path, agent_file: Path | None) -> StateFunction:
+    """It is NaN for a run that has no value v(s, t), so only the optimal one is drawn."""
+    if "critic" in RunFolder(folder).read_checkpoint(of_kept=())["roles"]:
+        return load_critic(folder, agent_file)
+    return lambda states, _: np.full(np.shape(states)[0], np.nan)
 
 
 def _strategies(problem: Problem, policies: Sequence[Policy]) -> list[list[int]]:

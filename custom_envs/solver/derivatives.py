@@ -9,10 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from custom_envs.checks import Array
-from custom_envs.solver.testbed import Testbed, Traces
+from custom_envs.solver.testbed import MOST_NUMBERS, Testbed, Traces
 
 NUDGE = 1e-5
-MOST_NUMBERS = 2**17  # in one call, which then fits in a cache
 
 
 class Expansion(NamedTuple):
@@ -52,9 +51,10 @@ def expand(testbed: Testbed, paths: Traces, sizes: Array) -> Expansion:
         jacobians[at] = testbed.difference(ends[:, :-1], ends[:, -1:]) / nudges[..., None]
         slopes[at] = (rewards[:, :-1] - rewards[:, -1:]) / nudges
 
-    nudged = paths.states[-1][:, None] + NUDGE * sizes[:d] * np.eye(d + 1, d)
-    finals = _terminal_reward(testbed, nudged.reshape(-1, d)).reshape(-1, d + 1)
-    last_slopes = (finals[:, :-1] - finals[:, -1:]) / NUDGE * paths.is_live[-1, :, None]
+    # Central differences, as a terminal cost may be steep enough to show a forward one's bias.
+    nudged = paths.states[-1][:, None] + NUDGE * sizes[:d] * np.concat([np.eye(d), -np.eye(d)])
+    finals = _terminal_reward(testbed, nudged.reshape(-1, d)).reshape(-1, 2, d)
+    last_slopes = (finals[:, 0] - finals[:, 1]) / (2 * NUDGE) * paths.is_live[-1, :, None]
     jacobians /= sizes[:d]
     slopes *= testbed.discounts[:, None, None]
     return Expansion(after, *map(finite, (jacobians.mT, slopes, last_slopes)))

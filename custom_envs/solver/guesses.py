@@ -55,21 +55,21 @@ def random_guesses(testbed: Testbed, count: int) -> Traces:
 
 
 def goals(testbed: Testbed, visited: Array) -> Array:
-    """(N, D) peaks of the reward that beat all `visited` states, and to which no slope leads."""
+    """(N, D) peaks of the reward to which no slope leads from the usual one of the `visited`."""
     points = _survey(testbed)
     found = []
     for reward in (_resting_rewards, lambda bed, states: bed.ending(states, bed.steps - 1)[0]):
         heights = np.nan_to_num(reward(testbed, points), nan=-np.inf)
-        known = np.nan_to_num(reward(testbed, visited), nan=-np.inf)
-        if not (rise := heights.max() - known.max()) > 1e-9 * abs(known.max()):
+        foot = visited[np.argsort(reward(testbed, visited))[len(visited) // 2]]
+        usual = reward(testbed, foot[None])[0]
+        if not (rise := heights.max() - usual) > 1e-9 * abs(usual):
             continue
         # The middle of the top. On a tilted plateau, the best point is at the edge.
         top = points[heights >= heights.max() - TOP * rise]
         offsets = (top - np.median(top, axis=0)) / testbed.sizes[: testbed.state_size]
         peak = top[np.square(offsets).sum(axis=1).argmin()]
-        foot = visited[known.argmax()]
         on_the_way = testbed.wrapped(foot + testbed.difference(peak, foot)[None] / 4)
-        if not reward(testbed, on_the_way)[0] - known.max() > TOP * rise:
+        if not reward(testbed, on_the_way)[0] - usual > TOP * rise:
             found.append(peak)
     return np.reshape(found, (-1, testbed.state_size))
 

@@ -71,7 +71,7 @@ def best_controller(
     """The best of the zero policy, the `known` controllers and what the moves make of them."""
     work = testbed.budget.total
     coarse = _coarse(testbed)
-    zero_return = testbed.compare([zero], 16, record=False).returns.mean()
+    zero_return = coarse.compare([zero], 16, record=False).returns.mean()
     winner = partial(race, testbed, work=TRIAL_SHARE * work)
     # A move goes where no episode does, and a user's function need not exist there.
     unless_it_fails = contextlib.suppress(CoefficientError)

@@ -90,10 +90,11 @@ def _optimised(testbed: Testbed, plans: Traces, deadline: float) -> Traces:
 
         stake = min(max(stake, np.ptp(plans.returns), gains.max()), abs(plans.returns.max()))
         # A small gain under heavy damping only says that the step was short.
-        is_settled = (np.abs(gains) <= SETTLED * stake) & (damping[active] <= FIRST_DAMPING)
-        less = np.maximum(damping[active] / 10, LEAST_DAMPING)
+        is_small = np.abs(gains) <= SETTLED * stake
+        is_settled = is_small & (damping[active] == LEAST_DAMPING)
+        less = np.maximum(damping[active] / 10 * ~is_small, LEAST_DAMPING)
         more = np.maximum(10 * damping[active], damping[active] ** 0.5)
-        damping[active] = np.where(is_settled, np.inf, np.where(has_gained, less, more))
+        damping[active] = np.where(is_settled, np.inf, np.where(has_gained | is_small, less, more))
 
         iteration += 1
         order = _distinct(testbed, plans)

@@ -24,6 +24,7 @@ Act = Callable[[Array, int], Array]
 WORK_PER_CALL, WORK_PER_NUMBER = 1e-4, 3e-8
 SIZING_PATHS, SIZING_STEPS = 16, 50
 TAKE_OFF = 10  # times as far in twice the time, which no chain of three integrators is
+MOST_NUMBERS = 2**16  # in a call that could be split, which then fits in a cache
 OVERFLOW = -1e100  # the return of a path that overflows
 
 
@@ -170,27 +171,32 @@ class Testbed:
         states[0] = state
         is_live[0] = True
         returns = np.zeros(len(state))
-        live: Any = slice(None)
+        live = np.arange(len(state))
+        unpaid: list[tuple[Array, Any, Any]] = []  # a call for many steps is far quicker
         for step in range(self.steps):
             action = act(state.reshape(*shape, -1), step).reshape(len(state), -1)
             noise = self._normals(shape, simulator.normals_per_step, loudness)
-            z = np.concat([state, self.clipped(action)], axis=1)[live]
-            after = self.step(z, noise[live], step)
-            returns[live] += self.discounts[step] * self.reward(z, step)
+            rows = live if len(live) < len(state) else slice(None)
+            z = np.concat([state, self.clipped(action)], axis=1)[rows]
+            after = self.step(z, noise[rows], step)
+            unpaid.append((z, live, np.full(len(live), step)))
             if not np.abs(after).max() < LARGEST_OBSERVATION:
                 is_sound = (np.abs(after) < LARGEST_OBSERVATION).all(axis=1)
-                live = np.arange(len(state))[live]
                 returns[live[~is_sound]] = OVERFLOW
                 live, after = live[is_sound], after[is_sound]
             if simulator.system.has_exits or step == self.steps - 1:
                 returns[live] += self.discounts[step] * self.ending(after, step)[0]
-                if (has_ended := simulator.exits(after, simulator.system.time_of(step))).any():
-                    live, after = np.arange(len(state))[live][~has_ended], after[~has_ended]
+                has_left = simulator.exits(after, simulator.system.time_of(step))
+                live, after = live[~has_left], after[~has_left]
             state[live] = after
             if record:
                 states[step + 1], actions[step], normals[step] = state, action, noise
                 is_live[step + 1, live] = True
-            if not len(after):
+            if len(unpaid) * z.size > MOST_NUMBERS or step == self.steps - 1 or not len(live):
+                points, paths, steps = map(np.concat, zip(*unpaid, strict=True))
+                np.add.at(returns, paths, self.discounts[steps] * self.reward(points, steps))
+                unpaid.clear()
+            if not len(live):
                 states[step + 1 :] = state
                 break
         returns = np.nan_to_num(returns, nan=OVERFLOW).clip(OVERFLOW, -OVERFLOW)

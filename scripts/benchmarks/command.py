@@ -26,6 +26,8 @@ Suite = Literal[
     "solve",
     "research",
     "model",
+    "solver",
+    "backprop",
     "unseen",
     "ablation",
     "memory",
@@ -53,6 +55,7 @@ class Benchmark:
     overhead: what our handling adds to a step of another library's env;
     search: the candidates for each peer's defaults; race: TD3 on Gymnasium's envs, and its peers;
     model: the model-based agent, in a few episodes of each problem;
+    solver: ticks solve on each problem; backprop: its time beside that of training in JAX;
     unseen: three agents on problems that their defaults were not tuned on;
     logs: policies from systems that are fitted to logs; log_size: a fit's time and memory;
     ablation: those agents without each of their safeguards"""
@@ -94,6 +97,7 @@ class Benchmark:
             "solve": learning_suites.solve(),
             "research": learning_suites.research(self.plants),
             "model": learning_suites.model(self.plants),
+            "solver": learning_suites.solver(),
             "unseen": learning_suites.unseen(),
             "ablation": learning_suites.ablation(self.plants),
             "search": learning_suites.search(),
@@ -113,6 +117,7 @@ class Benchmark:
             "envs": env_suites.envs(self.num_envs, self.repeats),
             "oracles": env_suites.oracles(self.repeats),
             "overhead": env_suites.overhead(self.repeats),
+            "backprop": _beside_backprop(),
             "logs": log_suite.logs(self.problems),
             "log_size": log_suite.log_size(self.repeats),
         }
@@ -151,6 +156,13 @@ class Benchmark:
             require_extra("This suite", "pandas", extra="logs")
         if {"overhead", "race"} & {*self.suites}:
             require_extra("This suite", "mujoco", extra="mujoco")
+
+
+def _beside_backprop() -> Rows:
+    require_extra("This suite", "jax", extra="jax")
+    from benchmarks import backprop
+
+    yield from backprop.race(learning_suites.UNSEEN_BY_THE_SOLVER)
 
 
 def _names_of(row: str) -> set[str]:

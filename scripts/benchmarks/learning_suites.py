@@ -6,6 +6,7 @@ from pathlib import Path
 
 import gymnasium as gym
 
+from benchmarks import hard_problems
 from benchmarks.linear_plants import linear_plant
 from benchmarks.trials import Target, Trial
 from ct_peers.zoo import PUBLISHED
@@ -20,6 +21,7 @@ AGENTS = {
     "model-based": "ct_ac_model_based",
     "q-learning": "ct_q_learning",
 }
+UNSEEN_BY_THE_SOLVER = range(2000, 2030)  # the problem seeds
 ratio = partial(Target, "cost_ratio")
 score = partial(Target, "score")
 NO_HARM = Target("over_zero", 1.01)
@@ -136,6 +138,26 @@ def _linear_plants() -> list[Flags]:
     return [{"env_kwargs": linear_plant(FIRST_UNSEEN + index)} for index in range(20)]
 
 
+def solver() -> Trials:
+    """`ticks solve` at its default effort."""
+    drawn = [random_system(seed) for seed in UNSEEN_BY_THE_SOLVER]
+    goals: dict[str, tuple[Problems, Target]] = {
+        "scrambled": (lambda: drawn, ratio(1.005, 1.05)),
+        "linear": (_linear_plants, ratio(1.01, 1.01)),
+    }
+    for name in ("paper", "d=32", "runaway", "continuing"):
+        goals[name] = _only(PROBLEMS[name]), ratio(1.01)
+    for name in ("exit", "radial", *(name for name in PROBLEMS if name.endswith("-v0"))):
+        goals[name] = _only(PROBLEMS[name]), score(0.99)
+    for name in hard_problems.SYSTEMS:
+        flags = {"env_id": f"{hard_problems.__name__}:benchmark/{name}-v0"}
+        goals[name] = _only(flags), score(0.85 if name in ("Wells", "Hilltops") else 0.99)
+    return {
+        name: Trial("solver", problems, {"eval_episodes": 4000}, [target])
+        for name, (problems, target) in goals.items()
+    }
+
+
 def _five_seeds(name: str) -> Problems:
     return _only(PROBLEMS[name] | {"num_seeds": 5})
 
@@ -197,8 +219,7 @@ SAFEGUARDS: dict[str, dict[str, Flags]] = {  # the flags that turn each one off
     "martingale": _switches("take_back", "adapt_pace", "forget", "dither", "restart_critic")
     | _switches("weigh_steps", "whiten")
     | {"--probes 1": {"probes": 1}},
-    "model-based": _switches("search", "discount_runaways", "draw_models", "follow_critic")
-    | _switches("demand_clear_gain"),
+    "model-based": _switches("discount_runaways", "draw_models", "demand_clear_gain"),
     "q-learning": _switches("caution", "weigh_steps", "cap_values", "cut_traces")
     | {"--burst-share 0": {"burst_share": 0.0}, "--probes 1": {"probes": 1}},
 }

@@ -1,25 +1,18 @@
 """Systems that are fitted to simulated logs: what a policy from the fit earns on the true plant."""
 
 import statistics
-import tempfile
-import time
-import tracemalloc
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
-import ct_ac_model_based
 import custom_envs
 from ct_core import CommonArgs
-from ct_core.envs import Problem, make_problem
-from ct_core.scoring import Scorer, oracle_source
-from ct_studies.output import Rows, without_a_trace
+from ct_core.envs import make_problem
+from ct_core.scoring import Scorer
+from ct_studies.output import Rows
 from ct_studies.problems import FIRST_UNSEEN, Flags, random_system
 from custom_envs import FittedSystem
-from custom_envs.checks import Array
 from custom_envs.interfaces import plain_env
 from custom_envs.sde import ControlAffineSystem, substep
 
@@ -91,45 +84,11 @@ def logs(names: Sequence[str]) -> Rows:
 
 
 def true_score(fit: FittedSystem, system: ControlAffineSystem, scorer: Scorer) -> float:
-    """Of the model-based agent, after 10 episodes of the true task on the fitted dynamics."""
+    """Of the solver's policy for the true task on the fitted dynamics."""
     task = ("dt", "T", "beta", "exp_noise", "x0_mean", "x0_std", "u_min", "u_max", "u_nominal")
     keywords = {key: getattr(system, key) for key in (*task, "reward_rate", "terminal_reward")}
-    custom_envs.register_system("benchmark/Fitted-v0", **fit.keywords | keywords)
-    token = oracle_source.set(_no_oracle)
+    solution = custom_envs.solve(custom_envs.ControlAffineSDEEnv(**fit.keywords | keywords))
     try:
-        with without_a_trace() as folder:
-            args = ct_ac_model_based.Args(env_id="benchmark/Fitted-v0", runs_dir=folder)
-            args.episodes = 10
-            args.eval_episodes = 2
-            args.score_episodes = 0
-            (run,) = ct_ac_model_based.train(args)
-            return scorer.scored(1, 0, 0, run.policy)["score"] or 0.0
+        return scorer.scored(1, 0, 0, solution.policy)["score"] or 0.0
     except custom_envs.DivergenceError:
         return -np.inf
-    finally:
-        oracle_source.reset(token)
-        del gym.registry["benchmark/Fitted-v0"]
-
-
-def _no_oracle(_: Problem) -> custom_envs.Oracle:
-    raise custom_envs.NoOracleError("only the true plant's is needed")
-
-
-def log_size(repeats: int) -> Rows:
-    """From a file of the tank's log."""
-    yield "rows", "CPU seconds", "peak MB"
-    system = plain_env(gym.make("QuadrupleTank-v0")).system
-    for episodes in (2000, 20_000):
-        with tempfile.TemporaryDirectory() as folder:
-            file = Path(folder, "log.csv")
-            (log := simulated_log(system, None, episodes)).to_csv(file, float_format="%.6g")
-            seconds: Array = np.empty(repeats)
-            for repeat in range(repeats):
-                began = time.process_time()
-                custom_envs.fit_system(file, **_columns(system))
-                seconds[repeat] = time.process_time() - began
-            tracemalloc.start()
-            custom_envs.fit_system(file, **_columns(system))
-            peak = tracemalloc.get_traced_memory()[1]
-            tracemalloc.stop()
-        yield len(log), seconds.min(), peak / 1e6

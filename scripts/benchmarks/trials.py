@@ -64,6 +64,7 @@ def tabulate(trials: Mapping[str, Trial], changes: Flags) -> Rows:
     for name, own in runs.items():
         figures = (median_and_worst(own, figure) for figure in SIGNS)
         scores = [LOWEST_SCORE if run["score"] is None else run["score"] for run in own]
+        seconds = [run["train_seconds"] for run in own]
         verdicts = {target.is_met(own, runs) for target in trials[name].targets} - {None}
         yield (
             name,
@@ -74,7 +75,7 @@ def tabulate(trials: Mapping[str, Trial], changes: Flags) -> Rows:
             f"{np.clip(scores, LOWEST_SCORE, None).mean():.3f}",
             sum(map(is_below_zero, own)),
             ("yes" if verdicts == {True} else "NO") if trials[name].targets else None,
-            f"{max(run['train_seconds'] for run in own):.0f}",
+            f"{statistics.median(seconds):.1f} ({max(seconds):.1f})",
         )
 
 

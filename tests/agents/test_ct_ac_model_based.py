@@ -2,7 +2,6 @@ import csv
 import math
 import os
 import signal
-from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -11,10 +10,9 @@ import torch
 
 import ct_ac_model_based as agent
 import ct_core
-from ct_core.envs import make_problem
 from ct_studies.plots.command import Plot
 
-SMALL = {"width": 64, "features": 60, "paths": 16, "fit_points": 200, "iterations": 3}
+SMALL = {"width": 64, "features": 60, "effort": 0.3}
 
 
 class Sealed(gym.Env):
@@ -58,7 +56,7 @@ def train(tmp_path):
 
 @pytest.mark.usefixtures("sealed")
 def test_it_learns_an_env_whose_coefficients_cannot_be_reached(train):
-    (result,) = train(env_id="Sealed-v0", beta=0.0, episodes=3, iterations=8)
+    (result,) = train(env_id="Sealed-v0", beta=0.0, episodes=3)
     a, b, P, cost, dt = 1.05, 0.1, 0.0, 0.0, 0.05  # the discrete Riccati recursion
     for _ in range(20):
         cost += P * (4 * 0.01 + 0.01) * dt
@@ -138,7 +136,7 @@ def test_a_seed_resumes_to_the_same_bits_and_is_the_same_in_a_batch(train, tmp_p
         ({"env_id": "Pendulum-v1"}, "reward_rate"),
         ({"env_id": "Sealed-v0", "env_kwargs": {"pay": 2}}, "must change reward_rate"),
         ({"episodes": 3000}, "150,000 steps"),
-        ({"paths": 4096, "dt": 0.001}, "--paths 4096"),
+        ({"data_dim": 150}, "up to 200 states and actions"),
         ({"learning_rate": 0.1}, "--learning-rate"),
     ],
 )
@@ -157,7 +155,7 @@ def test_an_episode_that_ends_early_is_not_taken_for_a_standstill(train):
 
 @pytest.mark.parametrize("integrator", ["euler", "exact"])
 def test_the_figure_has_the_learned_drift_beside_the_true_one(train, tmp_path, integrator):
-    train(env_kwargs={"A": -20, "Sigma": 0.001}, integrator=integrator, episodes=1, iterations=1)
+    train(env_kwargs={"A": -20, "Sigma": 0.001}, integrator=integrator, episodes=1, effort=0.01)
     Plot((tmp_path / "runs",), figure="model", out=tmp_path / "model").run()
     rows = list(csv.DictReader((tmp_path / "model.csv").read_text().splitlines()))
     learned, true = (
@@ -182,21 +180,8 @@ def test_the_regression_finds_a_curve_only_where_there_is_one():
     np.testing.assert_allclose((roots[0] @ roots[0].T)[:2, :2], least_squares, rtol=0.02)
 
 
-def test_the_rewards_derivatives_are_those_of_the_quadratic_even_at_a_bound():
-    Q, R = np.array([[2, 0.5], [0.5, 1]]), 0.3
-    args = agent.Args(env_kwargs={"A": np.eye(2), "B": [0, 1], "Q": Q, "R": R}, u_max=1, beta=0)
-    problem = make_problem(args)
-    envs = ct_core.EnvBatch(problem, [1], 1, torch.device("cpu"))
-    world = agent.World(agent.Model(args, problem.sizes, [1]), envs, args, None)
-    hessian = 2 * torch.block_diag(torch.tensor(Q), torch.tensor([[R]])).numpy()
-    z, sizes = np.array([[1, -2, 1.0], [0, 3, -0.2]]), np.ones(3)
-    rate = partial(world.rewards.rate, t=0.0)
-    np.testing.assert_allclose(world.gradient(rate, z, sizes), -z @ hessian, atol=1e-5)
-    np.testing.assert_allclose(world.curvature(rate, z, sizes), hessian, atol=1e-6)
-
-
 def test_tensorboard_gets_each_update_of_a_short_run(tmp_path, read_events):
-    small = {"width": 8, "features": 8, "paths": 16, "iterations": 1, "fit_points": 16, "dt": 0.25}
+    small = {"width": 8, "features": 8, "effort": 0.01, "dt": 0.25}
     (run,) = agent.train(
         agent.Args(episodes=20, eval_episodes=2, score_episodes=0, runs_dir=tmp_path, **small)
     )

@@ -16,7 +16,7 @@ AGENTS = {
         "critic_iterations": 2,
     },
     "ct_q_learning": {"episodes": 48, "gradient_steps": 4, "probes": 3},
-    "ct_ac_model_based": {"episodes": 1, "width": 32, "features": 0, "iterations": 1},
+    "ct_ac_model_based": {"episodes": 1, "width": 32, "features": 0, "effort": 0.1},
 }
 
 

@@ -88,7 +88,7 @@ def test_an_error_or_a_death_in_another_process_is_raised_in_the_first(tmp_path)
     [
         ("ct_q_learning", {"episodes": 24, "gradient_steps": 3}),
         ("ct_td3", {"episodes": 48, "probes": 1, "width": 8, "replay_ratio": 0.05}),
-        ("ct_ac_model_based", {"episodes": 2, "width": 32, "features": 20, "iterations": 2}),
+        ("ct_ac_model_based", {"episodes": 2, "width": 32, "features": 20, "effort": 0.1}),
     ],
 )
 def test_each_seed_ends_with_the_same_bits_on_one_core_and_on_two(tmp_path, name, flags):
