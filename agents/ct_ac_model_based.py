@@ -442,10 +442,10 @@ def in_the_model(run: ct_core.Run[Args], model: Model, rng: Generator) -> Testbe
 def improved(
     run: ct_core.Run[Args], index: int, is_due: bool, rng: Generator
 ) -> tuple[Controller, Controller, float]:
-    """A seed's next policy, which may be the zero policy, its value, and its return in the model."""
+    """A seed's next policy, which may be the zero policy, with its value and its return."""
     args = run.args
     testbed = in_the_model(run, run.networks["model"][index], rng)
-    zero = Controller.holding(testbed.features, testbed.simulator.system.u_nominal)
+    zero = Controller.holding(testbed.basis, testbed.simulator.system.u_nominal)
     last = run.actor[index].controller
     rivals = [zero, solver.best_controller(testbed, zero, [last]) if is_due else last]
     tried = testbed.compare(rivals, PATHS)
@@ -557,7 +557,7 @@ def first_rollout(run: ct_core.Run[Args], rngs: list[Generator]) -> tuple[Array,
     """`rollout` around the nominal action. The episode sets the units of the model."""
     nominal = run.envs.u_nominal.double().numpy()
     for actor in run.actor:
-        actor.controller = Controller.holding(actor.controller.features, nominal)
+        actor.controller = Controller.holding(actor.controller.basis, nominal)
     states, inputs = rollout(run, rngs)
     push = np.array([size_of(own - nominal) for own in inputs])
     ct_core.set_units(run.networks, run.envs, *(torch.tensor(x)[:, None] for x in (states, push)))

@@ -108,7 +108,7 @@ def _testbed(system: ControlAffineSystem, beta: float, effort: float) -> Testbed
 
 def _solver_offer(system: ControlAffineSystem, beta: float, zero: Array, effort: float) -> Offer:
     testbed = _testbed(system, beta, effort)
-    controller = best_controller(testbed, Controller.holding(testbed.features, zero))
+    controller = best_controller(testbed, Controller.holding(testbed.basis, zero))
     return Offer("the solver", partial(_clipped_action, system, controller))
 
 

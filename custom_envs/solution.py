@@ -51,7 +51,7 @@ class Solution:
 
     def policy(self, observations: ArrayLike, t: ArrayLike) -> Array:
         """The actions (N, m), within the clip, for observations (N, d) at one time or (N,)."""
-        seen, times = checks.states_and_times(observations, t, len(self.controller.features.origin))
+        seen, times = checks.states_and_times(observations, t, len(self.controller.basis.origin))
         return self.controller.row_by_row(seen, times).clip(*self.bounds)
 
 
@@ -98,7 +98,7 @@ def _solution(
 ) -> Solution:
     system = simulator.system
     testbed = make_testbed(simulator, beta, effort, rng, progress)
-    zero = Controller.holding(testbed.features, zero_action(testbed))
+    zero = Controller.holding(testbed.basis, zero_action(testbed))
     finalists = [zero, best_controller(testbed, zero)]
 
     duration = WHOLE_RETURN / beta if system.continuing else system.steps * system.dt

@@ -20,7 +20,7 @@ class ControllerModule(nn.Module):
         self.controller = Controller.holding(basis, np.zeros(outputs))
 
     def get_extra_state(self) -> dict[str, Any]:
-        return vars(self.controller.features) | {"weights": self.controller.weights}
+        return vars(self.controller.basis) | {"weights": self.controller.weights}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         basis = Basis(**{item.name: state[item.name] for item in fields(Basis)})
@@ -34,7 +34,7 @@ class ControllerModule(nn.Module):
 
     def _in_torch(self, states: Tensor, times: Tensor) -> Tensor:
         """What `Controller` computes. Every export checks the one against the other."""
-        basis = self.controller.features
+        basis = self.controller.basis
         x = (states - torch.tensor(basis.origin)) / torch.tensor(basis.size)
         if len(angles := np.flatnonzero(basis.periods < np.inf)):
             frequencies = torch.tensor(2 * np.pi / basis.periods[angles])

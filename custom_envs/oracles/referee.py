@@ -28,7 +28,7 @@ RARE_ESCAPES = "rare escapes dominate the optimum"
 
 MAX_PRODUCTS = 2**29  # of matrix entries in the first sample: a large system plays fewer episodes
 FEWEST_PATHS = 16
-SECOND_SAMPLE = 16  # times the first, to confirm that a proof is not met
+SECOND_SAMPLE = 16  # times the first, to confirm that a proof is not met, or that a rival leads
 # Other samples grow until their standard error is this share of the rewards' size, within limits.
 PRECISION, GROWTH, MOST_PATHS, MEASURING_SECONDS = 2e-3, 4, 2**18, 2.0
 MOST_QUICK_STEPS = 2000
@@ -134,10 +134,12 @@ class Referee:
 
         lead, rivals = self._rivals_lead(offer, 0, self.offers, margin)
         has_failed = max(_miss(offer, own), lead) > margin or self._is_rare(offer, own)
+        is_behind = any(_lead(self.trial(rival, offer), own)[0] > margin for rival in rivals)
         # One sample may fail by chance, or be too small to show a miss where there is no proof.
-        if has_failed or (not offer.is_bound and own.standard_error > margin / 2):
-            count = self._second_count([offer, *rivals], offer)
-            count = SECOND_SAMPLE * self._first_count if offer.is_bound else count
+        if has_failed or (not offer.is_bound and (is_behind or own.standard_error > margin / 2)):
+            count = SECOND_SAMPLE * self._first_count
+            if not (offer.is_bound or is_behind):
+                count = self._second_count([offer, *rivals], offer)
             own = self.trial(offer, offer, count)
             lead, _ = self._rivals_lead(offer, count, rivals, margin)
 

@@ -1,5 +1,8 @@
 """Where plans begin: at rest, at a peak of the reward, and with random actions."""
 
+from collections.abc import Callable, Iterator
+from functools import partial
+
 import numpy as np
 
 from custom_envs.checks import Array
@@ -11,7 +14,8 @@ FREE_SIZE = 30  # of an action that costs nothing, over the push that moves the 
 FARTHEST = 1000  # pushes: the reach of the survey, without a clip
 SURVEY_NUMBERS, PUSHES = 2**18, 32
 NEAREST = 1e-3  # of that reach
-TOP = 0.1  # of a hill's height
+SLOPE = 0.1  # of the rise to a peak: a slope leads there if a quarter of the way gains so much
+HILL_REACHES = np.geomspace(1e-6, 1, 200)  # of the survey's width
 
 
 def resting_at(testbed: Testbed, states: Array) -> Traces:
@@ -32,7 +36,7 @@ def action_sizes(testbed: Testbed) -> Array:
     nominal = testbed.simulator.system.u_nominal
     offsets = testbed.sizes[:d] * testbed.rng.standard_normal((PUSHES, d))
     states = testbed.wrapped(testbed.start + offsets)
-    rewards = _resting_rewards(testbed, states) + testbed.ending(states, testbed.steps - 1)[0]
+    rewards = _resting_rewards(testbed, states) + _last_rewards(testbed, states)
     stake = np.nan_to_num(np.nanmedian(np.nanmax(rewards) - rewards)) / testbed.steps
 
     above, below = testbed.high - nominal, nominal - testbed.low
@@ -54,24 +58,47 @@ def random_guesses(testbed: Testbed, count: int) -> Traces:
     return drawn.chosen(drawn.returns.argmax(axis=0), np.arange(count))
 
 
-def goals(testbed: Testbed, visited: Array) -> Array:
-    """(N, D) peaks of the reward to which no slope leads from the usual one of the `visited`."""
+def goals(testbed: Testbed, visited: Array) -> Iterator[tuple[Array, Array]]:
+    """Peaks of the reward to which no slope leads, from the start or from a usual `visited` state.
+
+    Each is a hill's middle and its radius, both (D,).
+    """
     points = _survey(testbed)
-    found = []
-    for reward in (_resting_rewards, lambda bed, states: bed.ending(states, bed.steps - 1)[0]):
-        heights = np.nan_to_num(reward(testbed, points), nan=-np.inf)
-        foot = visited[np.argsort(reward(testbed, visited))[len(visited) // 2]]
-        usual = reward(testbed, foot[None])[0]
-        if not (rise := heights.max() - usual) > 1e-9 * abs(usual):
-            continue
-        # The middle of the top. On a tilted plateau, the best point is at the edge.
-        top = points[heights >= heights.max() - TOP * rise]
-        offsets = (top - np.median(top, axis=0)) / testbed.sizes[: testbed.state_size]
-        peak = top[np.square(offsets).sum(axis=1).argmin()]
-        on_the_way = testbed.wrapped(foot + testbed.difference(peak, foot)[None] / 4)
-        if not reward(testbed, on_the_way)[0] - usual > TOP * rise:
-            found.append(peak)
-    return np.reshape(found, (-1, testbed.state_size))
+    for reward in (partial(_resting_rewards, testbed), partial(_last_rewards, testbed)):
+        heights = np.nan_to_num(reward(points), nan=-np.inf)
+        peak = points[heights.argmax()]
+        feet = np.array([testbed.start, visited[np.argsort(reward(visited))[len(visited) // 2]]])
+        levels = reward(feet)
+        rises = heights.max() - levels
+        first_rises = reward(testbed.wrapped(feet + testbed.difference(peak, feet) / 4)) - levels
+        is_hidden = (rises > 1e-9 * np.abs(levels)) & ~(first_rises > SLOPE * rises)
+        if is_hidden.any():
+            halfway = heights.max() - rises[is_hidden].max() / 2
+            yield _hill(testbed, reward, peak, halfway, np.ptp(points, axis=0))
+
+
+def _hill(
+    testbed: Testbed, reward: Callable[[Array], Array], peak: Array, level: float, reach: Array
+) -> tuple[Array, Array]:
+    """Where it falls to `level`, along each axis in turn. A tilted plateau peaks at its edge."""
+    middle = peak.copy()
+    radius = np.empty_like(peak)
+    for axis in [*range(len(peak))] * 2:
+        offsets = np.outer([-1, 1], HILL_REACHES * reach[axis])
+        states = np.tile(middle, (offsets.size, 1))
+        states[:, axis] += offsets.ravel()
+        is_off = ~(reward(testbed.wrapped(states)).reshape(offsets.shape) >= level)
+        edges = offsets[[0, 1], is_off.argmax(axis=1)]
+        if is_off.any(axis=1).all():
+            middle[axis] += edges.mean()
+            radius[axis] = np.ptp(edges) / 2
+        else:  # a ridge, or the reward levels off
+            radius[axis] = testbed.sizes[axis] + np.abs(edges).max()
+    return middle, radius
+
+
+def _last_rewards(testbed: Testbed, states: Array) -> Array:
+    return testbed.ending(states, testbed.steps - 1)[0]
 
 
 def _resting_rewards(testbed: Testbed, states: Array) -> Array:

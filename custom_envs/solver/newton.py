@@ -73,8 +73,8 @@ def improve(testbed: Testbed, controller: Controller, zero_return: float, work: 
         size = usual_size(paths.returns)
         paths = paths.chosen(~runs_away(paths.returns, paths.returns))
         stake = min(size, max(paths.returns.mean() - zero_return, paths.returns.std())) + TINY
-        if not len(controller.features.factors):
-            controller = controller.in_features(basis_along(testbed, paths, BUMPS, TIMED))
+        if not len(controller.basis.factors):
+            controller = controller.in_basis(basis_along(testbed, paths, BUMPS, TIMED))
         wishes = _wishes(testbed, controller, paths)
         candidates, promised, possible = _steps(testbed, controller, paths, wishes, failures)
         if not promised > SETTLED * stake:
@@ -100,7 +100,7 @@ def basis_along(testbed: Testbed, paths: Traces, bumps: int, timed: float) -> Ba
     """With bumps among these paths. Half of them bend a gain, and the others the constant."""
     steps, rows = np.nonzero(paths.is_live[:-1])
     seen = testbed.observe(paths.states[steps, rows])
-    basis = testbed.features.centred(seen)
+    basis = testbed.basis.centred(seen)
     x = basis.inputs(seen, testbed.times[steps])
     basis = basis.with_bumps(*random_bumps(x, bumps, SLOPES, testbed.rng, timed))
     basis.factors[1::2] = np.arange(bumps // 2) % basis.coordinates
@@ -191,9 +191,9 @@ def _steps(
     testbed: Testbed, controller: Controller, paths: Traces, wishes: _Wishes, failures: int
 ) -> tuple[list[Controller], float, float]:
     """Candidates, the gain that the first promises, and what a step for each point would."""
-    features = controller.features
-    columns, profiles = _terms(testbed, features)
-    phi = features(testbed.observe(paths.states[:-1]), testbed.times[:, None])
+    basis = controller.basis
+    columns, profiles = _terms(testbed, basis)
+    phi = basis(testbed.observe(paths.states[:-1]), testbed.times[:, None])
     terms = (phi.take(columns, axis=-1) * profiles[:, None])[paths.is_live[:-1]]
     targets = np.linalg.solve(wishes.shape, wishes.gradients.T).T
     moments = terms.T @ targets
@@ -202,13 +202,13 @@ def _steps(
     gram += np.diag(1e-9 * gram.diagonal())
     testbed.budget.spend(terms.size * (WORK_PER_TERM + len(gram) * WORK_PER_PRODUCT))
 
-    is_linear = columns < len(features.gates)
+    is_linear = columns < len(basis.gates)
     ridges = np.diag(np.where(is_linear, LINEAR_RIDGE, 1)) * wishes.weights.sum()
     changes = [
         scipy.linalg.cho_solve(scipy.linalg.cho_factor(gram + ridge * ridges), moments)
         for ridge, _ in TRIALS
     ]
-    knots = slice(1 if features.horizon == math.inf else None)
+    knots = slice(1 if basis.horizon == math.inf else None)
     known = controller.weights_at(testbed.times[knots])
     candidates = []
     for change, (_, share) in zip(changes, TRIALS, strict=True):
@@ -221,15 +221,15 @@ def _steps(
     return candidates, promised / (2 * len(paths.returns)), possible / (2 * len(paths.returns))
 
 
-def _terms(testbed: Testbed, features: Basis) -> tuple[Array, Array]:
+def _terms(testbed: Testbed, basis: Basis) -> tuple[Array, Array]:
     """A step is a sum of features times profiles in time: each term's feature, and its profile."""
-    counts = np.ones(features.count, int)
-    if features.horizon < math.inf:
-        counts[: features.coordinates] = OF_A_GAIN
-        counts[features.coordinates + 1] = OF_THE_CONSTANT
-    counts[features.coordinates] = 0  # the time itself
-    passed = testbed.times / features.horizon
+    counts = np.ones(basis.count, int)
+    if basis.horizon < math.inf:
+        counts[: basis.coordinates] = OF_A_GAIN
+        counts[basis.coordinates + 1] = OF_THE_CONSTANT
+    counts[basis.coordinates] = 0  # the time itself
+    passed = testbed.times / basis.horizon
     cosines = np.cos(np.pi * np.outer(passed, np.arange(OF_THE_CONSTANT - len(END_RATES))))
     profiles = np.insert(cosines, [1, 2], np.exp(np.outer(passed - passed[-1], END_RATES)), axis=1)
     each = np.concat([np.arange(count) for count in counts])
-    return np.arange(features.count).repeat(counts), profiles[:, each]
+    return np.arange(basis.count).repeat(counts), profiles[:, each]

@@ -24,7 +24,7 @@ FIRST_DAMPING, LEAST_DAMPING, MOST_DAMPING = 1e-4, 1e-12, 1e3
 LARGEST = 1e60  # of a value's derivatives, along a path that runs away
 # The spans over which the reward's curvature is taken. Under noise, that right on a plan misleads.
 NARROW, WIDE = 0.05, 1.0
-GOAL_SPANS = np.array([0.03, 0.1, 0.3, 1.0])  # of the distance to a goal
+GOAL_SPANS = np.array([0.3, 1.3, 4.0])  # of a goal's radius
 
 
 class Change(NamedTuple):
@@ -49,21 +49,23 @@ def plan(
     controllers = _controllers(testbed, best, NARROW)
     if starts:
         controllers += _controllers(testbed, best, WIDE)
-        for goal in guesses.goals(testbed, best.states[:, 0]):
-            controllers += _to_goal(testbed, goal, best.returns[0], work / 4)
+        for goal, radius in guesses.goals(testbed, best.states[:, 0]):
+            controllers += _to_goal(
+                testbed.with_state_sizes(radius), goal, best.returns[0], work / 4
+            )
     return controllers
 
 
 def _to_goal(testbed: Testbed, goal: Array, to_beat: float, work: float) -> list[Controller]:
     """Feedbacks that hold the goal and, if one of them pays, the plans that they lead to."""
-    d = testbed.state_size
-    spans = GOAL_SPANS * np.linalg.norm(testbed.difference(goal, testbed.start) / testbed.sizes[:d])
-    there = guesses.resting_at(testbed, np.tile(goal, (len(spans), 1)))
-    ways = _optimised(testbed, _first_plans(testbed, there, spans), testbed.budget.spent + work)
+    there = guesses.resting_at(testbed, np.tile(goal, (len(GOAL_SPANS), 1)))
+    ways = _optimised(
+        testbed, _first_plans(testbed, there, GOAL_SPANS), testbed.budget.spent + work
+    )
     if ways.returns[0] <= to_beat:
         return []
-    followers = [own for span in spans for own in _controllers(testbed, ways.chosen([0]), span)]
-    return _controllers(testbed, there, spans) + followers
+    best = ways.chosen([0] * len(GOAL_SPANS))
+    return _controllers(testbed, there, GOAL_SPANS) + _controllers(testbed, best, GOAL_SPANS)
 
 
 def _first_plans(testbed: Testbed, wishes: Traces, spans: Array) -> Traces:
@@ -203,8 +205,8 @@ def _controllers(testbed: Testbed, plans: Traces, spans: Array | float) -> list[
     seen = testbed.observe(plans.states[knots, :, None] + offsets)
     actions = testbed.clipped(plans.actions) + step.shifts
     targets = actions[knots, :, None] + offsets @ step.gains[knots].mT
-    weights = np.linalg.pinv(testbed.features(seen, 0.0), 1e-10) @ targets
-    return [Controller(testbed.features, own) for own in weights.swapaxes(0, 1)]
+    weights = np.linalg.pinv(testbed.basis(seen, 0.0), 1e-10) @ targets
+    return [Controller(testbed.basis, own) for own in weights.swapaxes(0, 1)]
 
 
 def _joined(plans: Sequence[Traces]) -> Traces:

@@ -113,18 +113,18 @@ def random_bumps(
 class Controller:
     """W(t)' phi. Its actions are not yet clipped."""
 
-    features: Basis
+    basis: Basis
     weights: Array  # (knots, features, m)
 
     @classmethod
-    def holding(cls, features: Basis, action: Array) -> Self:
-        weights = np.zeros((1, features.count, len(action)))
-        weights[0, len(features.gates) - 1] = action
-        return cls(features, weights)
+    def holding(cls, basis: Basis, action: Array) -> Self:
+        weights = np.zeros((1, basis.count, len(action)))
+        weights[0, len(basis.gates) - 1] = action
+        return cls(basis, weights)
 
     def __call__(self, observations: Array, times: Array | float) -> Array:
         """(N, d) observations at one time, or (K, N, d) at (K,) times."""
-        phi = self.features(observations, np.asarray(times)[..., None])
+        phi = self.basis(observations, np.asarray(times)[..., None])
         return np.asarray(phi @ self.weights_at(times))
 
     def row_by_row(self, observations: Array, times: Array) -> Array:
@@ -137,19 +137,19 @@ class Controller:
         last = len(self.weights) - 1
         if last == 0:
             return self.weights[0]
-        places = np.maximum(np.minimum(times / self.features.horizon * (last + 1), last), 0)
+        places = np.maximum(np.minimum(times / self.basis.horizon * (last + 1), last), 0)
         before = np.minimum(places.astype(np.intp), last - 1)
         share = (places - before)[..., None, None]
         return np.asarray((1 - share) * self.weights[before] + share * self.weights[before + 1])
 
-    def in_features(self, features: Basis) -> Self:
-        """The same linear controller, in features that have other units, and perhaps bumps."""
-        old = self.features
+    def in_basis(self, basis: Basis) -> Self:
+        """The same linear controller, in a basis that has other units, and perhaps bumps."""
+        old = self.basis
         d = len(old.origin)
         is_angle = old.periods < math.inf
-        weights = np.zeros((len(self.weights), features.count, self.weights.shape[2]))
+        weights = np.zeros((len(self.weights), basis.count, self.weights.shape[2]))
         weights[:, : old.count] = self.weights
-        weights[:, :d] *= np.where(is_angle, 1, features.size / old.size)[:, None]
-        shift = np.where(is_angle, 0, (features.origin - old.origin) / old.size)
+        weights[:, :d] *= np.where(is_angle, 1, basis.size / old.size)[:, None]
+        shift = np.where(is_angle, 0, (basis.origin - old.origin) / old.size)
         weights[:, old.count - 1] += shift @ self.weights[:, :d]
-        return type(self)(features, weights)
+        return type(self)(basis, weights)

@@ -68,7 +68,7 @@ class Testbed:
 
     Attributes:
         sizes: A usual size of each coordinate of z.
-        features: The linear ones, in those sizes.
+        basis: The linear features, in those sizes.
     """
 
     def __init__(
@@ -92,7 +92,7 @@ class Testbed:
         self.sizes = self._measure_sizes()
         seen = simulator.observe(np.stack([self.start, self.start + self.sizes[: self.state_size]]))
         horizon = math.inf if system.continuing else self.steps * self.dt
-        self.features = Basis.linear(seen[0], seen[1] - seen[0], simulator.periods, horizon)
+        self.basis = Basis.linear(seen[0], seen[1] - seen[0], simulator.periods, horizon)
 
     def on_clock(self, most_steps: int, duration: float | None = None) -> Self:
         """The same problem in about so many steps, if it has more."""
@@ -102,6 +102,11 @@ class Testbed:
             system = system.coarsened(math.ceil(system.steps * most_steps * system.dt / duration))
         other = copy.copy(self)
         other._set_clock(self._original.with_system(system), duration)
+        return other
+
+    def with_state_sizes(self, sizes: Array) -> Self:
+        other = copy.copy(self)
+        other.sizes = np.concat([sizes, self.sizes[self.state_size :]])
         return other
 
     def work_of(self, rows: int) -> float:

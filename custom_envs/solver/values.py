@@ -49,19 +49,19 @@ class _Value(NamedTuple):
     """Linear in the policy's features, and in the squares of their coordinates."""
 
     testbed: Testbed
-    features: Basis
+    basis: Basis
     weights: Array
 
     def design(self, states: Array) -> Array:
-        phi = self.features(self.testbed.observe(states), 0.0)
-        return np.hstack([phi, np.square(phi[:, : self.features.coordinates])])
+        phi = self.basis(self.testbed.observe(states), 0.0)
+        return np.hstack([phi, np.square(phi[:, : self.basis.coordinates])])
 
     def __call__(self, states: Array) -> Array:
         """`design` times the weights, in a third of the time."""
         self.testbed.budget.spend(len(states) * WORK_PER_VALUE)
-        x = self.features.inputs(self.testbed.observe(states), 0.0)
-        linear, of_bumps, of_squares = np.split(self.weights, [x.shape[1], self.features.count])
-        bumps = self.features.bumps(x) @ of_bumps.astype(np.float32)
+        x = self.basis.inputs(self.testbed.observe(states), 0.0)
+        linear, of_bumps, of_squares = np.split(self.weights, [x.shape[1], self.basis.count])
+        bumps = self.basis.bumps(x) @ of_bumps.astype(np.float32)
         return np.asarray(x @ linear + bumps + np.square(x[:, :TIME]) @ of_squares)
 
 
@@ -107,24 +107,24 @@ def sweep(testbed: Testbed, controller: Controller, work: float) -> Controller |
     if points < FEWEST_POINTS:
         return None
 
-    features = _features(testbed, testbed.observe(states))
+    basis = _basis(testbed, testbed.observe(states))
     spans = np.minimum(SPAN * spread, (testbed.high - testbed.low) / 4)
-    is_timed = features.horizon < math.inf
-    value = _Value(testbed, features, np.zeros(features.count + features.coordinates))
-    weights = np.zeros((testbed.steps + 1, features.count, testbed.action_dim))
+    is_timed = basis.horizon < math.inf
+    value = _Value(testbed, basis, np.zeros(basis.count + basis.coordinates))
+    weights = np.zeros((testbed.steps + 1, basis.count, testbed.action_dim))
     for k in reversed(range(testbed.steps)):
         is_last = k == testbed.steps - 1
         nearness = np.exp(-np.abs(steps - k) / (WINDOW * testbed.steps) * is_timed)
         s = states[testbed.rng.choice(len(states), points, p=nearness / nearness.sum())]
         design = value.design(s)
-        phi = design[:, : features.count]
+        phi = design[:, : basis.count]
         fit = _regression(design, LAST_RIDGE if is_last else RIDGE)
         testbed.budget.spend(points * WORK_PER_FIT)
         # Signs have a normal draw's variance, and no scatter in their squares.
         signs = testbed.rng.choice([-1.0, 1.0], (points, testbed.simulator.normals_per_step))
         worth = _Worth(testbed, value, k, s, np.vstack([signs, -signs]))
 
-        fit_policy = partial(fit, columns=features.count)
+        fit_policy = partial(fit, columns=basis.count)
         weights[k] = weights[k + 1]
         if is_last:
             weights[k] = fit_policy(testbed.clipped(controller(testbed.observe(s), k * testbed.dt)))
@@ -133,10 +133,10 @@ def sweep(testbed: Testbed, controller: Controller, work: float) -> Controller |
         actions = testbed.clipped(phi @ weights[k])
         misses = worth(actions, worth.reached(actions)) - design @ value.weights
         value.weights[:] += fit(misses - misses.mean())
-        value.weights[features.coordinates + 1] += misses.mean()
+        value.weights[basis.coordinates + 1] += misses.mean()
     if is_timed:
-        return Controller(features, weights[:-1])
-    return Controller(features, weights[: testbed.steps // 8 + 1].mean(axis=0, keepdims=True))
+        return Controller(basis, weights[:-1])
+    return Controller(basis, weights[: testbed.steps // 8 + 1].mean(axis=0, keepdims=True))
 
 
 def _changes(worth: _Worth, actions: Array, spans: Array, phi: Array, fit: Fit) -> Array:
@@ -192,17 +192,17 @@ def _wide_paths(testbed: Testbed, controller: Controller) -> tuple[Traces, Array
     return paths, spread, (testbed.budget.spent - began) / (2 * FEWEST_POINTS)
 
 
-def _features(testbed: Testbed, seen: Array) -> Basis:
+def _basis(testbed: Testbed, seen: Array) -> Basis:
     """Evenly spaced bumps in each coordinate alone, and random ones in several.
 
     Among many coordinates a random bump is seldom where it is needed, so there are fewer.
     """
-    features = testbed.features.centred(seen)
-    x = features.inputs(seen, 0.0)
-    count = features.coordinates
+    basis = testbed.basis.centred(seen)
+    x = basis.inputs(seen, 0.0)
+    count = basis.coordinates
     each = max(min(OWN_BUMPS, MOST_OWN_BUMPS // count), 2)
     places = np.linspace(*np.quantile(x, [TAIL, 1 - TAIL], axis=0), each)
     slopes = np.diag(OVERLAP / np.maximum(places[1] - places[0], 0.1))[:count]
     own = slopes.repeat(each, axis=0), np.tile(places, (len(slopes), 1))
     joint = random_bumps(x, JOINT_BUMPS // (1 + count // 5) * (count > 1), SLOPES, testbed.rng)
-    return features.with_bumps(*map(np.vstack, zip(own, joint, strict=True)))
+    return basis.with_bumps(*map(np.vstack, zip(own, joint, strict=True)))

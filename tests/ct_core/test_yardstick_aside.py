@@ -29,9 +29,7 @@ def test_no_yardstick_computes_none_and_a_resume_may_add_it(command, monkeypatch
 
 @needs_a_second_core
 @pytest.mark.slow
-def test_a_yardstick_that_comes_late_leaves_the_same_files(
-    train, tmp_path, monkeypatch, read_events
-):
+def test_a_late_yardstick_leaves_the_same_files(train, tmp_path, monkeypatch, read_events):
     assert can_fork()
     (first,) = train(**SMALL, threads=1)
     has_trained = tmp_path / "trained"
