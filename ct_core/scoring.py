@@ -281,7 +281,7 @@ class Scorer:
             )
         elif self._is_best_known:
             self._why_no_score = (
-                "There is no score, as our searches found no policy that is clearly better than "
+                "There is no score, as the solver found no policy that is clearly better than "
                 "the zero policy. There may well be one: compare the returns."
             )
         else:

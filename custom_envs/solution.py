@@ -29,7 +29,7 @@ SUPPORTED = features.OF_PLAIN_NOISE | {
 }
 MAX_EFFORT = 1000
 LAST_TRIAL_SHARE = 0.02  # of the work
-FIRST_LOOK = 16  # paths. If the zero policy loses on all, it need play no more.
+FIRST_LOOK, MOST_PATHS = 16, 1024  # a zero policy that loses all of the first need play no more
 LAST_TRIAL_STEPS = 20_000  # a longer episode is played on a coarser clock
 
 
@@ -103,11 +103,13 @@ def _solution(
 
     duration = WHOLE_RETURN / beta if system.continuing else system.steps * system.dt
     judge = testbed.on_clock(LAST_TRIAL_STEPS, duration)
-    first, second = judge.compare(finalists, FIRST_LOOK, record=False).returns
-    if (second > first).all() or finalists[1] is zero:
+    count = judge.paths_within(LAST_TRIAL_SHARE * judge.budget.total, 32, MOST_PATHS)
+    idle, found = judge.compare(finalists, FIRST_LOOK, record=False).returns
+    returns = judge.compare(finalists[1:], count, record=False).returns
+    if (found > idle).all() and returns.mean() > idle.mean():
         del finalists[0]
-    count = judge.paths_within(LAST_TRIAL_SHARE * judge.budget.total, 32, 1024 * len(finalists))
-    returns = judge.compare(finalists, count, record=False).returns
+    elif finalists[1] is not zero:
+        returns = judge.compare(finalists, 2 * count, record=False).returns
     means, errors = lead_of(returns)
     winner = int(means.argmax())
     if (returns[winner] == OVERFLOW).any():

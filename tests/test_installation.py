@@ -66,8 +66,9 @@ def follow(documented, shell, tmp_path):
 
 @pytest.mark.slow
 def test_the_tutorial_ends_with_a_figure_with_intervals(follow, tmp_path):
-    first, *_, notebook = follow("tutorial.md")
-    assert float(first.split("finished")[1].split()[4]) > 0.98  # the score
+    solved, learned, *_, notebook = follow("tutorial.md")
+    for table, least in ((solved, 0.995), (learned, 0.98)):
+        assert float(table.split("finished")[1].split()[4]) > least  # the score
     assert "Evaluation(mean=" in notebook
     for file in ("runs/noise/curves.png", "one_seed.png"):
         assert (tmp_path / file).read_bytes().startswith(b"\x89PNG")

@@ -21,7 +21,7 @@ from custom_envs.sde import OPERATING_POINT
 Content = dict[str, Any]
 
 # Of the whole folder. config.json carries it for the CSV files too.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 # The value that a keyword has, in effect, in a run from before it existed.
 IMPLIED_KEYWORDS: Content = {"integrator": "euler", "substeps": 1, "continuing": False}
@@ -81,7 +81,7 @@ def checkpoint(content: Content, version: int) -> Content:
             content = content | _WITH_UNITS[agent](content)
         if agent == "ct_ac_martingale":
             content = content | {"critic": _as_wide_as(content["actor"], content["critic"])}
-        if agent == "ct_ac_model_based" and "head" in content["actor"]["_extra_state"]:
+        if version < 4 and agent == "ct_ac_model_based":
             content = content | {role: _as_controller(content, role) for role in content["roles"]}
     return content
 

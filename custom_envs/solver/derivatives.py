@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from custom_envs.checks import Array
-from custom_envs.solver.testbed import MOST_NUMBERS, Testbed, Traces
+from custom_envs.solver.testbed import MOST_NUMBERS, Indices, Testbed, Traces
 
 NUDGE = 1e-5
 
@@ -60,7 +60,7 @@ def expand(testbed: Testbed, paths: Traces, sizes: Array) -> Expansion:
     return Expansion(after, *map(finite, (jacobians.mT, slopes, last_slopes)))
 
 
-def curvatures(testbed: Testbed, z: Array, steps: Array, sizes: Array, spans: Array) -> Array:
+def curvatures(testbed: Testbed, z: Array, steps: Indices, sizes: Array, spans: Array) -> Array:
     """The undiscounted cost's (N, n, n) Hessians at (N, n) points of these steps.
 
     The differences span the (N,) `spans`, so that a kink or a jump within them counts as a bend.
@@ -85,7 +85,11 @@ def _terminal_reward(testbed: Testbed, states: Array) -> Array:
 
 
 def _hessians(
-    reward: Callable[[Array, Array], Array], testbed: Testbed, z: Array, reach: Array, sizes: Array
+    reward: Callable[[Array, Indices], Array],
+    testbed: Testbed,
+    z: Array,
+    reach: Array,
+    sizes: Array,
 ) -> Array:
     """Of -reward(points, their rows in z), without any negative curvature."""
     count, n = z.shape
@@ -103,9 +107,9 @@ def _hessians(
     hessians = np.zeros((count, n, n))
     mixed = (bends - own[:, first] - own[:, second]) / 2
     hessians[:, second, first] = np.where(is_own, bends, mixed)
-    values, axes = np.linalg.eigh(hessians)
+    strengths, axes = np.linalg.eigh(hessians)
     axes *= (sizes / reach)[..., None]
-    return np.asarray(axes * values.clip(0)[:, None] @ axes.mT)
+    return np.asarray(axes * strengths.clip(0)[:, None] @ axes.mT)
 
 
 def finite(values: Array) -> Array:

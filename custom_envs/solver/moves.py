@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -68,33 +68,45 @@ def zero_action(testbed: Testbed) -> Array:
 def best_controller(
     testbed: Testbed, zero: Controller, known: Sequence[Controller] = ()
 ) -> Controller:
-    """The best of the zero policy, the `known` controllers and what the moves make of them."""
+    """The best of the zero policy, the `known` controllers and what the moves make of them.
+
+    If a function of the problem fails so that no move gets anywhere, that error is raised.
+    """
     work = testbed.budget.total
     coarse = _coarse(testbed)
     zero_return = coarse.compare([zero], 16, record=False).returns.mean()
     winner = partial(race, testbed, work=TRIAL_SHARE * work)
-    # A move goes where no episode does, and a user's function need not exist there.
-    unless_it_fails = contextlib.suppress(CoefficientError)
+    failures: list[ValueError] = []
+
+    @contextlib.contextmanager
+    def unless_it_fails() -> Iterator[None]:
+        """A move goes where no episode does, and a user's function need not exist there."""
+        try:
+            yield
+        except (CoefficientError, np.linalg.LinAlgError) as error:
+            failures.append(error)
 
     starts = min(coarse.paths_within(PLAN_SHARE * work / 20 / coarse.size, 2, 64), MOST_STARTS)
     found = []
-    with unless_it_fails:
+    with unless_it_fails():
         found = plans.plan(coarse, [zero, *known], starts, PLAN_SHARE * work)
     best = winner([zero, *known, *found])
     if coarse is not testbed or not found:
-        with unless_it_fails:
+        with unless_it_fails():
             best = winner([best, *plans.plan(testbed, [best], 0, PLAN_SHARE * work / 2)])
-    with unless_it_fails:
+    with unless_it_fails():
         _check_bounded(coarse, best)
 
     unexplained = math.inf
-    with unless_it_fails:
+    with unless_it_fails():
         best, unexplained = newton.improve(testbed, best, zero_return, NEWTON_SHARE * work)
     system = testbed.simulator.system
     has_no_plan = system.continuing and not system.is_linear  # its policy cannot follow one
     if unexplained > UNEXPLAINED or system.has_exits or has_no_plan:
-        with unless_it_fails:
+        with unless_it_fails():
             best = winner([best, *_sweeps(coarse, best)])
+    if best is zero and failures and isinstance(failures[0], CoefficientError):
+        raise failures[0]
     return best
 
 

@@ -17,13 +17,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-import scipy
 
 from custom_envs.checks import Array
 from custom_envs.sde.runaways import runs_away, usual_size
 from custom_envs.solver.derivatives import curvatures, expand, finite, last_curvatures, points_of
 from custom_envs.solver.policy import Basis, Controller, random_bumps
-from custom_envs.solver.testbed import Testbed, Traces
+from custom_envs.solver.testbed import Indices, Testbed, Traces
 from custom_envs.solver.trials import best_of, lead_of, tempered
 
 FIRST_POINTS, FEWEST_PATHS = 3000, 8  # steps in all the paths of the first batch
@@ -73,10 +72,11 @@ def improve(testbed: Testbed, controller: Controller, zero_return: float, work: 
         size = usual_size(paths.returns)
         paths = paths.chosen(~runs_away(paths.returns, paths.returns))
         stake = min(size, max(paths.returns.mean() - zero_return, paths.returns.std())) + TINY
+        bent = controller
         if not len(controller.basis.factors):
-            controller = controller.in_basis(basis_along(testbed, paths, BUMPS, TIMED))
+            bent = controller.in_basis(basis_along(testbed, paths, BUMPS, TIMED))
         wishes = _wishes(testbed, controller, paths)
-        candidates, promised, possible = _steps(testbed, controller, paths, wishes, failures)
+        candidates, promised, possible = _steps(testbed, bent, paths, wishes, failures)
         if not promised > SETTLED * stake:
             break
         rivals = [controller, *candidates]
@@ -87,7 +87,7 @@ def improve(testbed: Testbed, controller: Controller, zero_return: float, work: 
         if gain < error:  # or the luckiest of the candidates would always win
             best = 0
         controller, paths = rivals[best], tried.chosen(best)
-        is_doubtful = gain < max(2 * error, promised * SHORTENING**failures / 10)
+        is_doubtful = gain < np.maximum(2 * error, promised * SHORTENING**failures / 10)
         failures = 0 if best else failures + 1
         is_stuck = failures == FAILURES or (is_doubtful and count == most_paths)
         if is_stuck or testbed.budget.spent > deadline:
@@ -204,16 +204,13 @@ def _steps(
 
     is_linear = columns < len(basis.gates)
     ridges = np.diag(np.where(is_linear, LINEAR_RIDGE, 1)) * wishes.weights.sum()
-    changes = [
-        scipy.linalg.cho_solve(scipy.linalg.cho_factor(gram + ridge * ridges), moments)
-        for ridge, _ in TRIALS
-    ]
+    changes = [np.linalg.solve(gram + ridge * ridges, moments) for ridge, _ in TRIALS]
     knots = slice(1 if basis.horizon == math.inf else None)
     known = controller.weights_at(testbed.times[knots])
     candidates = []
     for change, (_, share) in zip(changes, TRIALS, strict=True):
         step = np.zeros((len(profiles[knots]), *controller.weights.shape[1:]))
-        np.add.at(step, (slice(None), columns), profiles[knots, :, None] * change)
+        np.add.at(step.swapaxes(0, 1), columns, profiles[knots].T[..., None] * change[:, None])
         step *= share * SHORTENING**failures * wishes.sizes
         candidates.append(replace(controller, weights=known + step))
     promised = np.vdot(changes[0] @ wishes.shape, moments)
@@ -221,7 +218,7 @@ def _steps(
     return candidates, promised / (2 * len(paths.returns)), possible / (2 * len(paths.returns))
 
 
-def _terms(testbed: Testbed, basis: Basis) -> tuple[Array, Array]:
+def _terms(testbed: Testbed, basis: Basis) -> tuple[Indices, Array]:
     """A step is a sum of features times profiles in time: each term's feature, and its profile."""
     counts = np.ones(basis.count, int)
     if basis.horizon < math.inf:

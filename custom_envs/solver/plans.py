@@ -14,10 +14,10 @@ from custom_envs.sde.simulator import Mask
 from custom_envs.solver import guesses
 from custom_envs.solver.derivatives import curvatures, expand, finite, last_curvatures, points_of
 from custom_envs.solver.policy import Controller
-from custom_envs.solver.testbed import Testbed, Traces
+from custom_envs.solver.testbed import Indices, Testbed, Traces
 
 SHARES = np.array([1, 0.5, 0.2, 0.05])  # of a step, which are tried side by side
-SETTLED = 1e-4  # of what a plan has gained so far
+SETTLED = 1e-4  # of the best return, or of the plans' spread if that is less
 THINNING = 6  # after so many iterations, each time, the worse half is dropped
 FINALISTS = 2
 FIRST_DAMPING, LEAST_DAMPING, MOST_DAMPING = 1e-4, 1e-12, 1e3
@@ -50,18 +50,16 @@ def plan(
     if starts:
         controllers += _controllers(testbed, best, WIDE)
         for goal, radius in guesses.goals(testbed, best.states[:, 0]):
-            controllers += _to_goal(
-                testbed.with_state_sizes(radius), goal, best.returns[0], work / 4
-            )
+            nearby = testbed.with_state_sizes(radius)
+            controllers += _to_goal(nearby, goal, best.returns[0], work / 4)
     return controllers
 
 
 def _to_goal(testbed: Testbed, goal: Array, to_beat: float, work: float) -> list[Controller]:
     """Feedbacks that hold the goal and, if one of them pays, the plans that they lead to."""
     there = guesses.resting_at(testbed, np.tile(goal, (len(GOAL_SPANS), 1)))
-    ways = _optimised(
-        testbed, _first_plans(testbed, there, GOAL_SPANS), testbed.budget.spent + work
-    )
+    deadline = testbed.budget.spent + work
+    ways = _optimised(testbed, _first_plans(testbed, there, GOAL_SPANS), deadline)
     if ways.returns[0] <= to_beat:
         return []
     best = ways.chosen([0] * len(GOAL_SPANS))
@@ -106,7 +104,7 @@ def _optimised(testbed: Testbed, plans: Traces, deadline: float) -> Traces:
     return plans.chosen(_distinct(testbed, plans)[:FINALISTS])
 
 
-def _distinct(testbed: Testbed, plans: Traces) -> Array:
+def _distinct(testbed: Testbed, plans: Traces) -> Indices:
     """The plans from best to worst, without those that have nearly met a better one."""
     order = np.argsort(-plans.returns)
     states = plans.states[:: 1 + testbed.steps // 16, order]
@@ -175,13 +173,14 @@ def _bends(testbed: Testbed, z: Array, spans: Array) -> Array:
     steps = np.arange(0, testbed.steps, testbed.size)
     steps += (testbed.steps - 1 - steps[-1]) // 2
     points = z[steps].reshape(-1, testbed.size)
-    each = steps.repeat(len(spans)), testbed.sizes, np.tile(spans, len(steps))
-    return curvatures(testbed, points, *each).reshape(len(steps), len(spans), testbed.size, -1)
+    own_spans = np.tile(spans, len(steps))
+    bends = curvatures(testbed, points, steps.repeat(len(spans)), testbed.sizes, own_spans)
+    return bends.reshape(len(steps), len(spans), testbed.size, -1)
 
 
 def _within_bounds(curvature: Array, sides: Array, low: Array, high: Array) -> tuple[Array, Mask]:
     """Each action's gain and shift, and whether a bound holds it. The others make up for those."""
-    law = np.linalg.solve(curvature, sides)
+    law = np.asarray(np.linalg.solve(curvature, sides), np.float64)
     is_held = (law[..., -1] < low) | (law[..., -1] > high)
     if law.shape[1] > 1 and is_held.any():
         rows = is_held[..., None]

@@ -17,6 +17,7 @@ from custom_envs.sde.scales import peak_of_reward
 from custom_envs.sde.simulation import action_sizes
 from custom_envs.solver.policy import Basis, Controller
 
+Indices = NDArray[np.intp]
 Act = Callable[[Array, int], Array]
 """From the (variants, N, D) states and the step's number to the actions."""
 
@@ -59,8 +60,8 @@ class Traces(NamedTuple):
     returns: Array  # without the steps
 
     def chosen(self, *index: Any) -> "Traces":
-        parts = (part[:, *index] for part in self[:-1])
-        return Traces(*parts, self.returns[index])  # type: ignore[call-arg]
+        parts: list[Any] = [part[:, *index] for part in self[:-1]]
+        return Traces._make([*parts, self.returns[index]])
 
 
 class Testbed:
@@ -207,7 +208,7 @@ class Testbed:
         returns = np.nan_to_num(returns, nan=OVERFLOW).clip(OVERFLOW, -OVERFLOW)
         records = states, actions, normals, is_live
         parts = (x.reshape(len(x), *shape, *x.shape[2:]) for x in records)
-        return Traces(*parts, returns.reshape(shape))  # type: ignore[call-arg]
+        return Traces._make([*parts, returns.reshape(shape)])
 
     def compare(self, controllers: Sequence[Controller], count: int, **options: Any) -> Traces:
         """`play`, with a variant for each controller."""
@@ -233,7 +234,7 @@ class Testbed:
         self.simulator = simulator
         self.dt = simulator.system.dt
         self.steps = round(duration / self.dt)
-        self.times = np.arange(self.steps) * self.dt
+        self.times: Array = np.arange(self.steps, dtype=np.float64) * self.dt
         self.discounts = np.exp(-self.beta * self.times)
 
     def _padded(self, of_the_plant: Array, filler: float) -> Array:

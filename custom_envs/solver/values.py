@@ -86,7 +86,7 @@ class _Worth(NamedTuple):
         worth = testbed.reward(np.hstack([self.states, actions]), self.step)
         worth = worth + ahead.reshape(2, -1).mean(axis=0)
         is_sound = np.isfinite(worth)
-        return np.where(is_sound, worth, worth.min(where=is_sound, initial=0))
+        return np.asarray(np.where(is_sound, worth, worth.min(where=is_sound, initial=0)))
 
     def around(self, actions: Array, after: Array, move: Array) -> list[Array]:
         """For the actions plus and minus `move`. Unless it changes the noise, one step serves."""
@@ -201,7 +201,8 @@ def _basis(testbed: Testbed, seen: Array) -> Basis:
     x = basis.inputs(seen, 0.0)
     count = basis.coordinates
     each = max(min(OWN_BUMPS, MOST_OWN_BUMPS // count), 2)
-    places = np.linspace(*np.quantile(x, [TAIL, 1 - TAIL], axis=0), each)
+    low, high = np.quantile(x, [TAIL, 1 - TAIL], axis=0)
+    places = np.linspace(low, high, each)
     slopes = np.diag(OVERLAP / np.maximum(places[1] - places[0], 0.1))[:count]
     own = slopes.repeat(each, axis=0), np.tile(places, (len(slopes), 1))
     joint = random_bumps(x, JOINT_BUMPS // (1 + count // 5) * (count > 1), SLOPES, testbed.rng)

@@ -65,7 +65,7 @@ def _train(
     @jax.jit
     def improve(step: Any, state: Any) -> Any:
         gradient = jax.grad(partial(_log_cost, env))(weights_of(state), jax.random.key(step))
-        return update(step, clip_grads(gradient, 1.0), state)
+        return update(step, clip_grads(gradient, 1.0), state)  # type: ignore[no-untyped-call]
 
     for check in range(MOST_CHECKS):
         for step in range(STEPS_PER_CHECK):

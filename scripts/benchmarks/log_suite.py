@@ -1,9 +1,14 @@
 """Systems that are fitted to simulated logs: what a policy from the fit earns on the true plant."""
 
 import statistics
+import tempfile
+import time
+import tracemalloc
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
 import custom_envs
@@ -13,6 +18,7 @@ from ct_core.scoring import Scorer
 from ct_studies.output import Rows
 from ct_studies.problems import FIRST_UNSEEN, Flags, random_system
 from custom_envs import FittedSystem
+from custom_envs.checks import Array
 from custom_envs.interfaces import plain_env
 from custom_envs.sde import ControlAffineSystem, substep
 
@@ -92,3 +98,23 @@ def true_score(fit: FittedSystem, system: ControlAffineSystem, scorer: Scorer) -
         return scorer.scored(1, 0, 0, solution.policy)["score"] or 0.0
     except custom_envs.DivergenceError:
         return -np.inf
+
+
+def log_size(repeats: int) -> Rows:
+    """From a file of the tank's log."""
+    yield "rows", "CPU seconds", "peak MB"
+    system = plain_env(gym.make("QuadrupleTank-v0")).system
+    for episodes in (2000, 20_000):
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, "log.csv")
+            (log := simulated_log(system, None, episodes)).to_csv(file, float_format="%.6g")
+            seconds: Array = np.empty(repeats)
+            for repeat in range(repeats):
+                began = time.process_time()
+                custom_envs.fit_system(file, **_columns(system))
+                seconds[repeat] = time.process_time() - began
+            tracemalloc.start()
+            custom_envs.fit_system(file, **_columns(system))
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+        yield len(log), seconds.min(), peak / 1e6

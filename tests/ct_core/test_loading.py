@@ -34,7 +34,7 @@ def test_the_stored_functions(train, read_weights, tmp_path):
 
 def test_a_checkpoint_opens_with_a_default_torch_load(train):
     stored = torch.load(train(num_seeds=3)[2].folder / "checkpoint.pt")
-    assert (stored["format_version"], stored["update"]) == (3, 3)
+    assert (stored["format_version"], stored["update"]) == (4, 3)
     assert stored["agent"] == "ct_ac_linearized"
     assert stored["actor"]["head"].untyped_storage().nbytes() == 64 * 4  # this seed's alone
 

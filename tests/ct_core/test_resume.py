@@ -176,7 +176,7 @@ def rewrite(name, old, new):
     [
         (None, ["--width", 8], "--width 8 cannot change a resumed run, which has 64"),
         (None, ["--episodes", 2], "--episodes 2"),
-        (rewrite("config.json", b'version": 3', b'version": 4'), [], "format_version 4"),
+        (rewrite("config.json", b'version": 4', b'version": 5'), [], "format_version 5"),
         (rewrite("config.json", b"{", b"["), [], "config.json"),
         (rewrite("config.json", b'"width": 64', b'"width": "64"'), [], "config.json: --width"),
         (rewrite("config.json", b'"width": 64', b'"width": 32'), [], "differs from the stored"),

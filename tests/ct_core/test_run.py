@@ -77,13 +77,13 @@ def test_config_and_summary(train):
     (result,) = train(seed=4, u_max=math.inf, env_kwargs={"A": np.array([-1.0, 2.0])})
     config = strict_json(result.folder / "config.json")
     assert {field.name for field in fields(Args)} < config.keys()
-    assert (config["format_version"], config["seed"], config["alpha_actor"]) == (3, 4, 0.125)
+    assert (config["format_version"], config["seed"], config["alpha_actor"]) == (4, 4, 0.125)
     assert config["versions"]["torch"] == version("torch")
     env = gym.make(config["env_id"], **config["env_keywords"]).unwrapped
     assert (env.A.tolist(), env.u_max, env.dt) == ([[-1, 0], [0, 2]], math.inf, 0.02)
 
     summary = strict_json(result.folder / "summary.json")
-    assert summary == {"format_version": 3, **result.summary}
+    assert summary == {"format_version": 4, **result.summary}
     assert (summary["seed"], summary["status"], summary["episodes"]) == (4, "finished", 3)
     J, best, zero = (summary[key] for key in ("return", "optimal_return", "zero_policy_return"))
     assert best == custom_envs.optimal_control(env).expected_return

@@ -212,3 +212,28 @@ def test_an_env_without_equations_is_refused():
         solve(gym.make("Pendulum-v1").unwrapped)
     with pytest.raises(ValueError, match="ContinuousTime"):
         solve(custom_envs.ContinuousTime(gym.make("Pendulum-v1")))
+
+
+def test_a_function_that_fails_wherever_an_action_leads_is_named():
+    def drift(s):
+        assert (s == 1).all()
+        return 0 * s
+
+    with pytest.raises(custom_envs.CoefficientError, match="drift failed"):
+        solve(system(drift=drift, diffusion=0.0, integrator="euler"), effort=0.1)
+
+
+@slow
+def test_a_grid_that_misses_pulse_fishing_is_not_exact():
+    env = system(
+        drift=lambda s: 0.5 * s * (1 - s / 1e5),
+        control_matrix=lambda s: -0.002 * s[:, :, None],
+        diffusion=lambda s: 0.1 * s,
+        reward_rate=lambda s, a: (2 * s * a - 3e4 * a - 50 * a**2)[:, 0],
+        **{"x0_mean": 2e4, "u_min": 0, "u_max": 400, "u_nominal": 100},
+        **{"dt": 0.5, "T": 25, "beta": 0.05},
+    )
+    # Dynamic programming on the exact logistic flow gives 1.029e8, and steady fishing 1.001e8.
+    oracle = optimal_control(env)
+    assert oracle.kind == "best_known"
+    assert 1.005e8 < oracle.expected_return < 1.035e8

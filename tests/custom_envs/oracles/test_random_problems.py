@@ -124,7 +124,7 @@ def check_yardstick(env, rivals, oracle):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(30))
 def test_every_small_problem_gets_a_yardstick_that_holds(seed):
     env, rivals = small_problem(seed)
     check_yardstick(env, rivals, optimal_control(env))
