@@ -5,7 +5,7 @@ The env reports the noise b that it adds to the action, so the dynamics are one 
     (s' - s) / dt = g(s) + h(s) (a + b) + noise
 
 Each round plays one real episode, and fits that model to all the steps so far. The problem is
-solved in the model in rounds 1, 2, 4, 8 and so on, in the last, and after a surprise.
+solved in the model in rounds 1, 2, 4, 8 and so on, as the data double, and in the last.
 
 Each simulated path draws its own g and h from the posterior, so a policy must do well in all the
 models that the data allow. The agent knows the reward functions, and never the dynamics.
@@ -58,7 +58,7 @@ COORDINATES = 1, 1, 2, 3  # how many a sigmoid reads is drawn from these
 # Solving
 DRAWS = 64  # pairs of opposite models, of which each simulated path takes one
 LINEAR_EFFORT, CURVED_EFFORT = 0.03, 0.3  # the solver's, in a model without sigmoids and with
-SURPRISE = 2.5  # an episode's error over the model's noise, beyond which the solver is due
+USUAL_WEIGHTS = 500  # a model with more is slower to simulate, and gets less effort
 PATHS = 64  # that judge a policy
 CLEAR_ERRORS = 3  # a gain on the zero policy is clear at so many standard errors
 CLEAR_SHARE = 0.8  # or on this share of the paths
@@ -436,6 +436,7 @@ def in_the_model(run: ct_core.Run[Args], model: Model, rng: Generator) -> Testbe
     weights = model.draw(DRAWS if run.args.draw_models else 0, rng)
     simulator = DrawnModels(system, model, weights)
     effort = CURVED_EFFORT if len(model.factors) else LINEAR_EFFORT
+    effort *= min(USUAL_WEIGHTS / model.weights.size, 1)
     return solver.make_testbed(simulator, run.args.beta, effort * run.args.effort, rng)
 
 
@@ -573,12 +574,11 @@ def play_round(run: ct_core.Run[Args]) -> list[dict[str, float]]:
     for i, model in enumerate(run.networks["model"]):
         model.terminates = envs.terminated[i, 0].numpy()
         error, noise = model.learn(states[i], inputs[i], envs)
-        size = size_of(model.states - model.states.mean(axis=0))
-        is_surprised = np.linalg.norm(error / size) > SURPRISE * np.linalg.norm(noise / size)
         number = envs.update + 1
-        is_due = bool(is_surprised) or number.bit_count() == 1 or number == run.args.episodes
+        is_due = number.bit_count() == 1 or number == run.args.episodes
         policy, value, predicted_return = improved(run, i, is_due, rngs[i])
         run.actor[i].controller = policy
+        run.actor[i].bounds = np.array([envs.known_rewards.low, envs.known_rewards.high])
         run.critic[i].controller = value
         rows.append(
             {

@@ -63,6 +63,7 @@ def solve_each(envs: list[gym.Env[Any, Any]], run: ct_core.Run[Args]) -> None:
                         envs[0], args.effort, seed, beta=args.beta, progress=show
                     )
                 actor.controller = found.controller
+                actor.bounds = found.bounds
             run.envs.play(run.actor)
 
 

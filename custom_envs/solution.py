@@ -41,13 +41,13 @@ class Solution:
         expected_return: Its mean discounted return on fresh episodes.
         standard_error: Of that mean.
         controller: The policy's features and weights.
-        bounds: The lowest and the highest action, each (m,).
+        bounds: The lowest and the highest action, (2, m).
     """
 
     expected_return: float
     standard_error: float
     controller: Controller
-    bounds: tuple[Array, Array]
+    bounds: Array
 
     def policy(self, observations: ArrayLike, t: ArrayLike) -> Array:
         """The actions (N, m), within the clip, for observations (N, d) at one time or (N,)."""
@@ -114,7 +114,7 @@ def _solution(
     winner = int(means.argmax())
     if (returns[winner] == OVERFLOW).any():
         raise ValueError(f"no policy that was tried has a finite return: {_fault(system)}")
-    bounds = judge.low, judge.high
+    bounds = np.array([judge.low, judge.high])
     return Solution(float(means[winner]), float(errors[winner]), finalists[winner], bounds)
 
 

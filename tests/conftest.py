@@ -72,6 +72,8 @@ def own_record_of_trust(tmp_path_factory):
 def runs_share_oracles(shared_oracle, monkeypatch):
     for module in ("ct_core.scoring", "ct_studies.sweep.oracle_store"):
         monkeypatch.setattr(f"{module}.optimal_control", shared_oracle)
+    # In another process the oracle would not be shared, and each core has a worker anyway.
+    monkeypatch.setattr("ct_core.record.judge.available_cores", lambda: 1)
 
 
 @pytest.fixture(scope="session")

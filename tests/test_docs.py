@@ -55,6 +55,7 @@ def run_examples(tmp_path, monkeypatch, capsys):
     ("page", "printed"),
     [
         ("oracles.md", "-13.93"),
+        ("solver.md", "-7"),
         ("results.md", "Saved in runs/LQRd-v1"),
         ("peers.md", "Saved in runs/both/LQRd-v1__A2C"),
     ],

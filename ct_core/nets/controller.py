@@ -11,26 +11,31 @@ from custom_envs.solver import Basis, Controller
 
 
 class ControllerModule(nn.Module):
-    """It gives 0 until `controller` is assigned."""
+    """It gives 0 until `controller` is assigned, and keeps within the (2, outputs) `bounds`."""
 
     def __init__(self, state_dim: int, outputs: int) -> None:
         super().__init__()
         ones = np.ones(state_dim)
         basis = Basis.linear(0 * ones, ones, np.inf * ones, horizon=np.inf)
         self.controller = Controller.holding(basis, np.zeros(outputs))
+        self.bounds = np.outer([-np.inf, np.inf], np.ones(outputs))
 
     def get_extra_state(self) -> dict[str, Any]:
-        return vars(self.controller.basis) | {"weights": self.controller.weights}
+        arrays = {"weights": self.controller.weights, "bounds": self.bounds}
+        return vars(self.controller.basis) | arrays
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         basis = Basis(**{item.name: state[item.name] for item in fields(Basis)})
         self.controller = Controller(basis, state["weights"])
+        self.bounds = state["bounds"]
 
     def predict(self, states: Tensor, times: Tensor) -> Tensor:
         if torch.compiler.is_exporting():
-            return self._in_torch(states.double(), times.double()[:, None])
+            outputs = self._in_torch(states.double(), times.double()[:, None])
+            low, high = map(torch.tensor, self.bounds)
+            return outputs.maximum(low).minimum(high)
         arrays = (own.double().numpy(force=True) for own in (states, times))
-        return torch.from_numpy(self.controller.row_by_row(*arrays))
+        return torch.from_numpy(self.controller.row_by_row(*arrays).clip(*self.bounds))
 
     def _in_torch(self, states: Tensor, times: Tensor) -> Tensor:
         """What `Controller` computes. Every export checks the one against the other."""

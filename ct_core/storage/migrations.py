@@ -104,6 +104,7 @@ def _as_controller(content: Content, role: str) -> Content:
         "gates": arrays["first_layer"].repeat(inputs, axis=1),
         "factors": np.tile(np.arange(inputs), width),
         "weights": weights.reshape(1, -1, outputs),
+        "bounds": np.outer([-np.inf, np.inf], np.ones(outputs)),
     }
     return {"_extra_state": state_of(role, state)}
 

@@ -65,6 +65,7 @@ def _train(
     @jax.jit
     def improve(step: Any, state: Any) -> Any:
         gradient = jax.grad(partial(_log_cost, env))(weights_of(state), jax.random.key(step))
+        gradient = jax.tree.map(jnp.nan_to_num, gradient)  # a path may overflow
         return update(step, clip_grads(gradient, 1.0), state)  # type: ignore[no-untyped-call]
 
     for check in range(MOST_CHECKS):

@@ -39,6 +39,7 @@ def test_the_linearized_network_is_the_real_ones_tangent(activation, depth, scal
     torch.testing.assert_close(displaced(1, **flags)(x), tangent, rtol=1e-6, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_mean_step_is_the_flows(train):
     # A clip that binds, a cost of the action, a terminal cost and a strong discount all count.
     keywords = {"Q": 1, "R": 0.5, "Qf": 1, "x0_std": 1, "u_max": 0.4, "exp_noise": 1}

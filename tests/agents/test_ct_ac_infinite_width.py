@@ -73,6 +73,7 @@ def test_a_coupled_networks_curve_approaches_the_limits():
     assert rate.typical[-1] < 0.01  # 0.5% at four times the width
 
 
+@pytest.mark.slow
 def test_the_mean_curves_and_critics_agree_from_independent_starts(
     train, train_limit, read_metrics
 ):
@@ -86,6 +87,7 @@ def test_the_mean_curves_and_critics_agree_from_independent_starts(
     assert ends[1] == pytest.approx(ends[0], rel=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [{}, {"data_dim": 3, "action_dim": 2, "time_derivative": "path"}])
 def test_the_backends_agree_and_nothing_grows(train_limit, read_weights, flags):
     with torch.device("meta"):  # so a tensor without an explicit device would fail
@@ -148,6 +150,7 @@ def test_a_flag_that_is_given_at_its_default_wins_too(train, train_limit):
     assert json.loads((result.folder / "config.json").read_text())["beta"] == 0.1
 
 
+@pytest.mark.slow
 def test_a_run_that_cannot_be_coupled_is_refused_by_name(
     train, train_limit, command, extended_agent, small_args, tmp_path
 ):

@@ -155,6 +155,7 @@ class LinearActor(Actor):
         return self.gain * x[..., :1]
 
 
+@pytest.mark.slow
 def test_under_a_fixed_linear_policy_the_critic_finds_the_closed_form_value():
     flags = {"env_kwargs": PLANT | {"x0_std": 0.5}, "dt": 0.05, "beta": BETA, "width": 128}
     args = Args(**flags, episodes=40 * 256, batch_size=256, learning_rate=0, fit_points=5120)
@@ -234,6 +235,7 @@ def test_it_tames_a_system_that_runs_away_at_first(train):
     assert np.median([result.summary["cost_ratio"] for result in results]) < 1.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keywords", "factor"),
     [
@@ -261,6 +263,7 @@ def test_with_nothing_to_learn_the_policy_stays_zero(train, keywords):
     assert not ct_core.load_policy(result.folder)([[1.0]], 0.0).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("d", [1, 3])
 def test_the_backends_agree(train, read_metrics, d):
     # Few iterations: conjugate gradients amplify float32's rounding as they go on.
@@ -337,6 +340,7 @@ def foreign_env():
     del gym.registry["Foreign-v0"]
 
 
+@pytest.mark.slow
 def test_any_env_with_the_info_keys_trains_as_a_native_one(train, read_metrics, foreign_env):
     # The kernels would play the native episodes whole, and so round differently.
     foreign = train(env_id=foreign_env, eval_episodes=2, backend="torch")[0].folder

@@ -153,6 +153,7 @@ def test_an_episode_that_ends_early_is_not_taken_for_a_standstill(train):
         train(env_id="Sealed-v0", env_kwargs={"stop_at": 7})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("integrator", ["euler", "exact"])
 def test_the_figure_has_the_learned_drift_beside_the_true_one(train, tmp_path, integrator):
     train(env_kwargs={"A": -20, "Sigma": 0.001}, integrator=integrator, episodes=1, effort=0.01)

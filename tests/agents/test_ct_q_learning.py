@@ -82,6 +82,7 @@ def test_a_resumed_run_has_the_same_bits_buffer_included(train, read_metrics):
     assert len(buffers[0][0]) == 100
 
 
+@pytest.mark.slow
 def test_episodes_that_end_early_store_only_their_own_steps(train):
     keywords = {"volatility": 3.0}  # so that many are ruined
     (run,) = train(env_id="Merton-v0", env_kwargs=keywords, episodes=16, probes=2, gradient_steps=1)

@@ -114,6 +114,7 @@ def test_a_new_policy_holds_the_nominal_action_between_lopsided_bounds(train):
     assert run.state["actor"]["landmarks"].flatten().tolist() == [290, 300, 330]
 
 
+@pytest.mark.slow
 def test_a_finer_time_step_leaves_the_stored_steps_as_they_are_in_time(train):
     """At a response time of 0.02, the noise is held for 0.02 and a target looks 0.06 ahead."""
     flags = SMALL | {"response_time": 0.02, "horizon": 2.0, "episodes": 8, "probes": 0, "beta": 1}

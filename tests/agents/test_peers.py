@@ -19,6 +19,7 @@ def train(tmp_path):
     return train
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ppo", "ct_td3"])
 def test_a_stored_policy_repeats_itself_with_the_period_of_an_angle(name, tmp_path):
     agent = import_agent(name)

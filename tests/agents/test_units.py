@@ -34,6 +34,7 @@ def random_system(seed, **keywords):
     return {"env_id": "RandomSystem-v0", "env_kwargs": {"problem_seed": seed, **keywords}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", AGENTS)
 @pytest.mark.parametrize("seed", [4, *(pytest.param(s, marks=pytest.mark.slow) for s in (7, 11))])
 def test_a_change_of_units_and_origins_changes_nothing(train, name, seed):

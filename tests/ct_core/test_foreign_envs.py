@@ -28,6 +28,7 @@ class Ramp(gym.Env):
         return np.zeros(1, np.float32), float(action[0]), True, False, {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", [ct_ac_martingale, ct_q_learning])
 def test_a_run_reports_its_return_and_the_zero_policys_without_added_noise(
     command, agent, tmp_path
@@ -169,6 +170,7 @@ def run_on(command, tmp_path):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", [ct_ac_martingale, ct_q_learning])
 def test_an_authors_habits_change_no_result(run_on, agent):
     plain = run_on(Slide, agent=agent)

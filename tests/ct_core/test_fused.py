@@ -33,6 +33,7 @@ def test_the_rational_tanh_is_within_its_stated_error():
     assert (np.abs(values[np.abs(points) > 7.6]) == 1).all()  # so that tanh' is exactly 0 there
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", [ct_ac_linearized, ct_ac_martingale], ids=["eq. 7", "tangent"])
 @given(
     shape=st.sampled_from([(1, 1), (2, 1), (2, 2), (1, 3), (5, 1), (8, 8), (19, 11)]),

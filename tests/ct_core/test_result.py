@@ -69,6 +69,7 @@ def test_a_result_gives_all_that_a_run_holds(train, read_metrics):
         ct_core.load_run(folder.parent)
 
 
+@pytest.mark.slow
 def test_evaluate_repeats_the_summary_and_the_command(train, ticks, tmp_path):
     (result,) = train(width=256, episodes=300, eval_episodes=40)
     own = result.evaluate(episodes=40)

@@ -237,6 +237,7 @@ def test_the_thread_limit_holds_in_a_run_and_ends_with_it(small_args):
         assert (torch.get_num_threads(), kernel_threads()) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["fused", "torch"])
 @pytest.mark.parametrize("poison", [math.nan, 1e30])
 @pytest.mark.parametrize("role", ["actor", "critic"])

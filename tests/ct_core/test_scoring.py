@@ -185,6 +185,7 @@ def test_long_work_shows_its_progress_in_a_log_too(train, monkeypatch, capsys):
     assert "Scoring seed 1: " in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("nominal", "held"), [(None, 2.6), (1.2, 1.2)])
 def test_a_score_starts_from_the_nominal_action_or_else_the_best_constant(train, nominal, held):
     # Without noise, s_k = a + (2.6 - a) 0.9^k under a constant action a.

@@ -15,6 +15,7 @@ def frames(file):
         return np.array(list(clip.iter_frames()), float)
 
 
+@pytest.mark.slow
 def test_videos_show_the_policy_and_change_no_training(train, read_metrics):
     flags = {"episodes": 12, "horizon": 0.1, "num_seeds": 2, "alpha_actor": 20.0}
     filmed, plain = train(capture_video=True, **flags)[1], train(**flags)[1]
@@ -39,6 +40,7 @@ def test_a_long_episode_skips_steps(train, monkeypatch):
     assert len(frames(folder / "videos" / "episode-1.mp4")) == 6
 
 
+@pytest.mark.slow
 def test_an_overflow_ends_the_video_early(train):
     (result,) = train(capture_video=True, env_kwargs={"A": 1e15, "B": 0}, integrator="euler")
     assert result.summary["status"] == "diverged"

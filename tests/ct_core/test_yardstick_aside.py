@@ -9,11 +9,14 @@ import pytest
 
 import ct_core
 import custom_envs
-from ct_core.support import available_cores, can_fork
+from ct_core.support import can_fork
 
 SMALL = {"env_id": "ModulatedGain-v0", "horizon": 0.1, "episodes": 6}
 
-needs_a_second_core = pytest.mark.skipif(available_cores() < 2, reason="needs two cores")
+
+@pytest.fixture(autouse=True)
+def two_cores(runs_share_oracles, monkeypatch):
+    monkeypatch.setattr("ct_core.record.judge.available_cores", lambda: 2)
 
 
 def test_no_yardstick_computes_none_and_a_resume_may_add_it(command, monkeypatch):
@@ -27,7 +30,6 @@ def test_no_yardstick_computes_none_and_a_resume_may_add_it(command, monkeypatch
     assert 0 < ct_core.load_run(run.folder).summary["score"] < 1
 
 
-@needs_a_second_core
 @pytest.mark.slow
 def test_a_late_yardstick_leaves_the_same_files(train, tmp_path, monkeypatch, read_events):
     assert can_fork()
@@ -52,7 +54,6 @@ def test_a_late_yardstick_leaves_the_same_files(train, tmp_path, monkeypatch, re
         assert [(x.step, x.value) for x in ours] == [(x.step, x.value) for x in theirs]
 
 
-@needs_a_second_core
 def test_an_interrupt_does_not_wait_for_it(train, tmp_path, monkeypatch):
     monkeypatch.setattr("ct_core.scoring.optimal_control", lambda *_: time.sleep(1000))
 
@@ -66,7 +67,6 @@ def test_an_interrupt_does_not_wait_for_it(train, tmp_path, monkeypatch):
     assert (run.status, run.summary["episodes"]) == ("interrupted", 2)
 
 
-@needs_a_second_core
 def test_if_the_other_process_dies_the_run_computes_it(train, monkeypatch):
     parent = os.getpid()
 

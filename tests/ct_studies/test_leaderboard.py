@@ -137,6 +137,7 @@ def test_the_better_of_a_peers_two_settings_gets_the_other_seeds(
     assert (len(worse.runs), len(better.runs)) == (1, 2)
 
 
+@pytest.mark.slow
 def test_it_ranks_a_users_agent_on_a_users_plant_and_resumes(
     in_this_process, ticks, tmp_path, root, monkeypatch
 ):

@@ -3,6 +3,7 @@
 import os
 import signal
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -12,6 +13,11 @@ import custom_envs
 from ct_core.storage import import_agent
 
 QUICK = ("--effort", 0.1, "--eval-episodes", 50)
+RISING = """
+import numpy as np, custom_envs
+keywords = dict(drift=np.negative, control_matrix=1.0, diffusion=0.1, u_max=np.inf)
+custom_envs.register_system("Rising-v0", reward_rate=lambda s, a: s[:, 0], **keywords)
+"""
 
 
 def test_its_run_loads_plots_and_evaluates(ticks, tmp_path):
@@ -21,7 +27,7 @@ def test_its_run_loads_plots_and_evaluates(ticks, tmp_path):
     assert run.summary["cost_ratio"] == pytest.approx(1, abs=1e-3)
     states, times = [[1.0], [0.01]], [0.0, 0.5]
     direct = custom_envs.solve(run.make_env(), 0.1, seed=4).policy(states, times)
-    assert run.policy(states, times).clip(-20, 20) == pytest.approx(direct, rel=1e-5)
+    assert run.policy(states, times) == pytest.approx(direct, rel=1e-5)
     assert run.evaluate(episodes=50).mean == pytest.approx(run.summary["return"])
     for figure in ("curves", "policy", "trajectories"):
         assert ticks("plot", "runs", "--figure", figure, "--out", figure)[0] == 0
@@ -66,13 +72,15 @@ def test_an_interrupted_search_begins_again_on_resume(ticks, monkeypatch):
         (("--env-id", "Pendulum-v1"), "ContinuousTime"),
         (("--data-dim", 200), "up to 300"),
         (("--effort", 0), "--effort"),
-        (("--env-kwargs", '{"Q": 0, "R": 0, "Qf": 0, "N": 1}', "--u-max", "inf"), "unbounded|semi"),
+        (("--env-id", "rising.py:Rising-v0", "--no-yardstick", "--effort", 0.1), "unbounded"),
     ],
 )
 def test_what_it_cannot_solve_gets_one_line_and_no_folder(ticks, tmp_path, flags, cause):
+    (tmp_path / "rising.py").write_text(RISING)
     status, _, err = ticks("solve", *flags)
+    gym.registry.pop("Rising-v0", None)
     assert status == 2
-    assert any(word in err for word in cause.split("|")), err
+    assert cause in err
     assert not (tmp_path / "runs").exists()
 
 

@@ -67,6 +67,7 @@ class Plant:
         return solved.y[:, -1].reshape(self.gain.shape)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "d", "m"), [(0, 1, 1), (1, 1, 2), (2, 2, 1), (3, 3, 2)])
 def test_the_gradient_flow_is_gradient_ascent_on_J(seed, d, m):
     plant, tolerance = Plant(seed, d, m), 2e-3 if d == 1 else 0.03
@@ -132,6 +133,7 @@ def test_the_printed_flow_is_algorithm_1s_mean_update_with_its_critic(seed, d, m
     assert weights == pytest.approx(last[m * d :], rel=tolerance, abs=tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env_id", "keywords"),
     [

@@ -72,6 +72,7 @@ def fit(plant, log):
     return fit_system(log, **plant.columns)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "d", "m", "feedback"), [(1, 1, 1, False), (2, 3, 2, False), (3, 2, 1, True)]
 )
@@ -92,6 +93,7 @@ def test_sensor_noise_is_neither_a_bias_nor_the_plants_noise():
     assert fit.sigma.item() * plant.clock**0.5 / plant.size < 0.1  # the readings jump by 0.3
 
 
+@pytest.mark.slow
 def test_a_nonlinear_plant_gets_a_nonlinear_model_that_runs_freely_on_new_actions():
     def run(seed):
         rng = np.random.default_rng(seed)

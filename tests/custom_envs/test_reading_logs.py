@@ -106,12 +106,14 @@ def clocked(name):
     return log.assign(time=column(log.time)), period
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CLOCKS)
 def test_every_clock_gives_the_clean_fit(name, fit_text, is_clean):
     log, period = clocked(name)
     assert is_clean(fit_text(log.to_csv(index=False)), period)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("period", "column", "message", "remedy"),
     [
@@ -157,6 +159,7 @@ DISORDERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DISORDERS)
 def test_rows_out_of_place_begin_no_episode(name, is_clean):
     assert is_clean(fit_system(DISORDERS[name](clean_log()), **COLUMNS))
@@ -210,6 +213,7 @@ TEXTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TEXTS)
 def test_every_header_gives_the_clean_fit(name, fit_text, is_clean):
     assert is_clean(fit_text(TEXTS[name](clean_log())))
@@ -232,6 +236,7 @@ def test_a_header_or_a_time_that_does_not_fit_is_named(text, message, fit_text):
         fit_text(text)
 
 
+@pytest.mark.slow
 def test_an_index_or_a_period_stands_for_the_time(fit_text, is_clean):
     log = clean_log()
     indexed = log.set_index(pd.date_range("2024-01-05", periods=ROWS, freq="2s"))

@@ -74,6 +74,7 @@ def random_plant(seed):
     }
 
 
+@pytest.mark.slow
 def test_random_linear_plants_get_the_optimum_of_the_exact_step():
     steps = set()
     for plant in map(random_plant, range(100)):

@@ -14,6 +14,7 @@ def test_the_slope_of_a_power_law_and_its_interval():
     assert np.isnan(log_slope(x[:2], [[1], [2]]).low)
 
 
+@pytest.mark.slow
 def test_final_results_against_a_flag_keep_what_follows_from_it_on_one_curve(
     train, ticks, tmp_path
 ):

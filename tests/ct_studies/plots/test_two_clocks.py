@@ -10,6 +10,7 @@ def table(tmp_path, quantity):
     return np.array([[row["update"], row["learned"], row["predicted"]] for row in rows], float).T
 
 
+@pytest.mark.slow
 def test_the_flow_lies_over_a_wide_networks_episodes(train, ticks, tmp_path):
     (run,) = train(width=4096, episodes=64, snapshots=9, dt=0.1, integrator="euler")
     assert ticks("plot", run.folder, "--figure", "two-clocks")[0] == 0

@@ -18,6 +18,7 @@ def read(file):
         return list(csv.DictReader(stream))
 
 
+@pytest.mark.slow
 def test_one_sweep_and_one_plot_show_our_agents_a_peer_and_a_copy(ticks, tmp_path, agent_file):
     shutil.copy(agent_file, tmp_path / "mine.py")
     agents = "ct_ac_martingale", "ct_q_learning", "ppo", "mine.py"

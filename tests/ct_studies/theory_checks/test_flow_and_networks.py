@@ -9,6 +9,7 @@ from ct_studies.theory_checks.findings import Plan, Rate
 COARSE = {"dt": 0.1, "integrator": "euler"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [
@@ -33,6 +34,7 @@ def test_a_networks_own_kernel_tends_to_the_limits(activation, depth):
     assert rate.typical[-1] < 0.25
 
 
+@pytest.mark.slow
 def test_only_a_wide_ntk_network_keeps_its_kernel(monkeypatch):
     monkeypatch.setattr(networks, "LAZY_FLAGS", networks.LAZY_FLAGS | COARSE | {"episodes": 160})
     ratios = {}

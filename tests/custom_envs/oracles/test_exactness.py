@@ -21,6 +21,7 @@ from custom_envs import (
 DOUBLE_INTEGRATOR = {"A": [[0, 1], [0, 0]], "B": [0, 1], "u_max": np.inf, "integrator": "euler"}
 
 
+@pytest.mark.slow
 def test_an_optimum_that_rare_escapes_dominate_is_not_exact():
     oracle = optimal_control(LQRdEnv(A=5, u_max=5, x0_mean=0, Sigma=0.4, T=5, R=1, dt=0.05))
     assert not oracle.exact

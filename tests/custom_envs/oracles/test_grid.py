@@ -123,6 +123,7 @@ def test_a_periodic_coordinate(start):
     assert oracle.value([[1 - 6 * np.pi]], 0.5) == pytest.approx(oracle.value([[1]], 0.5))
 
 
+@pytest.mark.slow
 def test_a_reward_that_no_idle_path_sees_is_found():
     # Without noise: full speed for 20 steps, then a rate of 1 at s = 8.
     def reward_rate(s, a):
@@ -152,6 +153,7 @@ def test_a_changed_coefficient_is_never_solved_as_the_linear_one():
     assert optimal_control(patched).expected_return == pytest.approx(-14.91, abs=0.005)
 
 
+@pytest.mark.slow
 def test_beyond_its_range_the_policy_holds_and_the_value_refuses():
     oracle = optimal_control(scalar_system())
     low, high = oracle.state_range
