@@ -136,7 +136,7 @@ class Controller:
     def weights_at(self, times: Array | float) -> Array:
         last = len(self.weights) - 1
         if last == 0:
-            return self.weights[0]
+            return np.asarray(self.weights[0])
         places = np.maximum(np.minimum(times / self.basis.horizon * (last + 1), last), 0)
         before = np.minimum(places.astype(np.intp), last - 1)
         share = (places - before)[..., None, None]
