@@ -204,7 +204,8 @@ class Scorer:
         optimum = summary["optimal_return"]
         summary["score"] = self._score(learned.mean, summary["zero_policy_return"], optimum)
         summary["cost_ratio"] = self._cost_ratio(learned.mean, optimum)
-        summary["notes"] += self._on_a_flattering_score(summary)
+        is_lost = optimal is not None and runs_away(played.returns, optimal.returns).mean() > 0.5
+        summary["notes"] += self._on_a_flattering_score(summary, is_lost)
         return summary
 
     def revised(self, summary: Summary) -> Summary:
@@ -327,8 +328,11 @@ class Scorer:
         are_costs = max(earned, optimum, self.oracle.expected_return + self.oracle.resolution) < 0
         return earned / optimum if are_costs else None
 
-    def _on_a_flattering_score(self, summary: Summary) -> list[str]:
-        """Where the zero policy is very bad, a policy that is far from the optimum scores well."""
+    def _on_a_flattering_score(self, summary: Summary, is_lost: bool) -> list[str]:
+        """Where the zero policy is very bad, a policy that is far from the optimum scores well.
+
+        One that `is_lost` in most episodes has failed, even if rare runaways burden the yardstick.
+        """
         earned, optimum, score = summary["return"], summary["optimal_return"], summary["score"]
         if self.oracle is None or earned is None or optimum is None or score is None:
             return []
@@ -339,9 +343,9 @@ class Scorer:
             size = max(abs(optimum), self.oracle.reward_swing)
             times = 1 + (optimum - earned) / size if size > self.oracle.resolution else 1
             gap = f"its return is {earned:.3g}, and the yardstick's {optimum:.3g}"
-        if times < FAR_OFF or score < FLATTERING_SCORE:
+        if (times < FAR_OFF and not is_lost) or score < FLATTERING_SCORE:
             return []
-        verdict = "has failed" if times >= FAILED else "is far from the optimum"
+        verdict = "has failed" if times >= FAILED or is_lost else "is far from the optimum"
         if self.oracle.kind == "upper_bound":
             verdict = "may be far from the optimum"
         return [

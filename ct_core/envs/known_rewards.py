@@ -52,16 +52,20 @@ class KnownRewards:
         times = self._times("terminal_reward", z, self._end)
         return np.reshape(self._terminal(self.wrapped(states), **times), z.shape[:-1])
 
-    def with_dynamics(self, *dynamics: Any, pays_at_T: bool, **start: Any) -> ControlAffineSystem:
-        """The env's task, for a drift, a control matrix and a diffusion that have been learned."""
+    def with_dynamics(
+        self, drift: Any, control_matrix: Any, diffusion: Any, pays_at_T: bool, **start: Any
+    ) -> ControlAffineSystem:
+        """The env's task, for a plant that has been learned."""
         traits = self._traits
-        drift, control_matrix, diffusion = dynamics
+        # A function may have a parameter t, and be known not to depend on it.
+        is_timed = "reward_rate" in self._functions_of_time
+        rate = self._rate if is_timed else lambda s, a: self._rate(s, a)
         with warnings.catch_warnings(action="ignore", category=ProblemWarning):
             env = ControlAffineSDEEnv(
                 drift,
                 control_matrix,
                 diffusion,
-                self._rate,
+                rate,
                 self._terminal if pays_at_T and not traits.continuing else None,
                 dt=traits.dt,
                 T=self._end,

@@ -36,8 +36,9 @@ def train(args):
             run.envs.play(run.actor)
         return run.finish()
 """
-# Its terms are 100,000 times its value, as in a wide network that was fitted with a small ridge.
-STEEP = "(1e5 * (torch.tanh(-s @ self.gain / 1e5 + 0.5) - torch.tanh(0 * t[:, None] + 0.5)))"
+# Its terms are 10,000 times its value, as in a wide network that was fitted with a small ridge.
+# Two runtimes round a sigmoid differently, where their tanh may agree to the last bit.
+STEEP = "(3e4 * ((-s @ self.gain / 1e4 + 0.5).sigmoid() - (0 * t[:, None] + 0.5).sigmoid()))"
 PLANT = {"A": [[0, 1], [0, 0]], "B": [0, 1], "Q": 1, "R": 0.1, "u_max": np.inf, "T": 20, "dt": 0.1}
 
 
