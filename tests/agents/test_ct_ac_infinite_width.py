@@ -108,6 +108,7 @@ def test_an_edit_to_the_initial_function_takes_effect(root, tmp_path, command):
     assert (status, "not the linearized tanh layer" in error) == (2, True)
 
 
+@pytest.mark.slow
 def test_init_from_takes_the_functions_and_flags_and_then_stands_alone(
     train, train_limit, read_metrics, read_weights
 ):

@@ -124,6 +124,7 @@ def test_the_other_episodes_mean_adds_no_bias_in_a_batch_of_two():
     assert slopes.sum(dim=1).mean() == pytest.approx(3)
 
 
+@pytest.mark.slow
 def test_the_gradients_variance_stays_bounded_as_dt_falls_tenfold():
     actor, variances = stabilising_actor(envs_for(Args(), [0], 2)), []
     for dt in (0.1, 0.01):
@@ -300,6 +301,7 @@ def test_an_interrupted_run_resumes_exactly(train, monkeypatch, tmp_path, read_w
     assert (cut / "metrics.csv").read_text() == (whole / "metrics.csv").read_text()
 
 
+@pytest.mark.slow
 def test_the_command_leaves_curves_a_policy_and_a_critic(command, tmp_path, read_events):
     status, out, _ = command("--width", 64, "--episodes", 240, agent=agent)
     (folder,) = tmp_path.glob("runs/LQRd-v1__ct_ac_martingale__1__*")

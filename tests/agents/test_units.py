@@ -70,6 +70,7 @@ def test_the_probes_find_one_push_whatever_the_noise_and_the_bounds(train, seed)
     assert (pushes[1]["units.push"] / pushes[0]["units.push"]).log().abs().max() < np.log(3)
 
 
+@pytest.mark.slow
 def test_a_push_changes_the_return_by_half(train):
     """At rest the cost is s^2 = 1. A held a makes s = 1 + a t, so the change is a + a^2 / 3."""
     plant = {"A": 0, "Q": 1, "Sigma": 0, "exp_noise": 1e-4, "dt": 0.002}

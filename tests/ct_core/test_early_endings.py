@@ -58,6 +58,7 @@ def test_each_copy_ends_where_its_own_env_would(small_args):
         assert last["episodic_return"] == pytest.approx(-0.1 * length)
 
 
+@pytest.mark.slow
 def test_the_martingale_agent_learns_to_leave_at_once(tmp_path):
     flags = {"width": 32, "episodes": 320, "batch_size": 16, "eval_episodes": 40, "beta": 0}
     (result,) = ct_ac_martingale.train(

@@ -135,6 +135,7 @@ def test_a_sweep_notices_a_change_in_a_file_that_its_env_imports(plant, ticks, t
     assert "1 cells, of which 1 are done" in ticks(*words)[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["file", "module", "keyword"])
 def test_a_strangers_folder_runs_no_code_until_it_is_named(plant, command, ticks, tmp_path, how):
     command(*QUICK, "--dt", 0.25)

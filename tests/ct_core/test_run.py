@@ -113,6 +113,7 @@ def test_an_observed_time_changes_nothing(train, read_metrics):
     assert plain.summary["return"] == timed.summary["return"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data_dim", [1, 9])
 def test_a_seed_runs_the_same_alone_and_in_a_batch(train, read_metrics, data_dim):
     batch = train(seed=1, num_seeds=3, episodes=10, data_dim=data_dim)

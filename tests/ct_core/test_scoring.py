@@ -62,6 +62,7 @@ def test_an_indefinite_cost_has_a_score_and_no_cost_ratio():
     assert "Q is indefinite" in notes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["linearized", "martingale"])
 def test_where_control_barely_helps_a_run_gives_the_cost_ratio_alone(agent, command):
     flags = "--env-kwargs", json.dumps(BUILDING), "--width", 32, "--episodes", 8

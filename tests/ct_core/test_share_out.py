@@ -51,6 +51,7 @@ def test_threads_counts_the_processes_and_one_table_has_every_seed(
     assert (out.count("finished"), out.count("Saved in")) == (3, 1)
 
 
+@pytest.mark.slow
 def test_a_signal_to_the_first_process_checkpoints_every_seed(tmp_path):
     first = os.getpid()
 

@@ -148,6 +148,7 @@ def test_an_action_that_only_followed_the_state_is_named():
         fit_system(plant.log(30, episodes=10, feedback=True, steps=0), **plant.columns)
 
 
+@pytest.mark.slow
 def test_an_action_whose_effect_drowns_in_the_noise_is_named():
     plant = Plant(8, 1, sigma=1)
     with pytest.raises(UninformativeLogError, match="disagree on the effect of 'a0'"):
@@ -182,6 +183,7 @@ AS_SAVED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", AS_SAVED)
 def test_a_log_as_people_save_it_gives_the_same_fit(plant, log, fit, form, tmp_path):
     encoding = {"header": "cp1252", "units": "utf-16"}.get(form, "utf-8-sig")
@@ -199,6 +201,7 @@ def test_dates_in_doubt_are_read_so_that_midnight_is_no_gap(tmp_path):
     assert fits[0].weights == pytest.approx(fits[1].weights, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_several_files_gaps_and_resets_are_cuts(plant, log, fit, tmp_path):
     files = [tmp_path / "a.csv", tmp_path / "b.csv"]
     log[:80].to_csv(files[0])

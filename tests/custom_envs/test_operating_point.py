@@ -128,6 +128,7 @@ def in_units(seed, is_scrambled):
     return env.unwrapped, money, lambda action: (action - shift) / push
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 24))]
 )

@@ -165,6 +165,7 @@ def test_rows_out_of_place_begin_no_episode(name, is_clean):
     assert is_clean(fit_system(DISORDERS[name](clean_log()), **COLUMNS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "setback"), [(slice(80, None), 21), (slice(80, 80), 160)])
 def test_a_time_that_goes_back_for_no_known_reason_is_a_cut(rows, setback):
     log = clean_log()

@@ -105,6 +105,7 @@ def test_a_calm_nonlinear_plant_follows_its_equation(force, start):
     assert evaluate_policy(env, idle(env), episodes=1).mean == pytest.approx(expected, rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_stiff_noisy_plant_has_the_variance_of_its_stationary_law():
     # For ds = -U'(s) dt + dw, that law has the density exp(-2 U).
     def density(s):
@@ -253,6 +254,7 @@ def test_a_random_plant_follows_its_equation_from_far_states(seed):
     assert (np.linalg.norm(states - expected, axis=2) <= 0.01 * sizes).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("growth", "volatility"), [(0.1, 0.2), (3, 0.5), (-4, 1.5)])
 def test_noise_that_grows_with_the_state_has_the_law_of_geometric_brownian_motion(
     growth, volatility

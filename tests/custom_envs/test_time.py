@@ -142,6 +142,7 @@ def test_riccati_is_the_least_squares_optimum_when_every_matrix_varies(seed):
     assert optimal_control(env).expected_return == pytest.approx(-least, rel=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keywords", [{"u_max": np.inf}, {"u_max": 0.7, "substeps": 3}])
 def test_the_policy_of_a_varying_plant_earns_what_the_oracle_says(keywords):
     env = gym.make("LQRd-v1", **random_varying_matrices(5, 3, 2), dt=0.1, **keywords)

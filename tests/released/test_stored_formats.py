@@ -93,6 +93,7 @@ def test_networks_from_before_units_give_what_they_gave(name, state, action, val
     assert load_critic(FORMAT_2 / name)([state], 0.5).item() == pytest.approx(value, rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "action"), [("ppo", 0.0679791), ("sac", -5.49262)])
 def test_a_peer_from_before_the_probes_gives_what_it_gave(name, action):
     assert load_policy(FORMAT_2 / name)([[-0.7]], 0.1).item() == pytest.approx(action, abs=1e-5)
@@ -107,6 +108,7 @@ def test_a_peer_that_ignored_the_time_still_does_when_it_resumes(command, tmp_pa
     assert policy(state, 0.0).item() == policy(state, 0.4).item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", AGENTS)
 def test_format_2_reopens_and_resumes_as_the_problem_that_it_was(name, command, tmp_path):
     run = load_run(shutil.copytree(FORMAT_2 / name, tmp_path / name))
@@ -181,6 +183,7 @@ def test_a_saved_fit_runs_as_it_ran():
     assert states.ravel() == pytest.approx([25, 27.547802866618678, 24.524576756879814])
 
 
+@pytest.mark.slow
 def test_the_martingale_limit_of_two_actions_is_a_network_that_resumes(command, tmp_path):
     folder, state = shutil.copytree(FORMAT_3 / "martingale_limit_2d", tmp_path / "run"), [-0.7, 0.4]
     run = load_run(folder)

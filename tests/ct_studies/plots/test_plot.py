@@ -100,6 +100,7 @@ def test_a_long_curve_is_averaged_and_keeps_its_start(train, tmp_path, monkeypat
     assert curve.interval.centre == pytest.approx(list(map(np.mean, np.split(errors, [1, 4, 9]))))
 
 
+@pytest.mark.slow
 def test_the_policy_and_the_value_beside_the_optimal_ones(train, plot):
     folder = train(data_dim=2, u_max=np.inf, integrator="euler")[0].folder
     rows = plot(figure="policy", coordinate=1, component=1)

@@ -86,6 +86,7 @@ def start(root):
             process.wait()
 
 
+@pytest.mark.slow
 def test_the_table_is_that_of_the_agents_own_runs(in_process, train, tmp_path, capsys):
     name = "=1+1 [b]"
     assert sweep(*SMALL, "--data-dim", 1, 2, "--exp-name", name, "a$b$", "x; y").run()

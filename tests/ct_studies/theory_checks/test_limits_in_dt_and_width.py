@@ -11,6 +11,7 @@ def test_the_strong_order_on_one_brownian_path(noise, order):
     assert Rate(steps, errors.mean(axis=0)).slope == pytest.approx(order, abs=0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("d", [8, 32])
 def test_the_limits_kernel_is_accurate_on_the_states_of_a_run(d):
     _, errors = kernel_accuracy.errors_along_a_run(data_dim=d, episodes=2, dt=0.1)

@@ -89,6 +89,7 @@ def test_the_converse_hjb_problem_as_functions():
     assert oracle.policy(states, 0.2)[:, 0] == pytest.approx(-3 * states[:, 1], rel=0.01)
 
 
+@pytest.mark.slow
 def test_noise_that_depends_on_the_state():
     # For ds = (0.2 s + a) dt + 0.5 s dw, the cost-to-go is P s^2, with a recursion for P.
     env = scalar_system(

@@ -59,6 +59,7 @@ def test_saturated_dead_beat_control_by_propagating_the_density(keywords):
     assert optimal_control(env).expected_return == pytest.approx(expected, rel=2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keywords",
     [
@@ -205,6 +206,7 @@ class Cubic(LQRdEnv):
         return -(state**3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "reason"),
     [

@@ -50,6 +50,7 @@ def test_a_continuing_problem_has_the_gain_and_cost_of_scipys_riccati_solver():
     assert (oracle.kind, oracle.bounds) == ("exact", (oracle.expected_return,) * 2)
 
 
+@pytest.mark.slow
 def test_a_continuing_return_runs_beyond_T_or_is_refused():
     env = lq(A=1, Q=1, R=0.1, Qf=9, integrator="euler", continuing=True)
     oracle = optimal_control(env, beta=0.5)
@@ -84,6 +85,7 @@ def test_without_noise_the_optimum_is_that_of_the_best_sequence_of_actions(bound
     assert oracle.kind == ("upper_bound" if bounds else "exact")
 
 
+@pytest.mark.slow
 def test_the_bracket_holds_the_double_integrators_optimum():
     # A third state that costs nothing keeps it from the grid, which gives 37.526 +- 0.019.
     env = lq(
