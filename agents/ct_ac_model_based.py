@@ -5,7 +5,8 @@ The env reports the noise b that it adds to the action, so the dynamics are one 
     (s' - s) / dt = g(s) + h(s) (a + b) + noise
 
 Each round plays one real episode, and fits that model to all the steps so far. The problem is
-solved in the model in rounds 1, 2, 4, 8 and so on, as the data double, and in the last.
+solved in the model in rounds 1, 2, 4, 8 and so on, as the data double, in the last, and for as long
+as no policy has beaten the zero policy.
 
 Each simulated path draws its own g and h from the posterior, so a policy must do well in all the
 models that the data allow. The agent knows the reward functions, and never the dynamics.
@@ -34,7 +35,8 @@ from custom_envs import Simulator, Traits, solver
 from custom_envs.checks import Array
 from custom_envs.sde import ControlAffineSystem, Time, matvec
 from custom_envs.sde.features import ANGLES, CONTINUING, TIMED_REWARDS
-from custom_envs.sde.runaways import runs_away
+from custom_envs.sde.integrators import exploration_noise
+from custom_envs.sde.runaways import SHORTFALL, runs_away
 from custom_envs.solver import Controller, Testbed, Traces
 
 AGENT = Path(globals().get("__file__", "notebook")).stem  # so a copy has its own name
@@ -51,15 +53,15 @@ FIRST_PRUNING = 3  # the iteration from which features are dropped
 LEAST_DETERMINED = 0.02  # the share of a weight's prior variance that the data must remove
 DOUBTFUL = 12  # a weight whose square is under so many posterior variances
 PRIOR_RANGE = 0.03, 1e3  # the least is a share of the variance of a mean of the data
-NEAR_SHARE = 0.1  # of the real steps: those that are nearest to the start set the unit of distance
-TRUSTED_DISTANCES = 3, 10, 30, 100, math.inf  # in that unit; the likeliest is taken
+NEAR_SHARE = 0.1  # of the real steps: those that are nearest to a centre set the unit of distance
+TRUSTED_DISTANCES = 3, 10, 30, 100  # in that unit; the likeliest is taken
 CENTRE_SPREAD = 1.5  # of the sigmoids, over that of the states
 COORDINATES = 1, 1, 2, 3  # how many a sigmoid reads is drawn from these
 # Solving
 DRAWS = 64  # pairs of opposite models, of which each simulated path takes one
 LINEAR_EFFORT, CURVED_EFFORT = 0.03, 0.3  # the solver's, in a model without sigmoids and with
-USUAL_WEIGHTS = 500  # a model with more is slower to simulate, and gets less effort
-PATHS = 64  # that judge a policy
+WIDER_STARTS = 1.5  # a policy is found for these, or it would run away from a rare real one
+PATHS = 128  # that judge a policy
 CLEAR_ERRORS = 3  # a gain on the zero policy is clear at so many standard errors
 CLEAR_SHARE = 0.8  # or on this share of the paths
 CRITIC_POINTS, CRITIC_RIDGE = 2000, 1e-6
@@ -102,7 +104,7 @@ class Args(ct_core.CommonArgs):
         super().validate()
         self.check_integer("width", 1, 8192)
         self.check_integer("features", 0, 2048)
-        self.check_number("effort", positive=True, at_most=1000)
+        self.check_number("effort", positive=True, at_most=solver.MAX_EFFORT)
         if self.cuda or self.learning_rate is not None:
             raise ValueError("this agent takes neither --cuda nor --learning-rate")
 
@@ -236,11 +238,10 @@ def trust_in_steps(linear: Array, rates: Array, action_dim: int) -> Array:
     """Safeguard: a weight for each step, which falls as 1 / its distance beyond a trusted one.
 
     A model's errors grow with the state, so a runaway's few steps would outweigh all the others.
-    `linear` has the features 1, u and x. The distance is the one that suits a linear fit best.
+    `linear` has the features 1, u and x. The distance is from the start or from the median state,
+    and is the one that suits a linear fit best.
     """
-    distances = np.linalg.norm(linear[:, 1 + action_dim :], axis=1, keepdims=True)
-    near = np.quantile(distances, NEAR_SHARE)
-    if near == 0 or len(rates) < linear.shape[1] + FEWEST_SPARE_STEPS:
+    if len(rates) < linear.shape[1] + FEWEST_SPARE_STEPS:
         return np.ones((len(rates), 1))
 
     def log_likelihood(trust: Array) -> float:
@@ -249,7 +250,12 @@ def trust_in_steps(linear: Array, rates: Array, action_dim: int) -> Array:
         errors = size_of(targets - basis @ (basis.T @ targets))
         return float(np.log(trust).mean() - np.log(errors).mean())
 
-    choices = [1 / (distances / near / trusted).clip(1) for trusted in TRUSTED_DISTANCES]
+    x = linear[:, 1 + action_dim :]
+    choices = [np.ones((len(rates), 1))]
+    for centre in (0, np.median(x, axis=0)):
+        distances = np.linalg.norm(x - centre, axis=1, keepdims=True)
+        if near := np.quantile(distances, NEAR_SHARE):
+            choices += [1 / (distances / near / trusted).clip(1) for trusted in TRUSTED_DISTANCES]
     return np.asarray(max(choices, key=log_likelihood))
 
 
@@ -399,16 +405,14 @@ class DrawnModels(Simulator):
 
     def step(self, state: Array, action: Array, normals: Array, time: Time) -> Array:
         system = self.system
-        m = system.action_dim
         s = self.observe(state)
-        inputs = action + system.exp_noise / math.sqrt(system.dt) * normals[:, :m]
-        features = self.model.features(s, inputs)
+        features = self.model.features(s, action + exploration_noise(system, normals))
         numbers = state[:, -1].round().astype(int).clip(0, len(self.weights) - 1)
         if (numbers == numbers[0]).all():  # as in a plan
             rates = features @ self.weights[numbers[0]]
         else:
             rates = np.vecmat(features, self.weights[numbers])
-        kicks = math.sqrt(system.dt) * matvec(self.model.sigma, normals[:, m:])
+        kicks = math.sqrt(system.dt) * matvec(self.model.sigma, normals[:, system.action_dim :])
         return np.column_stack([system.wrap(s + rates * system.dt + kicks), state[:, -1]])
 
     def reward(self, state: Array, action: Array, time: Time) -> Array:
@@ -421,40 +425,68 @@ class DrawnModels(Simulator):
         return state[:, :-1]
 
 
-def in_the_model(run: ct_core.Run[Args], model: Model, rng: Generator) -> Testbed:
+def in_the_model(
+    run: ct_core.Run[Args], model: Model, weights: Array, rng: Generator, widening: float = 1
+) -> Testbed:
     """The known rewards and the learned dynamics, from starts like those that were seen."""
     offsets = run.envs.known_rewards.wrapped(model.starts - model.starts[-1])
+    spread = offsets.std(axis=0) * math.sqrt((len(offsets) + 1) / max(len(offsets) - 1, 1))
     system = run.envs.known_rewards.with_dynamics(
         model.drift,
         model.control_matrix,
         model.sigma,
         pays_at_T=bool(model.terminates),
         x0_mean=model.starts[-1] + offsets.mean(axis=0),
-        x0_std=offsets.std(axis=0) * math.sqrt((len(offsets) + 1) / max(len(offsets) - 1, 1)),
+        x0_std=widening * spread,
         beta=run.args.beta,
     )
-    weights = model.draw(DRAWS if run.args.draw_models else 0, rng)
     simulator = DrawnModels(system, model, weights)
     effort = CURVED_EFFORT if len(model.factors) else LINEAR_EFFORT
-    effort *= min(USUAL_WEIGHTS / model.weights.size, 1)
     return solver.make_testbed(simulator, run.args.beta, effort * run.args.effort, rng)
 
 
-def improved(
-    run: ct_core.Run[Args], index: int, is_due: bool, rng: Generator
-) -> tuple[Controller, Controller, float]:
-    """A seed's next policy, which may be the zero policy, with its value and its return."""
-    args = run.args
-    testbed = in_the_model(run, run.networks["model"][index], rng)
-    zero = Controller.holding(testbed.basis, testbed.simulator.system.u_nominal)
-    last = run.actor[index].controller
-    rivals = [zero, solver.best_controller(testbed, zero, [last]) if is_due else last]
-    tried = testbed.compare(rivals, PATHS)
+def credible_weights(
+    run: ct_core.Run[Args], index: int, played: Controller, rng: Generator
+) -> Array:
+    """Drawn models, without those in which the policy just `played` does far worse than it did.
+
+    A fit of single steps leaves room for models that a whole episode refutes.
+    """
+    model = run.networks["model"][index]
+    weights = model.draw(DRAWS * run.args.draw_models, rng)
+    paths = in_the_model(run, model, weights, rng).compare([played], 4 * DRAWS).chosen(0)
+    rewards = run.envs.rewards()[index].double().numpy()
+    has_run_away = paths.returns < rewards.sum() - SHORTFALL * np.abs(rewards).sum()
+    refuted = paths.states[0, has_run_away, -1].astype(int)
+    kept = np.delete(weights, refuted, axis=0)
+    half = len(kept) // 2
+    return np.concatenate([kept[:half], [model.weights], kept[len(kept) - half :]])
+
+
+def improve(
+    run: ct_core.Run[Args], index: int, played: Controller, is_due: bool, rng: Generator
+) -> float:
+    """If it is due, give a seed its next policy and critic. Returns what the policy will earn."""
+    model = run.networks["model"][index]
+    actor = run.actor[index]
+    weights = credible_weights(run, index, played, rng)
+    testbed = in_the_model(run, model, weights, rng)
+    zero = testbed.zero_policy
+    found = actor.controller
+    if is_due:
+        wider = in_the_model(run, model, weights, rng, WIDER_STARTS)
+        found = solver.best_controller(wider, zero, [played])
+    tried = testbed.compare([zero, found], PATHS)
     # Far from the data a drawn model is nonsense, and one such path would decide every mean.
-    returns = solver.tempered(tried.returns)
-    best = int(is_clear(returns[1] - returns[0]) or not args.demand_clear_gain)
-    value = fitted_value(testbed, tried.chosen(best), args.width)
-    return rivals[best], value, float(returns[best].mean())
+    idle, earned = solver.tempered(tried.returns)
+    if not is_due:
+        return float(earned.mean())
+    is_taken = is_clear(earned - idle) or not run.args.demand_clear_gain
+    actor.controller = found if is_taken else zero
+    run.critic[index].controller = fitted_value(
+        testbed, tried.chosen(int(is_taken)), run.args.width
+    )
+    return float((earned if is_taken else idle).mean())
 
 
 def is_clear(gains: Array) -> bool:
@@ -472,7 +504,7 @@ def fitted_value(testbed: Testbed, paths: Traces, width: int) -> Controller:
     z = solver.points_of(testbed, paths)
     steps, rows = np.indices(z.shape[:2]).reshape(2, -1)
     to_come = testbed.reward(z[steps, rows], steps).reshape(z.shape[:2])
-    to_come[-1] += testbed.ending(paths.states[-1], testbed.steps - 1)[0]
+    to_come[-1] += testbed.last_rewards(paths.states[-1])
     for k in reversed(range(testbed.steps - 1)):
         to_come[k] += testbed.discounts[1] * to_come[k + 1]
     # A continuing problem's late steps miss much of what is to come.
@@ -515,76 +547,89 @@ def random_actions(size: Array, steps: int, count: int, rng: Generator) -> Array
     return np.take_along_axis(levels, jumps.cumsum(axis=0), axis=0)
 
 
-def exploration(run: ct_core.Run[Args], index: int, start: Array, rng: Generator) -> Array:
-    """What to add to a seed's actor in an episode, (steps, m): as much as the model can afford."""
+def exploration(
+    run: ct_core.Run[Args], index: int, start: Array, rng: Generator
+) -> tuple[Controller, Array]:
+    """A seed's policy for an episode, and the (steps, m) actions that it can afford to add.
+
+    The zero policy would never show where a better one goes, so the mean model's best stands in.
+    """
     model = run.networks["model"][index]
+    policy = run.actor[index].controller
     size = action_size(run.envs, np.vstack([start, model.states]))
     extras = random_actions(size, len(run.envs.times), 1, rng)[:, 0]
     if not len(model.starts):
-        return extras
-    testbed = in_the_model(run, model, rng)
+        return policy, extras
+    pairs = 0 if policy.is_constant else DRAWS * run.args.draw_models
+    testbed = in_the_model(run, model, model.draw(pairs, rng), rng)
+    if policy.is_constant:
+        policy = solver.best_controller(testbed, policy)
     trials = random_actions(size, testbed.steps, EXPLORING_PATHS, rng)
 
     def exploring(states: Array, k: int) -> Array:
-        actions = run.actor[index].controller(testbed.observe(states), testbed.times[k])
+        actions = policy(testbed.observe(states), testbed.times[k])
         return np.asarray(actions + EXPLORING_SHARES[:, None, None] * trials[k])
 
     played = testbed.play(exploring, EXPLORING_PATHS, len(EXPLORING_SHARES), record=False)
     returns = np.median(played.returns, axis=1)
     is_affordable = returns >= returns[-1] - COST_OF_EXPLORING * abs(returns[-1])
-    return np.asarray(EXPLORING_SHARES[is_affordable.argmax()] * extras)
+    return policy, EXPLORING_SHARES[is_affordable.argmax()] * extras
 
 
-def rollout(run: ct_core.Run[Args], rngs: list[Generator]) -> tuple[Array, Array]:
-    """A real episode of each seed: its states, (seeds, steps + 1, d), and its inputs a + b."""
+class Rollout(NamedTuple):
+    states: Array  # (seeds, steps + 1, d)
+    inputs: Array  # a + b
+    policies: list[Controller]
+
+
+def rollout(run: ct_core.Run[Args], rngs: list[Generator]) -> Rollout:
+    """A real episode of each seed."""
     envs = run.envs
     states = [envs.reset()[:, 0].double().numpy()]
-    extras = np.array([exploration(run, i, states[0][i], rng) for i, rng in enumerate(rngs)])
+    plans = [exploration(run, i, states[0][i], rng) for i, rng in enumerate(rngs)]
     actions = []
     for k, time in enumerate(envs.times.tolist()):
-        pairs = zip(run.actor, states[-1], strict=True)
-        own = np.vstack([actor.controller(s[None], time) for actor, s in pairs])
-        actions.append(envs.clip(torch.tensor(own + extras[:, k], dtype=torch.float32)))
+        pairs = zip(plans, states[-1], strict=True)
+        own = np.vstack([policy(s[None], time) + extras[k] for (policy, extras), s in pairs])
+        actions.append(envs.clip(torch.tensor(own, dtype=torch.float32)))
         states.append(envs.advance(actions[-1][:, None])[:, 0].double().numpy())
     if not envs.played().all():
         raise ct_core.BadInputError(
             "an episode ended before T, and this agent's model has no exits"
         )
     inputs = torch.stack(actions, 1).double() + envs.info("exploration_noise")[:, 0]
-    return np.stack(states, 1), inputs.numpy()
+    return Rollout(np.stack(states, 1), inputs.numpy(), [policy for policy, _ in plans])
 
 
-def first_rollout(run: ct_core.Run[Args], rngs: list[Generator]) -> tuple[Array, Array]:
+def first_rollout(run: ct_core.Run[Args], rngs: list[Generator]) -> Rollout:
     """`rollout` around the nominal action. The episode sets the units of the model."""
     nominal = run.envs.u_nominal.double().numpy()
     for actor in run.actor:
         actor.controller = Controller.holding(actor.controller.basis, nominal)
-    states, inputs = rollout(run, rngs)
+        actor.bounds = np.array([run.envs.known_rewards.low, run.envs.known_rewards.high])
+    states, inputs, _ = played = rollout(run, rngs)
     push = np.array([size_of(own - nominal) for own in inputs])
     ct_core.set_units(run.networks, run.envs, *(torch.tensor(x)[:, None] for x in (states, push)))
-    return states, inputs
+    return played
 
 
 def play_round(run: ct_core.Run[Args]) -> list[dict[str, float]]:
     """One real episode for each seed, and what each learns from it. Returns their metrics."""
     envs = run.envs
     rngs = [np.random.default_rng(generator.initial_seed()) for generator in run.generators]
-    states, inputs = (rollout if envs.update else first_rollout)(run, rngs)
+    states, inputs, policies = (rollout if envs.update else first_rollout)(run, rngs)
     rows = []
     for i, model in enumerate(run.networks["model"]):
         model.terminates = envs.terminated[i, 0].numpy()
         error, noise = model.learn(states[i], inputs[i], envs)
         number = envs.update + 1
         is_due = number.bit_count() == 1 or number == run.args.episodes
-        policy, value, predicted_return = improved(run, i, is_due, rngs[i])
-        run.actor[i].controller = policy
-        run.actor[i].bounds = np.array([envs.known_rewards.low, envs.known_rewards.high])
-        run.critic[i].controller = value
+        is_due |= run.actor[i].controller.is_constant
         rows.append(
             {
                 "model_error": float(np.linalg.norm(error)),
                 "model_noise": float(np.linalg.norm(noise)),
-                "predicted_return": predicted_return,
+                "predicted_return": improve(run, i, policies[i], is_due, rngs[i]),
             }
         )
     return rows

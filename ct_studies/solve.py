@@ -12,7 +12,8 @@ import ct_core
 import custom_envs
 from ct_core.nets import ControllerModule
 from ct_core.support import as_bad_input, flag, say
-from custom_envs.solution import MAX_EFFORT, SUPPORTED, solvable
+from custom_envs.solution import SUPPORTED, solvable
+from custom_envs.solver import MAX_EFFORT
 
 NAME = "solver"
 NETWORKS: dict[str, Any] = {"actor": lambda args, sizes: ControllerModule(*sizes)}

@@ -13,6 +13,7 @@ from custom_envs.sde import ControlAffineSystem, Simulator, features, guarded, t
 from custom_envs.sde.coefficients import why_not_finite
 from custom_envs.sde.simulation import WHOLE_RETURN
 from custom_envs.solver import (
+    MAX_EFFORT,
     Controller,
     best_controller,
     check_size,
@@ -27,7 +28,6 @@ SUPPORTED = features.OF_PLAIN_NOISE | {
     features.MERGED,
     features.WIENER,
 }
-MAX_EFFORT = 1000
 LAST_TRIAL_SHARE = 0.02  # of the work
 FIRST_LOOK, MOST_PATHS = 16, 1024  # a zero policy that loses all of the first need play no more
 LAST_TRIAL_STEPS = 20_000  # a longer episode is played on a coarser clock

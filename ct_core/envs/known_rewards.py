@@ -32,8 +32,6 @@ class KnownRewards:
         self.widths: Array = self.high - self.low
         self.periods = traits.periods
         self._traits = traits
-        self._state_dim = traits.state_dim
-        self._functions_of_time = traits.functions_of_time
         self._end = traits.steps * traits.dt
         self._rate = traits.reward_rate
         self._terminal = traits.terminal_reward or (lambda states: np.zeros(len(states)))
@@ -42,13 +40,13 @@ class KnownRewards:
 
     def rate(self, z: Array, t: Array | float) -> Array:
         """r(s, a, t), for actions within the bounds. `t` broadcasts to the leading axes of z."""
-        states, actions = np.split(z.reshape(-1, z.shape[-1]), [self._state_dim], axis=1)
+        states, actions = np.split(z.reshape(-1, z.shape[-1]), [self._traits.state_dim], axis=1)
         rates = self._rate(self.wrapped(states), actions, **self._times("reward_rate", z, t))
         return np.reshape(rates, z.shape[:-1])
 
     def terminal(self, z: Array) -> Array:
         """The reward for ending in s at T. `z` may be the states alone."""
-        states = z[..., : self._state_dim].reshape(-1, self._state_dim)
+        states = z[..., : self._traits.state_dim].reshape(-1, self._traits.state_dim)
         times = self._times("terminal_reward", z, self._end)
         return np.reshape(self._terminal(self.wrapped(states), **times), z.shape[:-1])
 
@@ -58,7 +56,7 @@ class KnownRewards:
         """The env's task, for a plant that has been learned."""
         traits = self._traits
         # A function may have a parameter t, and be known not to depend on it.
-        is_timed = "reward_rate" in self._functions_of_time
+        is_timed = "reward_rate" in self._traits.functions_of_time
         rate = self._rate if is_timed else lambda s, a: self._rate(s, a)
         with warnings.catch_warnings(action="ignore", category=ProblemWarning):
             env = ControlAffineSDEEnv(
@@ -92,7 +90,7 @@ class KnownRewards:
 
     def _times(self, name: str, z: Array, t: Array | float) -> dict[str, Array]:
         """The keyword `t`, if the function `name` takes it."""
-        is_needed = name in self._functions_of_time
+        is_needed = name in self._traits.functions_of_time
         return {"t": np.full(z.shape[:-1], t, float).ravel()} if is_needed else {}
 
 

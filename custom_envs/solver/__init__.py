@@ -2,6 +2,7 @@
 
 from custom_envs.solver.derivatives import points_of
 from custom_envs.solver.moves import (
+    MAX_EFFORT,
     MAX_SIZE,
     best_controller,
     check_size,
@@ -14,6 +15,7 @@ from custom_envs.solver.testbed import Testbed, Traces
 from custom_envs.solver.trials import lead_of, tempered
 
 __all__ = [
+    "MAX_EFFORT",
     "MAX_SIZE",
     "Basis",
     "Controller",

@@ -81,7 +81,7 @@ def last_curvatures(testbed: Testbed, states: Array, sizes: Array, spans: Array)
 
 
 def _terminal_reward(testbed: Testbed, states: Array) -> Array:
-    return np.asarray(testbed.discounts[-1] * testbed.ending(states, testbed.steps - 1)[0])
+    return np.asarray(testbed.discounts[-1] * testbed.last_rewards(states))
 
 
 def _hessians(

@@ -36,7 +36,7 @@ def action_sizes(testbed: Testbed) -> Array:
     nominal = testbed.simulator.system.u_nominal
     offsets = testbed.sizes[:d] * testbed.rng.standard_normal((PUSHES, d))
     states = testbed.wrapped(testbed.start + offsets)
-    rewards = _resting_rewards(testbed, states) + _last_rewards(testbed, states)
+    rewards = _resting_rewards(testbed, states) + testbed.last_rewards(states)
     stake = np.nan_to_num(np.nanmedian(np.nanmax(rewards) - rewards)) / testbed.steps
 
     above, below = testbed.high - nominal, nominal - testbed.low
@@ -64,7 +64,7 @@ def goals(testbed: Testbed, visited: Array) -> Iterator[tuple[Array, Array]]:
     Each is a hill's middle and its radius, both (D,).
     """
     points = _survey(testbed)
-    for reward in (partial(_resting_rewards, testbed), partial(_last_rewards, testbed)):
+    for reward in (partial(_resting_rewards, testbed), testbed.last_rewards):
         heights = np.nan_to_num(reward(points), nan=-np.inf)
         peak = points[heights.argmax()]
         feet = np.array([testbed.start, visited[np.argsort(reward(visited))[len(visited) // 2]]])
@@ -95,10 +95,6 @@ def _hill(
         else:  # a ridge, or the reward levels off
             radius[axis] = testbed.sizes[axis] + np.abs(edges).max()
     return middle, radius
-
-
-def _last_rewards(testbed: Testbed, states: Array) -> Array:
-    return testbed.ending(states, testbed.steps - 1)[0]
 
 
 def _resting_rewards(testbed: Testbed, states: Array) -> Array:

@@ -18,6 +18,7 @@ from custom_envs.solver.trials import CLEARLY, lead_of, race, tempered
 
 WORK = 16.0  # at effort 1
 PLAN_SHARE, NEWTON_SHARE, SWEEP_SHARE, TRIAL_SHARE = 0.2, 0.15, 0.35, 0.015  # of that, at most
+MAX_EFFORT = 1000
 MAX_SIZE = 300  # d + m
 MAX_ENTRIES = 2**22  # steps (d + m)^2, on the finest clock
 FINE_STEPS, COARSE_STEPS = 10_000, 100
@@ -86,7 +87,7 @@ def best_controller(
         except (CoefficientError, np.linalg.LinAlgError) as error:
             failures.append(error)
 
-    starts = min(coarse.paths_within(PLAN_SHARE * work / 20 / coarse.size, 2, 64), MOST_STARTS)
+    starts = coarse.paths_within(PLAN_SHARE * work / 20 / coarse.size, 2, MOST_STARTS)
     found = []
     with unless_it_fails():
         found = plans.plan(coarse, [zero, *known], starts, PLAN_SHARE * work)

@@ -223,7 +223,7 @@ def _terms(testbed: Testbed, basis: Basis) -> tuple[Indices, Array]:
     counts = np.ones(basis.count, int)
     if basis.horizon < math.inf:
         counts[: basis.coordinates] = OF_A_GAIN
-        counts[basis.coordinates + 1] = OF_THE_CONSTANT
+        counts[basis.one] = OF_THE_CONSTANT
     counts[basis.coordinates] = 0  # the time itself
     passed = testbed.times / basis.horizon
     cosines = np.cos(np.pi * np.outer(passed, np.arange(OF_THE_CONSTANT - len(END_RATES))))

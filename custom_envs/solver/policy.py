@@ -50,6 +50,11 @@ class Basis:
         """The entries of x that come before the time and the 1."""
         return len(self.gates) - 2
 
+    @property
+    def one(self) -> int:
+        """Where x and phi have the 1."""
+        return len(self.gates) - 1
+
     def inputs(self, observations: Array, times: Array | float) -> Array:
         """x, from (..., d) observations and times that broadcast to their leading axes."""
         d = len(self.origin)
@@ -90,7 +95,7 @@ class Basis:
         """Plain bumps. Each row of the two arrays has a bump's v, and an x at its top."""
         gates = slopes.T.astype(np.float32)
         gates[ONE] = -np.vecdot(slopes, places)
-        return replace(self, gates=gates, factors=np.full(len(slopes), len(gates) - 1))
+        return replace(self, gates=gates, factors=np.full(len(slopes), self.one))
 
 
 def random_bumps(
@@ -119,8 +124,12 @@ class Controller:
     @classmethod
     def holding(cls, basis: Basis, action: Array) -> Self:
         weights = np.zeros((1, basis.count, len(action)))
-        weights[0, len(basis.gates) - 1] = action
+        weights[0, basis.one] = action
         return cls(basis, weights)
+
+    @property
+    def is_constant(self) -> bool:
+        return len(self.weights) == 1 and not np.delete(self.weights[0], self.basis.one, 0).any()
 
     def __call__(self, observations: Array, times: Array | float) -> Array:
         """(N, d) observations at one time, or (K, N, d) at (K,) times."""
@@ -151,5 +160,5 @@ class Controller:
         weights[:, : old.count] = self.weights
         weights[:, :d] *= np.where(is_angle, 1, basis.size / old.size)[:, None]
         shift = np.where(is_angle, 0, (basis.origin - old.origin) / old.size)
-        weights[:, old.count - 1] += shift @ self.weights[:, :d]
+        weights[:, old.one] += shift @ self.weights[:, :d]
         return type(self)(basis, weights)

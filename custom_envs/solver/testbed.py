@@ -110,6 +110,10 @@ class Testbed:
         other.sizes = np.concat([sizes, self.sizes[self.state_size :]])
         return other
 
+    @property
+    def zero_policy(self) -> Controller:
+        return Controller.holding(self.basis, self.simulator.system.u_nominal)
+
     def work_of(self, rows: int) -> float:
         """That of one step, for so many rows."""
         return WORK_PER_CALL + WORK_PER_NUMBER * rows * (self.size + 4)
@@ -151,6 +155,10 @@ class Testbed:
         is_last = np.full(len(after), step == self.steps - 1)
         time = self.simulator.system.time_of(step)
         return rewards, self.simulator.add_final_rewards(after, is_last, rewards, time)
+
+    def last_rewards(self, states: Array) -> Array:
+        """For ending in these states, without the discount."""
+        return self.ending(states, self.steps - 1)[0]
 
     def wrapped(self, points: Array) -> Array:
         """(N, ...) points that begin with a state, with its angles wrapped in place."""

@@ -40,7 +40,7 @@ def best_of(returns: Array) -> int:
 
 def race(testbed: Testbed, controllers: Sequence[Controller], work: float) -> Controller:
     """Those that are clearly behind drop out, and the others play more paths."""
-    count = min(FIRST_HEAT, testbed.paths_within(4 * work / len(controllers), 8, FIRST_HEAT))
+    count = testbed.paths_within(4 * work / len(controllers), 8, FIRST_HEAT)
     while len(controllers) > 1:
         returns = testbed.compare(controllers, count, record=False).returns
         best = best_of(returns)

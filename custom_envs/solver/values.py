@@ -133,7 +133,7 @@ def sweep(testbed: Testbed, controller: Controller, work: float) -> Controller |
         actions = testbed.clipped(phi @ weights[k])
         misses = worth(actions, worth.reached(actions)) - design @ value.weights
         value.weights[:] += fit(misses - misses.mean())
-        value.weights[basis.coordinates + 1] += misses.mean()
+        value.weights[basis.one] += misses.mean()
     if is_timed:
         return Controller(basis, weights[:-1])
     return Controller(basis, weights[: testbed.steps // 8 + 1].mean(axis=0, keepdims=True))
