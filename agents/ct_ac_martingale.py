@@ -26,7 +26,7 @@ from torch.nn.functional import avg_pool2d
 import ct_core
 from ct_core.envs import check_white_noise
 from ct_core.nets import Weights, least_squares, ratio
-from custom_envs.sde.features import OF_PLAIN_NOISE
+from custom_envs.sde.features import OF_PLAIN_NOISE, OF_REAL_PLANTS
 
 AGENT = Path(globals().get("__file__", "notebook")).stem  # so a copy has its own name
 
@@ -102,7 +102,7 @@ class Args(ct_core.CommonArgs):
     is the first step's share of the action's size; it falls linearly to 0.
     """
 
-    supports = OF_PLAIN_NOISE
+    supports = OF_PLAIN_NOISE | OF_REAL_PLANTS
     needs_exploration_noise: ClassVar[bool] = True
 
     exp_name: str = AGENT

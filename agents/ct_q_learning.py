@@ -26,7 +26,13 @@ from torch.nn.functional import pad, softplus
 import ct_core
 from ct_core.envs import finite_bounds
 from ct_core.nets import ratio
-from custom_envs.sde.features import CONTROLLED_DIFFUSION, MERGED, OF_PLAIN_NOISE, WIENER
+from custom_envs.sde.features import (
+    CONTROLLED_DIFFUSION,
+    MERGED,
+    OF_PLAIN_NOISE,
+    OF_REAL_PLANTS,
+    WIENER,
+)
 
 AGENT = Path(globals().get("__file__", "notebook")).stem  # so a copy has its own name
 
@@ -60,7 +66,7 @@ WHAT_TO_TRY = "Try more --episodes or --gradient-steps, or bounds nearer to the 
 class Args(ct_core.CommonArgs):
     """Train q-learning in continuous time. No default depends on dt; the budget's is 1,000."""
 
-    supports = OF_PLAIN_NOISE | {CONTROLLED_DIFFUSION, MERGED, WIENER}
+    supports = OF_PLAIN_NOISE | OF_REAL_PLANTS | {CONTROLLED_DIFFUSION, MERGED, WIENER}
     has_a_thread_per_seed: ClassVar[bool] = True
 
     exp_name: str = AGENT

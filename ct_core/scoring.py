@@ -26,6 +26,7 @@ from custom_envs.checks import Array
 from custom_envs.interfaces import SameEpisodes, is_plain, plain_env
 from custom_envs.oracles.referee import RARE_ESCAPES, STANDARD_ERRORS
 from custom_envs.oracles.trial import rests_on_rare_episodes
+from custom_envs.sde.real_plant import exceeds_risk
 from custom_envs.sde.runaways import counted_episodes, runs_away
 
 FIRST_LOOK = 32, 1000  # the least and the most episodes that are played before training
@@ -124,6 +125,9 @@ class Scorer:
             notes.append(f"The zero policy holds the action ({action}{more}).")
         if (oracle := self.oracle) is None:
             return notes
+        if (in_view := oracle.whole_state_return) is not None:
+            name = "optimum" if oracle.exact else "best known return"
+            notes.append(f"With the whole state in view, the {name} would be {in_view:.5g}.")
         if oracle.kind == "upper_bound":
             notes.append(
                 f"The yardstick is an upper bound. The optimum lies between "
@@ -150,6 +154,8 @@ class Scorer:
         if self.oracle is not None and optimal is not None:
             played = _less_luck(self._like_the_yardstick(played, optimal), optimal, self.oracle)
         mean = played.mean
+        if self._is_too_risky(played):
+            return mean, None, None
         return mean, self.running_score(mean), self._cost_ratio(mean, self._optimum)
 
     def unscored(self, seed: int, status: Status, episodes: int, seconds: float) -> Summary:
@@ -201,6 +207,14 @@ class Scorer:
         if self._problem.is_foreign:
             summary["undiscounted_return"] = _undiscounted(played)
             summary["zero_policy_undiscounted"] = None if zero is None else _undiscounted(zero)
+        if played.has_broken is not None:
+            summary["breach_share"] = float(played.has_broken.mean())
+        if self._is_too_risky(played):
+            summary["notes"].append(
+                f"Seed {seed} gets no score, as it breaks a limit in {summary['breach_share']:.1%} "
+                f"of its episodes, and the risk is {self._problem.traits.risk:.1%}."
+            )
+            return summary
         optimum = summary["optimal_return"]
         summary["score"] = self._score(learned.mean, summary["zero_policy_return"], optimum)
         summary["cost_ratio"] = self._cost_ratio(learned.mean, optimum)
@@ -232,6 +246,12 @@ class Scorer:
         if self.oracle is None:
             return False if self._oracle_is_unfit else None
         return self.oracle.exact
+
+    def _is_too_risky(self, played: Evaluation) -> bool:
+        risk = self._problem.traits.risk
+        return bool(
+            risk and played.has_broken is not None and exceeds_risk(played.has_broken, risk)
+        )
 
     def _reject_oracle(self, reason: str) -> None:
         self.oracle = None
@@ -276,6 +296,11 @@ class Scorer:
         least = max(LEAST_HEADROOM * oracle.reward_swing, oracle.resolution)
         if gain.mean > max(least, 2 * gain.standard_error):
             self._zero_return = self._sharpened(zero, optimal)[0].mean
+        elif gain.mean < 0 and self._is_too_risky(zero):
+            self._why_no_score = (
+                "There is no score, as the zero policy earns more than the yardstick by breaking "
+                "the limits."
+            ) + " Go by the cost ratio." * self._costs
         elif gain.mean > least and rests_on_rare_episodes(zero.returns, least):
             self._why_no_score = (
                 "There is no score, as rare escapes dominate the zero policy's return."

@@ -85,6 +85,8 @@ class Evaluate:
 
         is_foreign = any(summary["undiscounted_return"] is not None for *_, summary in scored)
         columns = [key for key in TITLES if is_foreign or "undiscounted" not in key]
+        if all(summary["breach_share"] is None for *_, summary in scored):
+            columns.remove("breach_share")
         table: list[Sequence[object]] = [("run", "training", "updates", *map(TITLES.get, columns))]
         notes: list[str] = []
         for labels, scorer, summary in scored:

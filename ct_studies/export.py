@@ -4,7 +4,7 @@ import contextlib
 import io
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,21 +15,25 @@ import tyro
 from torch import Tensor, nn
 
 import custom_envs
-from ct_core import BadInputError, load_runs
+from ct_core import BadInputError, Result, load_runs
 from ct_core.envs import Problem
 from ct_core.nets import differentiable_reader
 from ct_core.support import as_bad_input, check_path, print_table, say, waiting
 from ct_studies import output
 from ct_studies.episodes import check_time, played_steps, states_and_actions
 from ct_studies.export_check import Runner, checked_error
-from custom_envs import Policy, checks
+from ct_studies.export_memory import WithMemory, closed_loop_returns, has_memory
+from custom_envs import ControlAffineEnv, Policy, checks
 from custom_envs.checks import Array
-from custom_envs.interfaces import is_plain
+from custom_envs.interfaces import is_plain, plain_env
 
 NOISY = 0.01  # of the actions' range
 EPISODES = 64
 EPISODES_IF_SLOW = 4  # for an env that is stepped copy by copy
 MAX_WEIGHTS = 2**28  # an ONNX file holds 2 GiB
+
+Shapes = Mapping[str, tuple[int, ...]]  # of each input or output, after the N rows
+Writer = Callable[[torch.export.ExportedProgram, Shapes, list[str]], tuple[bytes, Runner]]
 
 
 @dataclass
@@ -64,6 +68,22 @@ class Export:
         if run.status == "diverged":
             raise BadInputError(f"{run.folder} has diverged, and has no policy to export")
         problem = run.problem(self.env_id)
+        inner = problem.env.unwrapped
+        if isinstance(inner, ControlAffineEnv) and has_memory(inner.simulator):
+            self._with_memory(run, problem, write)
+        else:
+            self._without_memory(run, problem, write)
+        if run.status == "interrupted":
+            say("The run has not finished, so this is the policy of its last checkpoint.")
+        if not (problem.traits.continuing or problem.is_foreign):
+            say(
+                f"This policy is for episodes that end at T = {problem.steps * problem.dt:g}, and "
+                "winds down as T nears. For a plant that runs on, solve with continuing=True."
+            )
+
+    def _without_memory(self, run: Result, problem: Problem, write: Writer) -> None:
+        d, m = problem.sizes
+        inputs = {"state": (d,), "time": ()}
         episodes = EPISODES if is_plain(problem.env) else EPISODES_IF_SLOW
         with as_bad_input(str(run.folder)):
             paths = states_and_actions(problem, run.policy, episodes)[0]
@@ -72,25 +92,46 @@ class Export:
             controllers = [ClippedActor(actor, problem, is_clipped) for is_clipped in (True, False)]
             with waiting("Writing the policy"):
                 with _exporting():
-                    program, unclipped = (_traced(own, problem) for own in controllers)
-                    data, runner = write(program)
+                    program, unclipped = (_traced(own, inputs) for own in controllers)
+                    data, runner = write(program, inputs, ["action"])
                 error = checked_error(runner, unclipped, run.policy, problem, paths)
-        output.make_folder("--out", self.out.parent)
-        output.save_bytes(self.out, data)
-
-        d, m = problem.sizes
+        self._save(data, inputs, {"action": (m,)})
         say(
-            f"Saved {self.out}: state (N, {d}) and time (N,) -> action (N, {m}). On the states "
-            f"that the policy visits, the two differ by {error:.1g} of the actions' range."
+            f"On the states that the policy visits, the two differ by {error:.1g} of the actions' range."
         )
         if error > NOISY:
             say(
                 "Rounding alone does that: this policy magnifies it so much that any other runtime "
                 "or machine gives other actions. Do not run a plant with it."
             )
-        if run.status == "interrupted":
-            say("The run has not finished, so this is the policy of its last checkpoint.")
         _print_gains(problem, run.policy, point, nudges, time)
+
+    def _with_memory(self, run: Result, problem: Problem, write: Writer) -> None:
+        with as_bad_input(str(run.folder)), waiting("Writing the policy"):
+            if self.state is not None or self.time is not None:
+                raise ValueError("a policy with a memory has no gain matrix, for --state or --time")
+            actor = ClippedActor(run.network("actor"), problem, is_clipped=True)
+            module = WithMemory(actor, plain_env(problem.env).simulator)
+            outputs = {
+                "action": (problem.sizes.action_dim,),
+                "next_memory": module.inputs["memory"],
+            }
+            with _exporting():
+                data, runner = write(_traced(module, module.inputs), module.inputs, [*outputs])
+            ours, stored = closed_loop_returns(runner, module, run.policy, problem)
+        self._save(data, module.inputs, outputs)
+        say(
+            f"Call it every {problem.dt:g} units of time, from time 0, and pass each next_memory "
+            f"back in. In closed loop it earns {ours:.5g}, and the stored policy {stored:.5g}."
+        )
+
+    def _save(self, data: bytes, inputs: Shapes, outputs: Shapes) -> None:
+        def listed(shapes: Shapes) -> str:
+            return ", ".join(f"{name} {('N', *x)}" for name, x in shapes.items()).replace("'", "")
+
+        output.make_folder("--out", self.out.parent)
+        output.save_bytes(self.out, data)
+        say(f"Saved {self.out}: {listed(inputs)} -> {listed(outputs)}.")
 
     def _operating_point(self, problem: Problem, paths: Array) -> tuple[Array, Array, float]:
         """A state, how far the episodes spread there, and a time."""
@@ -130,10 +171,10 @@ class ClippedActor(nn.Module):
         return self._read(state, time).float().maximum(self.low).minimum(self.high)
 
 
-def _traced(controller: ClippedActor, problem: Problem) -> torch.export.ExportedProgram:
-    example = torch.zeros(5, problem.sizes.state_dim), torch.zeros(5)
-    batch = {0: torch.export.Dim("N")}
-    return torch.export.export(controller, example, dynamic_shapes=(batch, batch), strict=False)
+def _traced(controller: nn.Module, inputs: Shapes) -> torch.export.ExportedProgram:
+    example = tuple(torch.zeros(5, *shape) for shape in inputs.values())
+    batches = ({0: torch.export.Dim("N")},) * len(inputs)
+    return torch.export.export(controller, example, dynamic_shapes=batches, strict=False)
 
 
 @contextlib.contextmanager
@@ -154,7 +195,9 @@ def _exporting() -> Iterator[None]:
         logging.disable(before)
 
 
-def _as_onnx(program: torch.export.ExportedProgram) -> tuple[bytes, Runner]:
+def _as_onnx(
+    program: torch.export.ExportedProgram, inputs: Shapes, outputs: list[str]
+) -> tuple[bytes, Runner]:
     import onnxruntime
     from onnx import TensorProto
     from onnxscript import opset18
@@ -164,12 +207,11 @@ def _as_onnx(program: torch.export.ExportedProgram) -> tuple[bytes, Runner]:
         double: Any = opset18.Cast(x, to=TensorProto.DOUBLE)
         return opset18.CastLike(opset18.Tanh(double), x)
 
-    batch = {0: "N"}
     converted = torch.onnx.export(
         program,
-        input_names=["state", "time"],
-        output_names=["action"],
-        dynamic_shapes=(batch, batch),
+        input_names=[*inputs],
+        output_names=outputs,
+        dynamic_shapes=({0: "N"},) * len(inputs),
         custom_translation_table={torch.ops.aten.tanh.default: precise_tanh},
         dynamo=True,
         verbose=False,
@@ -180,20 +222,25 @@ def _as_onnx(program: torch.export.ExportedProgram) -> tuple[bytes, Runner]:
         del node.metadata_props[:]  # the lines of source, with their paths on this machine
     data = model.SerializeToString()
     session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
-    return data, lambda state, time: session.run(["action"], {"state": state, "time": time})[0]
+    return data, lambda *arrays: session.run(outputs, dict(zip(inputs, arrays, strict=True)))
 
 
-def _as_program(program: torch.export.ExportedProgram) -> tuple[bytes, Runner]:
+def _as_program(
+    program: torch.export.ExportedProgram, _: Shapes, outputs: list[str]
+) -> tuple[bytes, Runner]:
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # as for ONNX
     torch.export.save(program, stream := io.BytesIO())
     module = torch.export.load(io.BytesIO(stream.getvalue())).module()
-    return stream.getvalue(), lambda *inputs: module(*map(torch.from_numpy, inputs)).numpy(
-        force=True
-    )
+
+    def run(*arrays: Any) -> list[Any]:
+        results = module(*map(torch.from_numpy, arrays))
+        return [own.numpy(force=True) for own in (results if len(outputs) > 1 else [results])]
+
+    return stream.getvalue(), run
 
 
-_FORMATS = {".onnx": _as_onnx, ".pt2": _as_program}
+_FORMATS: dict[str, Writer] = {".onnx": _as_onnx, ".pt2": _as_program}
 
 
 def gain_matrix(

@@ -6,7 +6,7 @@ action is what rounding can explain at that state. A smooth policy gains next to
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -26,7 +26,7 @@ CHECKED_STATES = 2048
 BATCH_SIZES = 1, 2, 37, 256  # in turn
 SHAKEN_AT_ONCE = 64  # states
 
-Runner = Callable[[Any, Any], Any]  # from float32 arrays of states and times to actions
+Runner = Callable[..., Sequence[Any]]  # from a file's inputs to its outputs, as float32 arrays
 
 
 @np.errstate(all="ignore")
@@ -50,7 +50,7 @@ def checked_error(
 
     cuts = np.cumsum(np.resize(BATCH_SIZES, len(states)))
     batches = np.split(np.arange(len(states)), cuts[cuts < len(states)])
-    actual = np.vstack([runner(states[batch], times[batch]) for batch in batches])
+    actual = np.vstack([runner(states[batch], times[batch])[0] for batch in batches])
     errors = np.abs(actual - expected)
     ranges = np.ptp(expected, axis=0)
     # An action that hardly moves has its size in place of a range.

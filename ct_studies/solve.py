@@ -1,6 +1,7 @@
 """The command that finds a policy from a problem's equations, and stores it as a run."""
 
 import contextlib
+import warnings
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -12,7 +13,8 @@ import ct_core
 import custom_envs
 from ct_core.nets import ControllerModule
 from ct_core.support import as_bad_input, flag, say
-from custom_envs.solution import SUPPORTED, solvable
+from custom_envs.interfaces import plain_env
+from custom_envs.solution import SUPPORTED, check_solvable
 from custom_envs.solver import MAX_EFFORT
 
 NAME = "solver"
@@ -59,7 +61,11 @@ def solve_each(envs: list[gym.Env[Any, Any]], run: ct_core.Run[Args]) -> None:
     while run.training:
         with contextlib.suppress(InterruptedError), run.next_update():
             for actor, seed in zip(run.actor, run.seeds, strict=True):
-                with as_bad_input(f"cannot solve {args.env_id}"):
+                # The report says it, if the limits cannot be kept.
+                ignoring = warnings.catch_warnings(
+                    action="ignore", category=custom_envs.ProblemWarning
+                )
+                with as_bad_input(f"cannot solve {args.env_id}"), ignoring:
                     found = custom_envs.solve(
                         envs[0], args.effort, seed, beta=args.beta, progress=show
                     )
@@ -73,7 +79,7 @@ def train(args: Args) -> list[ct_core.Result]:
     envs: list[gym.Env[Any, Any]] = []
 
     def take(env: gym.Env[Any, Any]) -> None:
-        solvable(env)
+        check_solvable(plain_env(env).simulator)
         envs.append(env)
 
     with ct_core.Run(args, NAME, networks=NETWORKS, check_env=take) as run:

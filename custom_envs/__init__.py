@@ -13,6 +13,7 @@ from custom_envs.cstr_env import CSTREnv
 from custom_envs.double_well_env import DoubleWellEnv
 from custom_envs.env_file import read_env_file
 from custom_envs.fitting import FittedSystem, UninformativeLogError, fit_system, load_fit
+from custom_envs.heater_env import HeaterEnv
 from custom_envs.interfaces import (
     ContinuousTime,
     ControlAffineEnv,
@@ -61,6 +62,7 @@ __all__ = [
     "DoubleWellEnv",
     "Evaluation",
     "FittedSystem",
+    "HeaterEnv",
     "Kind",
     "LQRdEnv",
     "MertonEnv",
@@ -112,6 +114,7 @@ BUILT_IN_SYSTEMS: dict[str, type[ControlAffineEnv]] = {
     "OptimalExecution-v0": OptimalExecutionEnv,
     "Tracking-v0": TrackingEnv,
     "RandomSystem-v0": RandomSystemEnv,
+    "Heater-v0": HeaterEnv,
 }
 
 for _id, _class in (BUILT_IN_SYSTEMS | {"ControlAffineSDE-v0": ControlAffineSDEEnv}).items():

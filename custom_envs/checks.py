@@ -78,6 +78,19 @@ def vector(name: str, value: ArrayLike, size: int) -> Array:
     return np.full(size, array)
 
 
+def each(
+    name: str, value: object, size: int, none: float | None = None, least: float = -math.inf
+) -> Array:
+    """(size,) numbers, from one or from a list. None may stand for `none`, such as no limit."""
+    entries = np.array(value, dtype=object)
+    is_none = np.array([none is not None and entry in (None, none) for entry in entries.flat], bool)
+    entries.flat[is_none] = 0
+    numbers = vector(name, entries.tolist(), size)
+    if numbers.min() < least:
+        raise ValueError(f"{name} must be >= {least:g}, got {brief(value)}")
+    return np.where(is_none, none or 0, numbers)
+
+
 def bounds(u_min: object, u_max: object, size: int) -> tuple[Bound, Bound]:
     """The clip on `size` actions. Each end stays a float, or is a (size,) array; it may be inf."""
     if u_min is None and np.ndim(np.array(u_max, dtype=object)) == 0:
@@ -114,9 +127,7 @@ def noise_strength(value: Any, size: int) -> float | Array:
     """`exp_noise`, which stays a number or is a (size,) array."""
     if np.ndim(np.array(value, dtype=object)) == 0:
         return number("exp_noise", value)
-    if (strengths := vector("exp_noise", value, size)).min() < 0:
-        raise ValueError(f"exp_noise must be >= 0, got {brief(value)}")
-    return strengths
+    return each("exp_noise", value, size, least=0)
 
 
 def names(name: str, value: Any, size: int) -> tuple[str, ...]:

@@ -22,6 +22,8 @@ from custom_envs.sde import (
     read_only,
     takes_time,
 )
+from custom_envs.sde.real_plant.parameters import AtTheMiddle, named_by, parameters_of
+from custom_envs.sde.system import Parameter
 
 Function = Callable[..., ArrayLike]
 
@@ -60,6 +62,7 @@ class ControlAffineSDEEnv(ControlAffineEnv):
         optimal_policy(s, t)        -> (N, m), your own yardstick
 
     Any of them may depend on the time. It then has a last parameter `t`, which gets (N,) times.
+    Before that it may name any of the `uncertain` parameters and the `setpoints`, each (N,).
 
     `optimal_return` is a yardstick too. It holds for `optimal_beta`, and for these very keywords.
 
@@ -121,8 +124,9 @@ class ControlAffineSDEEnv(ControlAffineEnv):
         self.transforms = transforms or ()
         if settings.get("x0_mean") is None:
             settings["x0_mean"] = self.defaults["x0_mean"]
+        parameters = parameters_of(settings.get("uncertain"), settings.get("setpoints"))
         self.state_dim, self.action_dim = _sizes(
-            settings["x0_mean"], control_matrix, diffusion, state_dim, action_dim
+            settings["x0_mean"], control_matrix, diffusion, state_dim, action_dim, parameters
         )
         self.drift = drift
         self.control_matrix = control_matrix
@@ -194,7 +198,12 @@ def _as_columns(name: str, value: ArrayLike) -> Array:
 
 
 def _sizes(
-    start: ArrayLike, gain: Any, diffusion: Any, state_dim: int | None, action_dim: int | None
+    start: ArrayLike,
+    gain: Any,
+    diffusion: Any,
+    state_dim: int | None,
+    action_dim: int | None,
+    parameters: Sequence[Parameter],
 ) -> tuple[int, int]:
     given = {"x0_mean": start, "control_matrix": gain, "diffusion": diffusion}
     arrays = {
@@ -207,16 +216,19 @@ def _sizes(
     if "control_matrix" in arrays and arrays["control_matrix"].ndim:
         columns["control_matrix"] = arrays["control_matrix"].shape[1]
     elif callable(gain) and action_dim is None:
-        action_dim = _columns_of(gain, np.broadcast_to(arrays["x0_mean"], d))
+        action_dim = _columns_of(gain, np.broadcast_to(arrays["x0_mean"], d), parameters)
     return d, checks.common_size("action_dim", action_dim, columns, default=d)
 
 
 @np.errstate(all="ignore")
-def _columns_of(control_matrix: Function, start: Array) -> int | None:
+def _columns_of(
+    control_matrix: Function, start: Array, parameters: Sequence[Parameter]
+) -> int | None:
     """None if the function fails or gives no matrices, which the check of its shape reports."""
     time = {"t": np.zeros(2)} if takes_time("control_matrix", control_matrix) else {}
+    gain = AtTheMiddle(control_matrix, named_by(control_matrix, parameters, 1))
     try:
-        _, _, columns = np.shape(control_matrix(np.tile(start, (2, 1)), **time))
+        _, _, columns = np.shape(gain(np.tile(start, (2, 1)), **time))
     except Exception:
         return None
     return int(columns)

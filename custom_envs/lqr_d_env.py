@@ -1,6 +1,6 @@
 """`LQRd-v1`: linear dynamics and a quadratic cost, in any dimension."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from custom_envs import checks
 from custom_envs.checks import Array
 from custom_envs.interfaces import ControlAffineEnv, ControlAffineVectorEnv
 from custom_envs.sde import (
+    SETTINGS,
     CoefficientError,
     Exploration,
     Integrator,
@@ -20,10 +21,17 @@ from custom_envs.sde import (
     matvec,
     read_only,
 )
+from custom_envs.sde.real_plant import KEYWORDS
+from custom_envs.sde.real_plant.parameters import named_by, parameters_of
+from custom_envs.sde.system import Parameter
+from custom_envs.sde.times import argument_names
 
-MatrixOrFunction = ArrayLike | Callable[[float], ArrayLike]
+MatrixOrFunction = ArrayLike | Callable[..., ArrayLike]
 
 MAX_KEPT_ENTRIES = 2**24  # of the matrices at the times that were asked for
+
+_PASSED_ON = {*SETTINGS, *KEYWORDS, "beta", "observe_time", "seed", "render_mode"}
+_PASSED_ON -= {"state_dim", "action_dim", "x0_mean"}
 
 # The keywords that each function reads.
 _READS = {
@@ -76,7 +84,8 @@ class LQRdEnv(ControlAffineEnv):
     `action_dim` (`state_dim`). `Sigma` is a d x k diffusion matrix, not a covariance. `Q`, `R` and
     `Qf` must be symmetric; an indefinite one gets a warning. None for `Sigma` or `x0_mean` means
     the default. Each of `A`, `B`, `Sigma`, `Q`, `R`, `N` and `setpoint` may be a function of one
-    time. The other keywords are those of `ControlAffineEnv`.
+    time, or of one value of each `uncertain` parameter and setpoint that it names, and then of any
+    `t`. The other keywords are those of `ControlAffineEnv`.
     """
 
     # Each is an array, or the function that was given.
@@ -126,7 +135,20 @@ class LQRdEnv(ControlAffineEnv):
         u_nominal: ArrayLike | None = None,
         state_names: Sequence[str] | None = None,
         action_names: Sequence[str] | None = None,
+        measured: Sequence[int | str] | None = None,
+        measurement: ArrayLike | Callable[[Array], ArrayLike] | None = None,
+        sensor_noise: ArrayLike | None = None,
+        delay: ArrayLike | None = None,
+        rate_limit: ArrayLike | None = None,
+        uncertain: Mapping[str, tuple[float, float]] | None = None,
+        setpoints: Mapping[str, tuple[float, float]] | None = None,
+        state_min: Sequence[float | None] | float | None = None,
+        state_max: Sequence[float | None] | float | None = None,
+        risk: float | None = None,
+        memory: int | None = None,
     ) -> None:
+        settings = {name: value for name, value in locals().items() if name in _PASSED_ON}
+        self._parameters = parameters_of(uncertain, setpoints)
         Sigma, x0_mean = 0.1 if Sigma is None else Sigma, 1.0 if x0_mean is None else x0_mean
         given: dict[str, Any] = dict(
             A=A, B=B, Q=Q, R=R, Qf=Qf, Sigma=Sigma, x0_mean=x0_mean, x0_std=x0_std
@@ -135,7 +157,9 @@ class LQRdEnv(ControlAffineEnv):
         given |= {name: value for name, value in optional.items() if value is not None}
         functions = {name: given[name] for name in Matrices._fields if callable(given.get(name))}
         arrays = {name: _array(name, x) for name, x in given.items() if name not in functions}
-        arrays |= {name: _value_at(name, function, 0.0) for name, function in functions.items()}
+        arrays |= {
+            name: self._value_at(name, function, 0.0, {}) for name, function in functions.items()
+        }
         state_sizes = {
             name: x.shape[-1] if name == "Cz" else len(x)
             for name, x in arrays.items()
@@ -158,36 +182,14 @@ class LQRdEnv(ControlAffineEnv):
             Cz, Dz = _output_matrices(arrays.get("Cz"), arrays.get("Dz"), d, m)
             self.Q, self.R, self.N = Cz.T @ Cz, Dz.T @ Dz, Cz.T @ Dz
             self.replaced_keywords = ("Q", "R")
-        super().__init__(
-            state_dim=d,
-            action_dim=m,
-            dt=dt,
-            T=T,
-            x0_mean=x0_mean,
-            x0_std=x0_std,
-            u_max=u_max,
-            u_min=u_min,
-            continuing=continuing,
-            noise_dt=noise_dt,
-            beta=beta,
-            exp_noise=exp_noise,
-            exploration=exploration,
-            integrator=integrator,
-            substeps=substeps,
-            observe_time=observe_time,
-            seed=seed,
-            render_mode=render_mode,
-            u_nominal=u_nominal,
-            state_names=state_names,
-            action_names=action_names,
-        )
+        super().__init__(**settings, state_dim=d, action_dim=m, x0_mean=x0_mean)
 
     def _shaped(self, name: str, value: Any) -> Any:
         if name not in _SHAPED:
             return value
         for derived in ("_indefinite", "rewards_are_costs"):
             vars(self).pop(derived, None)
-        self._at_times: dict[float, Matrices] = {}
+        self._at_times: dict[tuple[Any, ...], Matrices] = {}
         if callable(value) and name != "Qf":
             return value
         return read_only(_SHAPED[name](name, _array(name, value), self.state_dim, self.action_dim))
@@ -201,7 +203,7 @@ class LQRdEnv(ControlAffineEnv):
 
     @property
     def timeless(self) -> Collection[str]:  # type: ignore[override]
-        return [name for name in _READS if not self._reads_a_function(name)]
+        return [name for name in _READS if not self._reads_the_time(name)]
 
     @cached_property
     def _indefinite(self) -> dict[str, float]:
@@ -216,26 +218,48 @@ class LQRdEnv(ControlAffineEnv):
                 lowest[name] = min(float(np.linalg.eigvalsh(costs[name])[0]), lowest.get(name, 0))
         return lowest
 
-    def _reads_a_function(self, name: str) -> bool:
-        return any(map(callable, map(vars(self).get, _READS[name])))
+    def _reads_the_time(self, name: str) -> bool:
+        functions = filter(callable, map(vars(self).get, _READS[name]))
+        return any(_takes_t(own) or not named_by(own, self._parameters, 0) for own in functions)
 
-    def matrices(self, time: float) -> Matrices:
-        """The coefficients at one time."""
+    def _named_by(self, name: str) -> tuple[Parameter, ...]:
+        functions = map(vars(self).get, _READS.get(name, ()))
+        named = {own for function in functions for own in named_by(function, self._parameters, 0)}
+        return super()._named_by(name) or tuple(sorted(named))
+
+    def matrices(self, time: float, **parameters: float) -> Matrices:
+        """The coefficients at one time. A parameter is by default the middle of its range."""
         given = {name: getattr(self, name) for name in Matrices._fields}
         if not (varying := [name for name, value in given.items() if callable(value)]):
             return Matrices(**given)
-        if time not in self._at_times:
+        if (key := (time, *parameters.items())) not in self._at_times:
             d, m = self.state_dim, self.action_dim
             if len(self._at_times) * len(varying) * (d + m + 8) ** 2 > MAX_KEPT_ENTRIES:
                 self._at_times.clear()
             for name in varying:
-                array = _value_at(name, given[name], time)
+                array = self._value_at(name, given[name], time, parameters)
                 try:
                     given[name] = _SHAPED[name](f"{name} at t = {time:g}", array, d, m)
                 except ValueError as error:
                     raise CoefficientError(str(error)) from None
-            self._at_times[time] = Matrices(**given)
-        return self._at_times[time]
+            self._at_times[key] = Matrices(**given)
+        return self._at_times[key]
+
+    def _value_at(
+        self, name: str, function: Callable[..., ArrayLike], time: float, given: dict[str, float]
+    ) -> Array:
+        label = f"{name} at t = {time:g}"
+        named = named_by(function, self._parameters, 0)
+        keywords = {own.name: given.get(own.name, own.middle) for own in named}
+        keywords |= {"t": time} if named and _takes_t(function) else {}
+        try:
+            value = function(**keywords) if named else function(time)
+        except Exception as error:
+            raise CoefficientError(f"{label} failed: {type(error).__name__}: {error}") from error
+        try:
+            return _array(name, value, label)
+        except ValueError as error:
+            raise CoefficientError(str(error)) from None
 
     def caveats(self) -> list[str]:
         return super().caveats() + [
@@ -248,34 +272,53 @@ class LQRdEnv(ControlAffineEnv):
         dynamics = LinearDynamics(self.A, self.B, self.Sigma)
         return None if any(map(callable, dynamics)) else dynamics
 
-    def drift(self, state: Array, t: Time = None) -> Array:
-        return self._by_time("drift", t, lambda now, s: matvec(now.A, s), state)
+    def drift(self, state: Array, t: Time = None, **named: Array) -> Array:
+        return self._by_time("drift", t, named, lambda now, s: matvec(now.A, s), state)
 
-    def control_matrix(self, state: Array, t: Time = None) -> Array:
-        return self._by_time("control_matrix", t, lambda now, s: constant(now.B, s), state)
+    def control_matrix(self, state: Array, t: Time = None, **named: Array) -> Array:
+        return self._by_time("control_matrix", t, named, lambda now, s: _rows(now.B, s), state)
 
-    def diffusion(self, state: Array, t: Time = None) -> Array:
-        return self._by_time("diffusion", t, lambda now, s: constant(now.Sigma, s), state)
+    def diffusion(self, state: Array, t: Time = None, **named: Array) -> Array:
+        return self._by_time("diffusion", t, named, lambda now, s: _rows(now.Sigma, s), state)
 
-    def reward_rate(self, state: Array, action: Array, t: Time = None) -> Array:
-        return self._by_time("reward_rate", t, _reward_rate, state, action)
+    def reward_rate(self, state: Array, action: Array, t: Time = None, **named: Array) -> Array:
+        return self._by_time("reward_rate", t, named, _reward_rate, state, action)
 
-    def terminal_reward(self, state: Array, t: Time = None) -> Array:
-        return self._by_time(
-            "terminal_reward", t, lambda now, s: -_quadratic(self.Qf, s - now.setpoint), state
-        )
+    def terminal_reward(self, state: Array, t: Time = None, **named: Array) -> Array:
+        def reward(now: Matrices, state: Array) -> Array:
+            return -_quadratic(self.Qf, state - now.setpoint)
 
-    def reward_action_gradient(self, state: Array, action: Array, t: Time = None) -> Array:
-        return self._by_time("reward_action_gradient", t, _reward_action_gradient, state, action)
+        return self._by_time("terminal_reward", t, named, reward, state)
+
+    def reward_action_gradient(
+        self, state: Array, action: Array, t: Time = None, **named: Array
+    ) -> Array:
+        return self._by_time("reward_action_gradient", t, named, _slope, state, action)
+
+    def _for_each_row(self, name: str, time: Time, named: dict[str, Array]) -> Matrices:
+        """With a leading axis on those that the function `name` reads and that vary."""
+        rows = np.column_stack(np.broadcast_arrays(0 if time is None else time, *named.values()))
+        distinct, places = np.unique(rows, axis=0, return_inverse=True)
+        each = [self.matrices(t, **dict(zip(named, x, strict=True))) for t, *x in distinct.tolist()]
+        varying = (own for own in _READS[name] if callable(getattr(self, own)))
+        stacks = {own: np.array([getattr(now, own) for now in each])[places] for own in varying}
+        return each[0]._replace(**stacks)
 
     def _by_time(
-        self, name: str, time: Time, function: Callable[..., Array], *arrays: Array
+        self,
+        name: str,
+        time: Time,
+        named: dict[str, Array],
+        function: Callable[..., Array],
+        *arrays: Array,
     ) -> Array:
         """`function` of the matrices and of the rows of `arrays`, for each time in turn."""
+        if named:
+            return function(self._for_each_row(name, time, named), *arrays)
         if time is None:
-            if self._reads_a_function(name):
+            if self._reads_the_time(name):
                 raise TypeError(f"this env's {name} depends on the time, so give it t")
-            return function(self, *arrays)
+            return function(self.matrices(0.0) if self._parameters else self, *arrays)
         times = np.ravel(time)
         if (times == times[:1]).all():
             return function(self.matrices(float(times[:1].sum())), *arrays)
@@ -293,9 +336,9 @@ def _reward_rate(now: Matrices, state: Array, action: Array) -> Array:
     return -(cost + 2 * np.vecdot(error, matvec(now.N, action)) if now.N.any() else cost)
 
 
-def _reward_action_gradient(now: Matrices, state: Array, action: Array) -> Array:
+def _slope(now: Matrices, state: Array, action: Array) -> Array:
     slope = matvec(now.R, action)
-    return -2 * (slope + matvec(now.N.T, state - now.setpoint) if now.N.any() else slope)
+    return -2 * (slope + matvec(now.N.mT, state - now.setpoint) if now.N.any() else slope)
 
 
 # From a label, an array, d and m to that keyword's matrix.
@@ -316,16 +359,12 @@ def _array(name: str, value: ArrayLike, label: str | None = None) -> Array:
     return array[:, None] if name in ("B", "N") and array.ndim == 1 else array
 
 
-def _value_at(name: str, function: Callable[[float], ArrayLike], time: float) -> Array:
-    label = f"{name} at t = {time:g}"
-    try:
-        value = function(time)
-    except Exception as error:
-        raise CoefficientError(f"{label} failed: {type(error).__name__}: {error}") from error
-    try:
-        return _array(name, value, label)
-    except ValueError as error:
-        raise CoefficientError(str(error)) from None
+def _takes_t(function: Callable[..., object]) -> bool:
+    return "t" in argument_names(function)
+
+
+def _rows(matrix: Array, state: Array) -> Array:
+    return constant(matrix, state) if matrix.ndim == 2 else matrix
 
 
 def _output_matrices(Cz: Array | None, Dz: Array | None, d: int, m: int) -> tuple[Array, Array]:
@@ -343,7 +382,7 @@ def _output_matrices(Cz: Array | None, Dz: Array | None, d: int, m: int) -> tupl
 def _quadratic(matrix: Array, rows: Array) -> Array:
     """x'Mx for each row x."""
     image = matvec(matrix, rows)
-    return (rows * image)[..., 0] if len(matrix) == 1 else np.asarray(np.vecdot(rows, image))
+    return (rows * image)[..., 0] if matrix.shape[-1] == 1 else np.asarray(np.vecdot(rows, image))
 
 
 make_vector_env = partial(ControlAffineVectorEnv.from_keywords, LQRdEnv)

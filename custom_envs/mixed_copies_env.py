@@ -21,10 +21,12 @@ from custom_envs.sde import (
     constant,
     features,
     read_only,
+    real_plant,
     refuse_unsupported,
 )
 
-_OF_THE_ENV = ("observe_time", "seed", "render_mode")  # all other settings are those of each copy
+# All other settings are those of each copy.
+_OF_THE_ENV = ("observe_time", "seed", "render_mode", *real_plant.KEYWORDS)
 _SHARED = (
     "dt",
     "T",

@@ -1,5 +1,6 @@
 """The yardstick of an env as it is configured: the methods that apply, before the referee."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -11,11 +12,11 @@ from custom_envs import checks
 from custom_envs.checks import Array
 from custom_envs.constant_drift_env import ConstantDriftEnv
 from custom_envs.control_affine_sde_env import ControlAffineSDEEnv
-from custom_envs.interfaces import AnyEnv, ControlAffineEnv, supported_system
+from custom_envs.interfaces import AnyEnv, ControlAffineEnv, plain_env
 from custom_envs.lqr_d_env import LQRdEnv
 from custom_envs.merton_env import MertonEnv
 from custom_envs.mixed_copies_env import MixedCopiesEnv
-from custom_envs.oracles import NoOracleError, Oracle
+from custom_envs.oracles import NoOracleError, Oracle, lqg
 from custom_envs.oracles.constant_drift import constant_drift_offer
 from custom_envs.oracles.copies import oracle_of_copies
 from custom_envs.oracles.grid import fits_a_grid, grid_offer
@@ -37,48 +38,58 @@ from custom_envs.sde import (
     guarded,
     time_constant,
 )
+from custom_envs.sde.real_plant import InView
+from custom_envs.solution import check_solvable
 from custom_envs.solver import (
-    MAX_SIZE,
     Controller,
     Testbed,
-    best_controller,
     make_testbed,
+    safest_controller,
     zero_action,
 )
 
-SUPPORTED = features.OF_PLAIN_NOISE | {features.CONTROLLED_DIFFUSION, features.MERGED}
+SUPPORTED = features.OF_PLAIN_NOISE | features.OF_REAL_PLANTS
+SUPPORTED |= {features.CONTROLLED_DIFFUSION, features.MERGED}
 
 GRID_SECONDS = 7.0  # of work, as `Meter` counts it
 CHALLENGE_EFFORT = 0.15  # of the solver, where it only tries to beat a grid
+IN_VIEW_EFFORT = 0.5  # likewise, for the figure with the whole state in view
 
 
 def optimal_control(env: AnyEnv, beta: float | None = None) -> Oracle:
-    """Maximise J = E sum_k exp(-beta t_k) reward_k over policies of the state and the time.
+    """Maximise J = E sum_k exp(-beta t_k) reward_k over policies of what is observed and the time.
 
     `beta` is by default the env's. The oracle's `kind` says whether it is exact, an upper bound, or
     the best known. Raises `NoOracleError`, with the reason, where there is none of these.
     """
     beta = None if beta is None else checks.number("beta", beta)
     try:
-        system = supported_system(env, "optimal_control", SUPPORTED)
+        simulator = plain_env(env).simulator
+        features.refuse_unsupported(simulator.features, SUPPORTED, "optimal_control")
     except ValueError as error:
         raise NoOracleError(str(error)) from None
-    return _yardstick(system, system.beta if beta is None else beta)
+    return _yardstick(simulator, simulator.system.beta if beta is None else beta)
 
 
 def has_quick_yardstick(env: ControlAffineEnv) -> bool:
     """Whether a theory serves its form. That takes a moment, and the other methods seconds."""
+    if env.simulator.features & features.OF_REAL_PLANTS:
+        return False
     return _theory(env.system, env.system.beta) is not None
 
 
-def _yardstick(system: ControlAffineSystem, beta: float) -> Oracle:
+def _yardstick(simulator: Simulator, beta: float) -> Oracle:
+    system = simulator.system
     if system.continuing:
         time_constant(system, beta)
+    if simulator.features & features.OF_REAL_PLANTS:
+        return _of_a_real_plant(simulator, beta)
     if isinstance(form := _known_form(system), MixedCopiesEnv):
-        return oracle_of_copies(system, _yardstick(form.part, beta), form.copies, form.unmix)
+        part = _yardstick(Simulator(form.part), beta)
+        return oracle_of_copies(simulator, part, form.copies, form.unmix)
 
-    meter = Meter(system)
-    referee = Referee(meter, beta, _zero_policy_action(system, beta))
+    meter = Meter(simulator)
+    referee = Referee(meter, beta, _zero_policy_action(simulator, beta))
     stated = None
     if isinstance(system.definition, ControlAffineSDEEnv):
         stated = stated_offer(system, *system.definition.stated_optimum(beta))
@@ -89,27 +100,56 @@ def _yardstick(system: ControlAffineSystem, beta: float) -> Oracle:
     return referee.decision()
 
 
+def _of_a_real_plant(simulator: Simulator, beta: float) -> Oracle:
+    """The LQG controller where that is optimal, and else the better of it and the solver's."""
+    zero = _zero_policy_action(simulator, beta)
+    referee = Referee(Meter(simulator), beta, zero)
+    form = _known_form(simulator.system)
+    if isinstance(form, LQRdEnv) and lqg.is_linear(simulator):
+        referee.hear(partial(lqg.lqg_offer, simulator, beta, _costs(simulator.system, form)))
+    if (oracle := referee.exact()) is None:
+        # A claim that breaks the limits is a bound, but one too loose to score by.
+        referee.offers[1:] = [Offer(own.name, own.policy) for own in referee.offers[1:]]
+        referee.hear(partial(_solver_offer, simulator, beta, zero, 1.0))
+        oracle = referee.decision()
+    if simulator.features & features.HIDING and oracle.whole_state_return is None:
+        oracle.whole_state_return = _return_in_view(simulator, beta, zero, oracle)
+    return oracle
+
+
+def _return_in_view(simulator: Simulator, beta: float, zero: Array, oracle: Oracle) -> float | None:
+    """Whoever sees everything could also follow the yardstick, and so earns no less."""
+    view = InView(simulator)
+    referee = Referee(Meter(view), beta, zero)
+    referee.hear(partial(_solver_offer, view, beta, zero, IN_VIEW_EFFORT))
+    try:
+        return max(referee.decision().expected_return, oracle.expected_return)
+    except NoOracleError:
+        return None
+
+
 def zero_policy_action(env: ControlAffineEnv, beta: float) -> Array:
     """`u_nominal`, or the best constant action if that had to be guessed, and can be sought."""
-    if env.simulator.features <= SUPPORTED | {features.WIENER}:
-        return _zero_policy_action(env.system, beta)
-    return np.array(env.u_nominal)
+    return _zero_policy_action(env.simulator, beta)
 
 
-def _zero_policy_action(system: ControlAffineSystem, beta: float) -> Array:
-    if system.nominal_is_guessed and system.state_dim + system.action_dim <= MAX_SIZE:
-        return zero_action(_testbed(system, beta, CHALLENGE_EFFORT))
-    return np.array(system.u_nominal)
+def _zero_policy_action(simulator: Simulator, beta: float) -> Array:
+    if simulator.system.nominal_is_guessed:
+        with contextlib.suppress(ValueError):  # the solver does not take it
+            check_solvable(simulator)
+            return zero_action(_testbed(simulator, beta, CHALLENGE_EFFORT))
+    return np.array(simulator.system.u_nominal)
 
 
-def _testbed(system: ControlAffineSystem, beta: float, effort: float) -> Testbed:
-    return make_testbed(Simulator(guarded(system)), beta, effort, np.random.default_rng(0))
+def _testbed(simulator: Simulator, beta: float, effort: float) -> Testbed:
+    checked = simulator.with_system(guarded(simulator.system))
+    return make_testbed(checked, beta, effort, np.random.default_rng(0))
 
 
-def _solver_offer(system: ControlAffineSystem, beta: float, zero: Array, effort: float) -> Offer:
-    testbed = _testbed(system, beta, effort)
-    controller = best_controller(testbed, Controller.holding(testbed.basis, zero))
-    return Offer("the solver", partial(_clipped_action, system, controller))
+def _solver_offer(simulator: Simulator, beta: float, zero: Array, effort: float) -> Offer:
+    testbed = _testbed(simulator, beta, effort)
+    controller = safest_controller(testbed, Controller.holding(testbed.basis, zero))
+    return Offer("the solver", partial(_clipped_action, simulator.system, controller))
 
 
 def _clipped_action(
@@ -129,7 +169,7 @@ def _hear_the_methods(
     if is_proved and (not has_grid or referee.exact()):
         return
 
-    solver = partial(_solver_offer, system, beta, referee.zero_policy_action)
+    solver = partial(_solver_offer, Simulator(system), beta, referee.zero_policy_action)
     if has_grid:
         referee.hear(partial(solver, CHALLENGE_EFFORT))
         leader = next(iter(referee.ranking()), referee.zero)
@@ -145,10 +185,7 @@ def _theory(system: ControlAffineSystem, beta: float) -> Callable[[bool], Offer]
     """The method for a system of known form. It is told whether a slow, tight bound is wanted."""
     match form := _known_form(system):
         case LQRdEnv():
-            steps = range(system.steps + 1 if system.functions_of_time else 1)
-            by_step = (form.matrices(step * system.dt) for step in steps)
-            costs = [Costs(now.Q, now.R, now.N, form.Qf, now.setpoint) for now in by_step]
-            return partial(linear_offer, system, beta, costs)
+            return partial(linear_offer, system, beta, _costs(system, form))
         case RandomSystemEnv():
             return partial(_constructed_offer, form, beta)
         case ConstantDriftEnv():
@@ -158,6 +195,12 @@ def _theory(system: ControlAffineSystem, beta: float) -> Callable[[bool], Offer]
         case MertonEnv(risk_aversion=risk_aversion):
             return lambda _: merton_offer(system, beta, risk_aversion)
     return None
+
+
+def _costs(system: ControlAffineSystem, form: LQRdEnv) -> list[Costs]:
+    steps = range(system.steps + 1 if system.functions_of_time else 1)
+    by_step = (form.matrices(step * system.dt) for step in steps)
+    return [Costs(now.Q, now.R, now.N, form.Qf, now.setpoint) for now in by_step]
 
 
 def _constructed_offer(form: RandomSystemEnv, beta: float, _: bool) -> Offer:

@@ -55,7 +55,7 @@ def draw(env_id: str) -> Figure:
     figure = Figure((1.6 * width / 96, height / 96), dpi=96)
     figure.figimage(frame, zorder=-1)
     axes = figure.add_axes((0.68, 0.13, 0.3, 0.78))
-    if system.state_dim <= 2 and system.action_dim == 1 and not system.has_controlled_diffusion:
+    if paths.shape[2] <= 2 and system.action_dim == 1 and not system.has_controlled_diffusion:
         _draw_policy(axes, system, oracle, paths)
     else:
         is_named = system.state_names is not None or system.u_nominal.any()  # so in several units
@@ -65,7 +65,9 @@ def draw(env_id: str) -> Figure:
             color="0.15",
             linewidth=0.6,
         )
-        axes.set(xlabel="time", ylabel=names_of(system)[0][0] if is_named else "norm of the state")
+        axes.set(
+            xlabel="time", ylabel=envs.simulator.labels[0] if is_named else "norm of the state"
+        )
         axes.set_title(
             f"{PATHS} paths of the yardstick ({oracle.kind.replace('_', ' ')})", fontsize=10
         )

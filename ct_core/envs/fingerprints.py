@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from ct_core.envs.problem import Problem, finite_bounds
 from custom_envs import BUILT_IN_SYSTEMS, CoefficientError, ControlAffineEnv, DivergenceError
 from custom_envs.interfaces import is_plain
-from custom_envs.sde import ControlAffineSystem, guarded
+from custom_envs.sde import ControlAffineSystem, features, guarded
 
 Fingerprint = list[float]
 
@@ -55,7 +55,7 @@ def _measured(problem: Problem) -> Fingerprint:
     parts: list[ArrayLike] = [problem.dt, problem.steps]
     if isinstance(system := problem.env.unwrapped, ControlAffineEnv):
         parts += _coefficients(system.system, _action_range(system))
-    if not is_plain(problem.env):
+    if not is_plain(problem.env) or problem.traits.features & features.OF_REAL_PLANTS:
         parts += _first_steps(problem)
     return _condensed(parts)
 

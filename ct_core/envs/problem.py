@@ -23,7 +23,8 @@ from ct_core.support import BadInputError, as_bad_input, flag, plain
 from custom_envs.checks import Array
 from custom_envs.env_file import UnknownKeyError
 from custom_envs.interfaces import Copies, Traits, discount_rate_of, is_plain, maker_of
-from custom_envs.sde import Step, time_constant
+from custom_envs.sde import Step, real_plant, time_constant
+from custom_envs.sde.features import OF_REAL_PLANTS
 
 _GYM_KEYWORDS = {"max_episode_steps", "disable_env_checker"}
 _OF_THE_WRAPPER = {"dt", "T", "exp_noise"}  # `ContinuousTime` takes those that the env does not
@@ -286,10 +287,12 @@ def make_problem(args: CommonArgs) -> Problem:
                 "that goes on for ever: leave out max_episode_steps"
             )
 
+    is_ours = isinstance(system, custom_envs.ControlAffineEnv)
+    left_out = (*getattr(system, "replaced_keywords", ()), *real_plant.KEYWORDS * is_ours)
     resolved = {
         name: getattr(system, name, default) if default is _UNKNOWN else default
         for name, default in defaults.items()
-        if name not in getattr(system, "replaced_keywords", ())
+        if name not in left_out
     }
     if is_foreign:
         resolved |= {"dt": traits.dt, "T": horizon, "exp_noise": added_noise}
@@ -299,6 +302,8 @@ def make_problem(args: CommonArgs) -> Problem:
     if resolved.get("beta") is None or not getattr(system, "has_own_beta", True):
         resolved["beta"] = beta
     sizes = {"state_dim": traits.state_dim, "action_dim": traits.action_dim}
+    if isinstance(system, custom_envs.ControlAffineEnv) and traits.features & OF_REAL_PLANTS:
+        sizes["state_dim"] = system.state_dim  # which is not that of an observation
     resolved |= {name: size for name, size in sizes.items() if name in resolved}
     return Problem(
         env=env,

@@ -84,6 +84,8 @@ class Progress:
         """Seeds that overflow sit out with no action. None if that overflows too."""
         shape = len(self._seeds), self._episodes
         failed = np.zeros(len(self._seeds), bool)
+        problem = self._problem
+        limited_steps = problem.steps if problem.traits.risk else 0
 
         def policy(states: Array, time: float) -> Array:
             actions = np.array(policies(states.reshape(*shape, -1), time)).reshape(*shape, -1)
@@ -92,12 +94,15 @@ class Progress:
 
         while True:
             try:
-                returns = evaluation_of(self._replay, policy, self._problem.beta).returns
+                played = evaluation_of(self._replay, policy, problem.beta, None, limited_steps)
             except DivergenceError as error:
                 seeds = np.array(error.copies, int) // self._episodes
                 if failed[seeds].all():
                     return None
                 failed[seeds] = True
             else:
-                by_seed = np.where(failed[:, None], -np.inf, returns.reshape(shape))
-                return [Evaluation(own) for own in by_seed]
+                returns = np.where(failed[:, None], -np.inf, played.returns.reshape(shape))
+                if played.has_broken is None:
+                    return [Evaluation(own) for own in returns]
+                pairs = zip(returns, played.has_broken.reshape(shape), strict=True)
+                return [Evaluation(own, has_broken=broken) for own, broken in pairs]

@@ -27,6 +27,8 @@ def print_results(results: Sequence[Result], problem: str, if_worse_than_zero: s
         columns = _COLUMNS_OF_OTHER_LIBRARIES
         ours, zeros, _ = columns
         titles |= {zeros: "zero policy", "return": "discounted return"}
+    if any(summary["breach_share"] is not None for summary in summaries):
+        columns = *columns, "breach_share"
     rows = [["seed", "status", "episodes", *(titles[key] for key in columns)]]
     for summary in summaries:
         labels = summary["seed"], summary["status"], summary["episodes"]

@@ -236,7 +236,7 @@ def summary(content: Content, version: int) -> Content:
     if version < 3:
         unknown = "undiscounted_return", "zero_policy_undiscounted", "zero_policy_action"
         content = dict.fromkeys(unknown) | content
-    return content
+    return content if version >= 4 else {"breach_share": None} | content
 
 
 def scores(lines: list[list[str]]) -> list[list[str]]:

@@ -24,6 +24,7 @@ TITLES = {
     "zero_policy_return": "zero policy",
     "score": "score",
     "cost_ratio": "cost ratio",
+    "breach_share": "limits broken",
     "oracle_kind": "yardstick",
 }
 
@@ -44,6 +45,7 @@ Summary = TypedDict(
         "zero_policy_action": list[float] | None,
         "score": float | None,
         "cost_ratio": float | None,
+        "breach_share": float | None,  # of the episodes, that break a limit
         # The plain sums of the rewards, as other libraries report them. Only for their envs.
         "undiscounted_return": float | None,
         "zero_policy_undiscounted": float | None,

@@ -20,6 +20,7 @@ class Line(NamedTuple):
     seed: int | None  # None for the truth
     x: Array
     curves: Mapping[Any, Array]  # by the key of a row
+    look: Mapping[str, Any] = {}  # what differs from the usual, as Matplotlib's keywords
 
 
 def draw(
@@ -34,17 +35,17 @@ def draw(
     places = [(row, key, column) for row, key in enumerate(rows) for column in columns]
     for axes, (row, key, column) in zip(panels, places, strict=True):
         for line in (line for line in columns[column] if key in line.curves):
-            look: dict[str, Any] = {"color": "k", "linestyle": "--"}
+            look: dict[str, Any] = {"color": "k", "linestyle": "--", "linewidth": 1.1}
             if line.seed is not None:
-                look = {"color": colours[line.label], "alpha": 0.7}
+                look |= {"color": colours[line.label], "linestyle": "-", "alpha": 0.7}
             if line.caption not in axes.get_legend_handles_labels()[1]:
                 look["label"] = line.caption
-            axes.plot(line.x, line.curves[key], linewidth=1.1, **look)
+            axes.plot(line.x, line.curves[key], **look | dict(line.look))
             points = zip(line.x.tolist(), line.curves[key].tolist(), strict=True)
-            table += [
-                (column, line.label, line.seed, key, x, y) for x, y in points if not math.isnan(y)
-            ]
+            label = line.caption if line.look else line.label
+            table += [(column, label, line.seed, key, x, y) for x, y in points if not math.isnan(y)]
         axes.set(xlabel=x_label if row == len(rows) - 1 else "", ylabel=rows[key])
-        style.finish(axes, "" if row else column, legend=not row)
+        has_more = any(line.look and key in line.curves for line in columns[column])
+        style.finish(axes, "" if row else column, legend=not row or has_more)
     figure.set_label(caption)
     return figure, table

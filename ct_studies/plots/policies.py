@@ -22,6 +22,7 @@ from ct_studies.plots.groups import Group
 from ct_studies.plots.trajectories import Yardsticks, label_of, problem_key
 from custom_envs import Oracle, Policy, checks
 from custom_envs.checks import Array
+from custom_envs.sde.features import HIDING, MEMORY, refuse_unsupported
 
 POINTS = 201
 EPISODES = 64  # that show which states are visited
@@ -37,6 +38,8 @@ class Slice:
 
     def check(self, problem: Problem) -> None:
         """Raise a ValueError that names the first flag out of its range."""
+        # A line along one coordinate means nothing where the others are its own past.
+        refuse_unsupported(problem.traits.features & (HIDING | {MEMORY}), set(), "this figure")
         d, m = problem.sizes
         checks.integer("--coordinate", self.coordinate, 0, d - 1)
         checks.integer("--component", self.component, 0, m - 1)
@@ -75,6 +78,7 @@ def draw(
                 continue
             with as_bad_input(str(runs[0].folder)):
                 problem = runs[0].problem()
+                line.check(problem)
             policies = [load_policy(run.folder, agent_file) for run in runs]
             oracle = yardsticks.of(runs[0], problem)
             with as_bad_input(str(runs[0].folder)):

@@ -1,10 +1,12 @@
 """States and actions against time, under the learned policies and under the yardstick's."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
 import custom_envs
 from ct_core import BadInputError, Result, load_policy
@@ -15,10 +17,19 @@ from ct_studies.plots import lines
 from ct_studies.plots.groups import Group
 from ct_studies.plots.lines import MOST_SEEDS, Line
 from custom_envs import Oracle, Policy
+from custom_envs.checks import Array
+from custom_envs.interfaces import plain_env
+from custom_envs.interfaces.replay import vector_replay_of
 from custom_envs.rendering.pictures import broken_at_wraps
+from custom_envs.sde.features import OF_REAL_PLANTS
+from custom_envs.sde.real_plant import Limits, Memory, Sensors
+from custom_envs.sde.simulator import names_of
 
 MOST_STATES = 6
 MOST_ACTIONS = 3
+READINGS = {"linestyle": "", "marker": ".", "markersize": 3}
+SETPOINTS = {"color": "0.4", "linestyle": "-."}
+LIMITS = {"color": "tab:red", "linestyle": ":"}
 
 
 class Yardsticks:
@@ -77,13 +88,67 @@ def _lines(groups: Sequence[Group], agent_file: Path | None) -> Iterator[Line]:
             policies.append((label_of(oracle), label_of(oracle), None, oracle.policy))
         drawn.add(problem_key(runs[0]))
         for label, caption, seed, policy in policies:
+            line = Line(label, caption, seed, np.arange(problem.steps) * problem.dt, {})
+            if problem.traits.features & OF_REAL_PLANTS:
+                yield from _of_a_real_plant(problem, policy, line)
+                continue
             (states,), (actions,) = states_and_actions(problem, policy, 1)
-            states = broken_at_wraps(states, problem.traits.periods)
-            curves = dict(zip(problem.traits.state_names, states.T[:MOST_STATES], strict=False))
-            for name, curve in zip(
-                problem.traits.action_names, actions.T[:MOST_ACTIONS], strict=False
-            ):
-                curves[f"{name}, the action" if name in curves else name] = curve
-            yield Line(
-                label, caption, seed, np.arange(problem.steps, dtype=float) * problem.dt, curves
+            traits = problem.traits
+            yield line._replace(
+                curves=_curves(
+                    traits.state_names, traits.periods, states, traits.action_names, actions
+                )
             )
+
+
+def _curves(
+    names: Sequence[str], periods: Array, states: Array, action_names: Sequence[str], actions: Array
+) -> dict[str, Array]:
+    curves = dict(zip(names, broken_at_wraps(states, periods).T[:MOST_STATES], strict=False))
+    for name, curve in zip(action_names, actions.T[:MOST_ACTIONS], strict=False):
+        curves[f"{name}, the action" if name in curves else name] = curve
+    return curves
+
+
+def _of_a_real_plant(problem: Problem, policy: Policy, line: Line) -> Iterator[Line]:
+    """The true states and the actions. A learned policy adds its readings, setpoints and limits."""
+    simulator = plain_env(problem.env).simulator
+    system = simulator.system
+    replay = vector_replay_of(problem.env, [0])
+    true_states, observations, actions = [], [], []
+
+    def watched(seen: Array, time: float) -> ArrayLike:
+        true_states.append(replay.info["state"][0])
+        return policy(seen, time)
+
+    with contextlib.suppress(custom_envs.DivergenceError):
+        for move in replay.play(watched):
+            observations.append(move.states[0])
+            actions.append(replay.info.get("action", system.clipped(move.actions))[0])
+    line = line._replace(x=line.x[: len(actions)])
+    names = names_of("state", system.state_names, system.state_dim)
+    states = np.array(true_states)[: len(actions)]
+    curves = _curves(names, system.periods, states, problem.traits.action_names, np.array(actions))
+    yield line._replace(curves=curves)
+    if line.seed is None:
+        return
+
+    memory = simulator.part(Memory)
+    seen = [
+        *zip(
+            (memory.inner if memory else simulator).labels, np.transpose(observations), strict=False
+        )
+    ]
+    count = len(seen) - system.setpoint_count
+    readings, setpoints = dict(seen[:count][:MOST_STATES]), dict(seen[count:])
+    if len(setpoints) == count:  # then each is drawn with its sensor
+        setpoints = dict(zip(readings, setpoints.values(), strict=False))
+    if simulator.part(Sensors):
+        label = f"{line.label} readings".strip()
+        yield line._replace(caption=label, curves=readings, look=READINGS)
+    yield Line("setpoint", "setpoint", None, line.x, setpoints, SETPOINTS)
+    limits = simulator.part(Limits)
+    for ends in (limits.low, limits.high) if limits else ():
+        pairs = zip(names, ends[:MOST_STATES], strict=False)
+        levels = {name: np.full(len(line.x), end) for name, end in pairs if np.isfinite(end)}
+        yield Line("limit", "limit", None, line.x, levels, LIMITS)

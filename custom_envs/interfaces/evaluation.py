@@ -27,7 +27,7 @@ from custom_envs.interfaces.single_env import ControlAffineEnv
 from custom_envs.interfaces.traits import Traits
 from custom_envs.interfaces.unwrapping import AnyEnv, is_plain, plain_env
 from custom_envs.oracles.oracle import Oracle
-from custom_envs.sde import DivergenceError, default_discount_rate, time_constant
+from custom_envs.sde import DivergenceError, default_discount_rate, features, time_constant
 
 MAX_EPISODES = 10_000_000
 # A continuing env is played in windows of 1 / beta, until one has a negligible share of the return.
@@ -49,6 +49,7 @@ class Evaluation:
         luck: What its noise is known to have added to each return. `mean` leaves it out.
         luck_error: How far the expectation of `luck` may be from 0.
         is_counted: Which episodes `mean` counts, if it leaves out rare runaways.
+        has_broken: Which episodes have broken a limit up to T, if the env has limits.
     """
 
     returns: Array
@@ -56,6 +57,7 @@ class Evaluation:
     luck: Array | float = 0.0
     luck_error: float = 0.0
     is_counted: NDArray[np.bool_] | None = None
+    has_broken: NDArray[np.bool_] | None = None
 
     @property
     def mean(self) -> float:
@@ -74,6 +76,8 @@ class Evaluation:
         text = f"mean={self.mean:.6g}, standard_error={self.standard_error:.2g}"
         if left_out := len(self.returns) - len(self._counted):
             text += f", without {left_out} runaways in {len(self.returns):,} episodes"
+        if self.has_broken is not None:
+            text += f", {self.has_broken.mean():.1%} break a limit"
         return f"Evaluation({text})"
 
     @property
@@ -163,8 +167,10 @@ class SameEpisodes:
             self._batch_size = len(self._env)
             inner = first.unwrapped
         self._window = None  # the steps in 1 / beta, if the env is continuing
-        if isinstance(inner, ControlAffineEnv) and inner.continuing:
-            self._window = time_constant(inner.system, self._beta)
+        self._limited_steps = 0  # in which a broken limit counts
+        if isinstance(inner, ControlAffineEnv):
+            self._window = time_constant(inner.system, self._beta) if inner.continuing else None
+            self._limited_steps = inner.steps * (features.LIMITS in inner.simulator.features)
         self._seeds = range(seed, seed + episodes)
         self._replay: LockstepReplay | VectorReplay | None = None
 
@@ -174,17 +180,18 @@ class SameEpisodes:
             for seeds in self._batches():
                 if self._replay is None or seeds != self._seeds:
                     self._replay = replay_of(env, seeds)
-                parts.append(evaluation_of(self._replay, policy, self._beta, self._window))
+                parts.append(self._played(self._replay, policy))
         return _joined(parts)
 
     def evaluate_on_observations(self, policy: Callable[[NDArray[Any]], ArrayLike]) -> Evaluation:
         def evaluate(replay: VectorReplay) -> Evaluation:
-            return evaluation_of(
-                replay, lambda *_: policy(replay.observations), self._beta, self._window
-            )
+            return self._played(replay, lambda *_: policy(replay.observations))
 
         with self._not_cut_off() as env:
             return _joined([evaluate(vector_replay_of(env, seeds)) for seeds in self._batches()])
+
+    def _played(self, replay: LockstepReplay | VectorReplay, policy: Policy) -> Evaluation:
+        return evaluation_of(replay, policy, self._beta, self._window, self._limited_steps)
 
     def _batches(self) -> Iterator[range]:
         for start in range(0, len(self._seeds), self._batch_size):
@@ -208,23 +215,35 @@ class SameEpisodes:
 
 
 def evaluation_of(
-    replay: LockstepReplay | VectorReplay, policy: Policy, beta: float, window: int | None = None
+    replay: LockstepReplay | VectorReplay,
+    policy: Policy,
+    beta: float,
+    window: int | None = None,
+    limited_steps: int = 0,
 ) -> Evaluation:
     """Play one batch. With a `window` of steps, it goes on until the rewards no longer count."""
     if isinstance(replay, LockstepReplay):
         discounts = [[math.exp(-beta * move.step * replay.dt)] for move in replay.play(policy)]
-        rewards = replay.all_rewards()
+        rewards, info = replay.outcomes()
+        has_broken = info["cost"].sum(axis=0) > 0 if limited_steps else None
         # In the order of the steps, so that both kinds of replay round alike.
-        return Evaluation((discounts * rewards).cumsum(axis=0)[-1], rewards.cumsum(axis=0)[-1])
+        return Evaluation(
+            (discounts * rewards).cumsum(axis=0)[-1],
+            rewards.cumsum(axis=0)[-1],
+            has_broken=has_broken,
+        )
 
     returns: Any = 0.0
     sums: Any = 0.0
+    costs: Any = 0.0
     sizes = [0.0]  # of each window's discounted rewards
     for step, _, _, is_played in replay.play(policy):
         rewards = replay.rewards * is_played
         earned = math.exp(-beta * step * replay.dt) * rewards
         returns = returns + earned
         sums = sums + rewards
+        if step < limited_steps:
+            costs = costs + replay.info["cost"] * is_played
         if window is None:
             continue
         if (is_played & replay.truncated).any() and step + 1 < MOST_WINDOWS * window:
@@ -237,12 +256,15 @@ def evaluation_of(
             if _has_converged(sizes):
                 break
             sizes.append(0.0)
-    return Evaluation(returns, sums)
+    return Evaluation(returns, sums, has_broken=costs > 0 if limited_steps else None)
 
 
 def _joined(parts: Sequence[Evaluation]) -> Evaluation:
-    sums: Any = [part.sums for part in parts]
-    return Evaluation(np.concat([part.returns for part in parts]), np.concat(sums))
+    def of_all(name: str) -> Any:
+        arrays = [getattr(part, name) for part in parts]
+        return None if arrays[0] is None else np.concat(arrays)
+
+    return Evaluation(of_all("returns"), of_all("sums"), has_broken=of_all("has_broken"))
 
 
 def _has_converged(sizes: list[float]) -> bool:

@@ -80,9 +80,9 @@ class LockstepReplay(Replay):
         self._envs = Lockstep(env.simulator, len(seeds))
         self._envs.reset(seeds)
 
-    def all_rewards(self) -> Array:
-        """Of the last play, (steps, N)."""
-        return self._envs.outcomes(0)[0]
+    def outcomes(self) -> tuple[Array, dict[str, Array]]:
+        """The (steps, N) rewards of the last play, and its info."""
+        return self._envs.outcomes(0)
 
     def _rewind(self) -> Array:
         return _as_observed(self._envs.rewind())
@@ -98,6 +98,7 @@ class VectorReplay(Replay):
     Attributes:
         rewards: Of the last step. A vector env starts an ended episode again, so mind `is_played`.
         truncated: Likewise.
+        info: Likewise, or that of the reset.
     """
 
     rewards: Array
@@ -112,11 +113,12 @@ class VectorReplay(Replay):
         self._observes_time = traits.observe_time
 
     def _rewind(self) -> Array:
-        self.observations, _ = self._envs.reset(seed=self._seeds)
+        self.observations, self.info = self._envs.reset(seed=self._seeds)
         return self._states()
 
     def _advance(self, actions: NDArray[Any]) -> tuple[Array, Mask]:
-        self.observations, self.rewards, terminated, self.truncated, _ = self._envs.step(actions)
+        stepped = self._envs.step(actions)
+        self.observations, self.rewards, terminated, self.truncated, self.info = stepped
         return self._states(), terminated | self.truncated
 
     def _states(self) -> Array:

@@ -39,6 +39,8 @@ class ControlAffineEnv(SystemDefinition, gym.Env[Observation, ArrayLike]):
       default, "auto", becomes the cheapest of these that simulates the SDE to about 1%.
     - `substeps`: The steps of the integrator in each step of dt. Given alone, they are Euler's.
     - `noise_dt`: A finer grid on which the noise is drawn, so that every dt shares one path.
+    - `measured`, `measurement`, `sensor_noise`, `delay`, `rate_limit`, `uncertain`, `setpoints`,
+      `state_min`, `state_max`, `risk`, `memory`: Those of a real plant; see docs/real_plants.md.
     - `observe_time`: Append the time to each observation.
     - `seed`: The seed of the first `reset`, if that is given none.
     - `render_mode`: None, "rgb_array" or "human".
@@ -117,7 +119,7 @@ class ControlAffineEnv(SystemDefinition, gym.Env[Observation, ArrayLike]):
         self._running = True
         if self._viewer is not None:
             self._viewer.record()
-        return self._path.observe()[0], {"time": 0.0}
+        return self._path.observe()[0], _of_one_path(self._path.report(ALL))
 
     def step(self, action: ArrayLike) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         """Advance by dt. The reward is r(s, clip(a)) dt, plus the terminal reward at the end."""
@@ -131,7 +133,7 @@ class ControlAffineEnv(SystemDefinition, gym.Env[Observation, ArrayLike]):
             self._running = False
         if self._viewer is not None:
             self._viewer.record(actions)
-        info = {key: value[0] for key, value in infos.items()} | {"time": float(infos["time"][0])}
+        info = _of_one_path(infos)
         return self._path.observe()[0], float(reward[0]), bool(terminated[0]), truncated, info
 
     def render(self) -> Any:
@@ -142,3 +144,7 @@ class ControlAffineEnv(SystemDefinition, gym.Env[Observation, ArrayLike]):
     def close(self) -> None:
         if self._viewer is not None:
             self._viewer.close()
+
+
+def _of_one_path(info: dict[str, checks.Array]) -> dict[str, Any]:
+    return {key: rows[0] if rows.ndim > 1 else float(rows[0]) for key, rows in info.items()}

@@ -10,7 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from custom_envs.checks import Array
-from custom_envs.sde import SystemDefinition, default_nominal_action, episode_steps
+from custom_envs.sde import SystemDefinition, default_nominal_action, episode_steps, features
+from custom_envs.sde.real_plant import Limits
+from custom_envs.sde.simulator import names_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,7 +20,7 @@ class Traits:
     """An env's settings, with what holds for an env that lacks one. It holds no dynamics.
 
     Attributes:
-        state_dim: d, which does not count an observed time.
+        state_dim: The size d of an observation, which does not count an observed time.
         T: The env's attribute of that name, if it has one.
         time_limit: The `max_episode_steps` of its spec.
         periods: Of each coordinate of the state, (d,). It is inf unless that is an angle.
@@ -30,6 +32,7 @@ class Traits:
         noise_precedes_clip: Whether the env gets clip(a + b), and charges for it.
         features: What sets one of our problems apart, from `custom_envs.sde.features`.
         is_logged: For a system that was fitted to a log: which (N, d) states that log showed.
+        risk: If it has limits: the share of the episodes that may break them.
         reward_rate: Only a model-based agent may call this, or `terminal_reward`.
     """
 
@@ -54,6 +57,7 @@ class Traits:
     normals_per_step: int
     rewards_are_costs: bool
     is_logged: Callable[[Array], NDArray[np.bool_]] | None
+    risk: float | None
     reward_rate: Callable[..., Array] | None
     terminal_reward: Callable[..., Array] | None
 
@@ -71,12 +75,14 @@ class Traits:
         m = math.prod(env.action_space.shape or ())
         inner = env.unwrapped
         ours = inner.simulator if isinstance(inner, SystemDefinition) else None
-        periods = read("periods")
         timed = read("functions_of_time", ours and ours.system.functions_of_time)
 
         # Under a wrapper that changes a space, the env's own words for that space do not hold.
         keeps_actions = env.action_space == inner.action_space
         keeps_states = env.observation_space == inner.observation_space
+        is_real = ours is not None and not ours.features.isdisjoint(features.OF_REAL_PLANTS)
+        periods = ours.periods if ours and is_real and keeps_states else read("periods")
+        limits = ours.part(Limits) if ours else None
         nominal: Any = read("u_nominal") if keeps_actions else None
         if np.shape(nominal) != (m,):
             space = cast(gym.spaces.Box, env.action_space)
@@ -85,10 +91,10 @@ class Traits:
             )
 
         def names(kind: str, count: int, are_valid: bool) -> tuple[str, ...]:
-            own = read(f"{kind}_names") if are_valid else None
-            if isinstance(own, list | tuple) and len(own) == count:
-                return tuple(map(str, own))
-            return tuple(f"{kind} {index}" for index in range(count))
+            own: Any = read(f"{kind}_names") if are_valid else None
+            own = ours.labels if ours and is_real and are_valid and kind == "state" else own
+            fits = isinstance(own, list | tuple) and len(own) == count
+            return names_of(kind, [*map(str, own)] if fits else None, count)
 
         return cls(
             state_dim=d,
@@ -111,7 +117,10 @@ class Traits:
             substeps=read("substeps", 1),
             normals_per_step=ours.normals_per_step if ours else d + m,
             rewards_are_costs=bool(read("rewards_are_costs")),
-            is_logged=getattr(read("logged"), "contains", None) if keeps_states else None,
+            is_logged=getattr(read("logged"), "contains", None)
+            if keeps_states and not is_real
+            else None,
+            risk=limits.risk if limits else None,
             reward_rate=read("reward_rate"),
             terminal_reward=read("terminal_reward"),
         )

@@ -119,7 +119,7 @@ class ControlAffineVectorEnv(VectorEnv[Observation, ArrayLike, Any]):
         self._ended[rows] = False
         if self._viewer is not None:
             self._viewer.record()
-        return self._paths.observe(), {"time": np.zeros(self.num_envs), "_time": mask}
+        return self._paths.observe(), self._with_masks({}, np.zeros_like(mask), rows)
 
     def step(self, actions: ArrayLike) -> tuple[Observation, Array, Mask, Mask, dict[str, Any]]:
         """Advance every copy by dt. One that has ended restarts instead, with reward 0."""
@@ -137,8 +137,7 @@ class ControlAffineVectorEnv(VectorEnv[Observation, ArrayLike, Any]):
         self._ended = terminated | truncated
         if self._viewer is not None:
             self._viewer.record(actions)
-        info: dict[str, Any] = {f"_{key}": running.copy() for key in values} | values
-        info["_time"].fill(True)  # a reset reports its time too
+        info = self._with_masks(values, running, np.flatnonzero(~running))
         return self._paths.observe(), reward, terminated, truncated, info
 
     def render(self) -> Any:
@@ -166,7 +165,7 @@ class ControlAffineVectorEnv(VectorEnv[Observation, ArrayLike, Any]):
         self, running: Mask, actions: Array
     ) -> tuple[Array, Mask, dict[str, Array]]:
         reward, terminated = np.zeros(self.num_envs), np.zeros(self.num_envs, dtype=bool)
-        info = {"time": np.zeros(self.num_envs)}
+        info = {}
         if running.any():
             rows = np.flatnonzero(running)
             reward[rows], terminated[rows], values = self._paths.advance(
@@ -177,6 +176,16 @@ class ControlAffineVectorEnv(VectorEnv[Observation, ArrayLike, Any]):
                 info[key][rows] = value
         self._paths.restart(np.flatnonzero(~running), self._generators)
         return reward, terminated, info
+
+    def _with_masks(
+        self, values: dict[str, Array], has_stepped: Mask, restarted: NDArray[np.intp]
+    ) -> dict[str, Any]:
+        """The steps' `values` and the restarts' own, each with a mask of its copies."""
+        info: dict[str, Any] = values | {f"_{key}": has_stepped.copy() for key in values}
+        for key, rows in self._paths.report(restarted).items() if len(restarted) else ():
+            info.setdefault(key, np.zeros((self.num_envs, *rows.shape[1:])))[restarted] = rows
+            info.setdefault(f"_{key}", np.zeros(self.num_envs, bool))[restarted] = True
+        return info
 
     def _seed_list(self, seed: Seeds) -> Sequence[int | None]:
         if seed is None:

@@ -8,17 +8,15 @@ import numpy as np
 from custom_envs.checks import Array
 from custom_envs.oracles.offer import Offer
 from custom_envs.oracles.oracle import Oracle, Verdict
-from custom_envs.sde import ControlAffineSystem
+from custom_envs.sde import Simulator
 
 Unmix = Callable[[Array], Array]
 """From (N, copies d) states to the (N copies, d) states of the copies."""
 
 
-def oracle_of_copies(
-    system: ControlAffineSystem, part: Oracle, copies: int, unmix: Unmix
-) -> Oracle:
-    policy = partial(_actions, part, unmix, system.dt)
-    offer = Offer("the copies", policy, value=partial(_values, part, unmix, system.dt))
+def oracle_of_copies(simulator: Simulator, part: Oracle, copies: int, unmix: Unmix) -> Oracle:
+    policy = partial(_actions, part, unmix, simulator.system.dt)
+    offer = Offer("the copies", policy, value=partial(_values, part, unmix, simulator.system.dt))
     verdict = Verdict(
         kind=part.kind,
         expected_return=copies * part.expected_return,
@@ -30,7 +28,7 @@ def oracle_of_copies(
         remark=part.remark,
         runaway_share=1 - (1 - part.runaway_share) ** copies,
     )
-    return Oracle(system, part.beta, offer, verdict, np.tile(part.zero_policy_action, copies))
+    return Oracle(simulator, part.beta, offer, verdict, np.tile(part.zero_policy_action, copies))
 
 
 def _actions(part: Oracle, unmix: Unmix, dt: float, state: Array, step: int) -> Array:

@@ -13,7 +13,7 @@ from typing import Any
 
 from custom_envs.checks import Array
 from custom_envs.oracles.offer import NoOracleError
-from custom_envs.sde import ControlAffineSystem, guarded
+from custom_envs.sde import Simulator, guarded
 
 # A call, and each number in its arguments. Both include the work that surrounds the call.
 SECONDS_PER_CALL, SECONDS_PER_NUMBER = 8e-5, 3e-8
@@ -24,9 +24,10 @@ class OutOfTimeError(NoOracleError):
 
 
 class Meter:
-    """Attributes: `system`, whose functions are checked and counted, and the `seconds` so far."""
+    """The functions of its `system` and `simulator` are checked, and count towards `seconds`."""
 
-    def __init__(self, system: ControlAffineSystem) -> None:
+    def __init__(self, simulator: Simulator) -> None:
+        system = simulator.system
         self.seconds, self._deadline = 0.0, math.inf
         checked = guarded(system)
         # A linear system's step calls no function, and must still be seen to be linear.
@@ -35,6 +36,7 @@ class Meter:
             name: partial(self._count, getattr(checked, name)) for name in names
         }
         self.system = replace(checked, **counted)
+        self.simulator = simulator.with_system(self.system)
 
     @property
     def seconds_left(self) -> float:
@@ -56,6 +58,6 @@ class Meter:
             raise OutOfTimeError("it would take too long")
 
     def _count(self, function: Callable[..., Array], *arguments: Array, **time: Array) -> Array:
-        size = self.system.state_dim + self.system.action_dim
+        size = self.simulator.state_size + self.system.action_dim
         self.spend(SECONDS_PER_CALL + SECONDS_PER_NUMBER * size * len(arguments[0]))
         return function(*arguments, **time)

@@ -42,6 +42,7 @@ class Offer:
         linear_law: The gain and the cost matrix at a step.
         state_range: The lowest and the highest state for `value`.
         most_paths: For a slow policy, the episodes that it should be asked to play.
+        whole_state_return: `claim`, if nothing were hidden.
     """
 
     name: str
@@ -58,6 +59,7 @@ class Offer:
     linear_law: Callable[[int], tuple[Array, Array]] | None = None
     state_range: tuple[Array, Array] | None = None
     most_paths: int | None = None
+    whole_state_return: float | None = None
 
     def in_units_of(self, system: ControlAffineSystem, units: Scales) -> "Offer":
         """An offer that was made for `units.rescaled(system)`, as one for `system`."""

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from custom_envs import checks
 from custom_envs.checks import Array
 from custom_envs.oracles.offer import NoOracleError, Offer
-from custom_envs.sde import ControlAffineSystem
+from custom_envs.sde import Simulator
 
 Kind = Literal["exact", "upper_bound", "best_known"]
 
@@ -50,16 +50,20 @@ class Oracle:
         resolution: A difference from `expected_return` up to this may be the oracle's own error.
         state_range: The lowest and the highest state, each (d,), at which `value` is known.
         zero_policy_action: The (m,) action from which a score starts.
+        whole_state_return: If the plant hides something: the best that is known with all in view.
     """
 
     def __init__(
         self,
-        system: ControlAffineSystem,
+        simulator: Simulator,
         beta: float,
         offer: Offer,
         verdict: Verdict,
         zero_policy_action: Array,
     ) -> None:
+        system = simulator.system
+        self._state_dim = len(simulator.periods)
+        self.whole_state_return = offer.whole_state_return
         self.zero_policy_action = zero_policy_action
         self.beta = beta
         self.kind = verdict.kind
@@ -74,12 +78,12 @@ class Oracle:
         self.grid_error = float(verdict.error)
         self.reward_swing = float(verdict.reward_swing)
         self.resolution = float(verdict.resolution)
-        everywhere = np.full(system.state_dim, -np.inf), np.full(system.state_dim, np.inf)
+        everywhere = np.full(self._state_dim, -np.inf), np.full(self._state_dim, np.inf)
         self.state_range = offer.state_range or everywhere
         self._offer = offer
         self._dt, self._steps, self._horizon = system.dt, system.steps, system.T
         self._continuing = system.continuing
-        self._state_dim, self._action_dim = system.state_dim, system.action_dim
+        self._action_dim = system.action_dim
 
     def gain(self, t: float = 0.0) -> Array:
         """The (m, d) matrix with which a = -gain s is optimal at time t.
@@ -98,7 +102,11 @@ class Oracle:
 
     @np.errstate(all="ignore")
     def policy(self, s: ArrayLike, t: ArrayLike) -> Array:
-        """The optimal actions (N, m), within the clip, in states (N, d) at one time or (N,)."""
+        """The optimal actions (N, m), within the clip, in states (N, d) at one time or (N,).
+
+        With sensors or a memory it takes observations. One that holds a Kalman filter must get the
+        steps of its episodes in order, from t = 0.
+        """
         return self._by_step(self._offer.policy, s, t, self._steps - 1, (self._action_dim,))
 
     @np.errstate(all="ignore")

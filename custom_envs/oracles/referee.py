@@ -17,7 +17,7 @@ from custom_envs.checks import Array
 from custom_envs.oracles.meter import Meter
 from custom_envs.oracles.offer import NoOracleError, NoReturnError, Offer
 from custom_envs.oracles.oracle import Oracle, Verdict
-from custom_envs.oracles.trial import Tail, Trial, play, rests_on_rare_episodes
+from custom_envs.oracles.trial import BREAKS_LIMITS, Tail, Trial, play, rests_on_rare_episodes
 from custom_envs.sde import UnboundedError
 from custom_envs.sde.runaways import runs_away, share_left_out
 from custom_envs.sde.simulation import PATHS, WHOLE_RETURN, holding, played_for
@@ -41,6 +41,7 @@ class Referee:
     def __init__(self, meter: Meter, beta: float, zero_policy_action: Array) -> None:
         self.zero_policy_action = zero_policy_action
         self._meter, self._system, self._beta = meter, meter.system, beta
+        self._simulator = meter.simulator
         self.zero = Offer("the zero policy", holding(zero_policy_action))
         self.offers = [self.zero]
         self._failures: list[str] = []
@@ -103,7 +104,9 @@ class Referee:
     @property
     def _first_count(self) -> int:
         system = self._system
-        products = system.steps * system.substeps * (system.state_dim + system.action_dim) ** 2
+        products = (
+            system.steps * system.substeps * (self._simulator.state_size + system.action_dim) ** 2
+        )
         limits = [offer.most_paths for offer in self.offers if offer.most_paths]
         return min(PATHS, max(FEWEST_PATHS, MAX_PRODUCTS // products), *limits)
 
@@ -216,6 +219,8 @@ class Referee:
             if (trial := self.measure(offer)).mean > -math.inf:
                 return self._yardstick_from(offer, trial)
         failures = [trial.failure for trial in self._trials.values() if trial.failure]
+        if BREAKS_LIMITS in failures:
+            raise NoOracleError("no policy that was tried keeps the limits")
         reasons = "; ".join(dict.fromkeys(failures + self._failures))
         raise NoOracleError(f"no policy that was tried has a finite return: {reasons}")
 
@@ -242,7 +247,7 @@ class Referee:
         return self._oracle(Offer(offer.name, offer.policy), verdict)
 
     def _oracle(self, offer: Offer, verdict: Verdict) -> Oracle:
-        return Oracle(self._system, self._beta, offer, verdict, self.zero_policy_action)
+        return Oracle(self._simulator, self._beta, offer, verdict, self.zero_policy_action)
 
     def _may_be_best(self, offer: Offer, leader: Offer) -> bool:
         ours, theirs = self._quick_trial(offer), self._quick_trial(leader)

@@ -143,18 +143,11 @@ class RiccatiSolution:
         problem = self.problem
         mean, covariance = problem.x0_mean, np.diag(problem.x0_std**2)
         clipped = lost = largest = 0.0
-        width = np.minimum(np.abs(problem.low), np.abs(problem.high))
         for step in range(min(problem.steps, MAX_SETTLING_STEPS)):
             gain = self.gains[self.row(step)]
-            if np.isfinite(width).any():
-                centre, variance = -gain @ mean, np.vecdot(gain, gain @ covariance)
-                deviation = np.maximum(
-                    np.sqrt(np.abs(variance)), 1e-12 * np.nan_to_num(width, posinf=0) + 1e-300
-                )
-                beyond = np.array([centre - problem.high, problem.low - centre]) / deviation
-                clipped += ndtr(beyond).sum() * (problem.gamma**step if problem.continuing else 1)
-                if not clipped <= NEGLIGIBLE_CLIPPING:
-                    return False, None
+            clipped += chance_of_clipping(problem, step, gain, mean, covariance)
+            if not clipped <= NEGLIGIBLE_CLIPPING:
+                return False, None
             squares = mean**2 + np.abs(covariance.diagonal())
             lost += (
                 problem.gamma**step
@@ -176,6 +169,20 @@ class RiccatiSolution:
             "which is beyond the precision of float32 observations; a control cost (R) or a clip "
             "(u_max) gives a problem that an agent can solve"
         )
+
+
+def chance_of_clipping(
+    problem: LinearProblem, step: int, gain: Array, mean: Array, covariance: Array
+) -> float:
+    """Of a = -gain s, for a Gaussian s. In a continuing problem it is discounted."""
+    width = np.minimum(np.abs(problem.low), np.abs(problem.high))
+    if not np.isfinite(width).any():
+        return 0.0
+    centre = -gain @ mean
+    least = 1e-12 * np.nan_to_num(width, posinf=0) + 1e-300
+    deviation = np.maximum(np.sqrt(np.abs(np.vecdot(gain, gain @ covariance))), least)
+    beyond = np.array([centre - problem.high, problem.low - centre]) / deviation
+    return float(ndtr(beyond).sum() * (problem.gamma**step if problem.continuing else 1))
 
 
 def _joint_cost(stage: Stage) -> Squares:

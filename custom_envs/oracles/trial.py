@@ -10,11 +10,13 @@ from custom_envs.checks import Array
 from custom_envs.oracles.meter import Meter
 from custom_envs.oracles.offer import Offer, StepValue
 from custom_envs.sde import ControlAffineSystem, Simulator
+from custom_envs.sde.real_plant import Limits, exceeds_risk
 from custom_envs.sde.simulation import WHOLE_RETURN, Episodes, played_for, simulate
 
 Tail = Callable[[Array], Array]
 """The value of the states in which a continuing problem is cut off."""
 
+BREAKS_LIMITS = "it breaks the limits in too many episodes"
 LUCK_PAIRS = 8  # of opposite noises, over which a step's forecast is averaged
 LARGEST_LATE_SHARE = 0.01  # steady rewards give 1e-4, so beyond this a return has not converged
 MAX_RECORDED = 2**24  # numbers in the states of the episodes
@@ -53,7 +55,11 @@ def play(
     An episode of more than `most_steps` is played in so many longer ones.
     """
     whole = played_for(meter.system, beta, *((3, 4) if tail else (WHOLE_RETURN,)))
-    system, began = whole.coarsened(most_steps or whole.steps), meter.seconds
+    system = (
+        whole.coarsened(most_steps) if most_steps and meter.simulator.takes_any_clock else whole
+    )
+    simulator = meter.simulator.with_system(system)
+    began = meter.seconds
     has_room = count * system.steps * system.state_dim <= MAX_RECORDED
     forecast = offer.forecast if has_room and system is whole else None
 
@@ -65,7 +71,7 @@ def play(
     failure = "the state runs away, or meets a coefficient that is NaN"
     try:
         episodes = simulate(
-            system, beta, on_observations, count, record=bool(forecast), seed=seed, tail=tail
+            simulator, beta, on_observations, count, record=bool(forecast), seed=seed, tail=tail
         )
         returns = sharp = episodes.returns
         if forecast and np.ptp(returns) > 0:
@@ -81,6 +87,8 @@ def play(
     seconds = meter.seconds - began
     if not np.isfinite(returns.std()):
         return Trial(returns, -math.inf, 0.0, 0.0, 0.0, 0.0, seconds, failure)
+    if (limits := simulator.part(Limits)) and exceeds_risk(episodes.has_broken, limits.risk):
+        return Trial(returns, -math.inf, 0.0, 0.0, 0.0, 0.0, seconds, BREAKS_LIMITS)
 
     rounding = 1e-4 * episodes.swing + 1e-11 * episodes.size + 1e-10 * _worth_of_one_step(system)
     rounding += 1e-4 * episodes.size * system.continuing

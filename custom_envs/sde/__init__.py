@@ -2,7 +2,7 @@
 
 from custom_envs.sde import features
 from custom_envs.sde.coefficients import Checked, guarded
-from custom_envs.sde.definition import DYNAMICS, FUNCTIONS, SystemDefinition, Transformer
+from custom_envs.sde.definition import DYNAMICS, FUNCTIONS, SystemDefinition
 from custom_envs.sde.episode import LARGEST_OBSERVATION
 from custom_envs.sde.errors import CoefficientError, DivergenceError, ProblemWarning, UnboundedError
 from custom_envs.sde.exact_step import LinearDynamics
@@ -17,6 +17,7 @@ from custom_envs.sde.integrators import (
 from custom_envs.sde.lockstep import AffineSteps, Lockstep
 from custom_envs.sde.paths import ALL, Paths, as_action
 from custom_envs.sde.plant import default_nominal_action
+from custom_envs.sde.real_plant import Transformer
 from custom_envs.sde.rows import constant, matvec
 from custom_envs.sde.scales import Scales, in_own_units
 from custom_envs.sde.settings import OPERATING_POINT, SETTINGS, read_only

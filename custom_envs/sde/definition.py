@@ -3,7 +3,7 @@
 import copy
 import warnings
 from abc import ABCMeta, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -12,22 +12,21 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from custom_envs.checks import Array
-from custom_envs.sde import settings
+from custom_envs.sde import real_plant, settings
 from custom_envs.sde.coefficients import check_shapes, check_times, with_its_diffusion_read
 from custom_envs.sde.errors import ProblemWarning
 from custom_envs.sde.exact_step import LinearDynamics
+from custom_envs.sde.real_plant import Transformer
+from custom_envs.sde.real_plant.parameters import AtTheMiddle, named_by, parameters_of
 from custom_envs.sde.simulator import Simulator
 from custom_envs.sde.step_choice import choose_step
 from custom_envs.sde.stepping import EULER, Exploration, Integrator, Step
-from custom_envs.sde.system import ControlAffineSystem
-from custom_envs.sde.times import MAY_TAKE_TIME, takes_time
-from custom_envs.sde.wiener import WienerExploration
+from custom_envs.sde.system import ControlAffineSystem, Parameter
+from custom_envs.sde.times import MAY_TAKE_TIME, OF_THE_ACTION, takes_time
 
 DYNAMICS = ("drift", "control_matrix", "diffusion", "controlled_diffusion", "wrap")
 FUNCTIONS = (*DYNAMICS, "reward_rate", "terminal_reward", "exits", "exit_reward", "first_states")
 DERIVED = ("system", "simulator")
-
-Transformer = Callable[[Simulator], Simulator]
 
 
 class _Completed(ABCMeta):
@@ -82,6 +81,8 @@ class SystemDefinition(metaclass=_Completed):
 
     _as_written: ClassVar[dict[str, Any]]
     _given: dict[str, Any]  # the settings, before their defaults
+    _real_plant: dict[str, Any]  # those of its keywords that were given
+    _parameters: tuple[Parameter, ...]
     _angles: list[tuple[int, float]]  # each one's axis and period
     _is_made = False
     _has_own_beta = False
@@ -114,10 +115,28 @@ class SystemDefinition(metaclass=_Completed):
         u_nominal: ArrayLike | None = None,
         state_names: Sequence[str] | None = None,
         action_names: Sequence[str] | None = None,
+        measured: Sequence[int | str] | None = None,
+        measurement: ArrayLike | Callable[[Array], ArrayLike] | None = None,
+        sensor_noise: ArrayLike | None = None,
+        delay: ArrayLike | None = None,
+        rate_limit: ArrayLike | None = None,
+        uncertain: Mapping[str, tuple[float, float]] | None = None,
+        setpoints: Mapping[str, tuple[float, float]] | None = None,
+        state_min: Sequence[float | None] | float | None = None,
+        state_max: Sequence[float | None] | float | None = None,
+        risk: float | None = None,
+        memory: int | None = None,
     ) -> None:
         keywords = locals() | {"problem_beta": beta}
         for name in settings.OPERATING_POINT:
             keywords[name] = getattr(self, name) if keywords[name] is None else keywords[name]
+        # They are no attributes, as a subclass may well have a `delay` or a `risk` of its own.
+        self._real_plant = {
+            name: value if callable(value) else copy.deepcopy(value)
+            for name in real_plant.KEYWORDS
+            if (value := keywords[name]) is not None
+        }
+        self._parameters = parameters_of(uncertain, setpoints)
         self._has_own_beta = hasattr(self, "beta")
         self._take({name: keywords[name] for name in settings.SETTINGS})
 
@@ -183,12 +202,7 @@ class SystemDefinition(metaclass=_Completed):
     @cached_property
     def simulator(self) -> Simulator:
         """`system` with its transforms."""
-        simulator = Simulator(self.system)
-        if self.exploration == "wiener" and np.any(self.exp_noise):
-            simulator = WienerExploration(simulator)
-        for transform in self.transforms:
-            simulator = transform(simulator)
-        return simulator
+        return real_plant.simulator_of(self.system, self.transforms, self._real_plant)
 
     @property
     def integrator(self) -> Integrator:
@@ -234,8 +248,9 @@ class SystemDefinition(metaclass=_Completed):
             name = name if self._has_own_beta else "problem_beta"
         if not self._is_made or name.startswith("_"):
             return self._assign(name, value)
-        if name in settings.FIXED:
-            if not np.array_equal(value, getattr(self, name)):
+        if name in settings.FIXED or (name in real_plant.KEYWORDS and not hasattr(self, name)):
+            present: Any = getattr(self, name, self._real_plant.get(name))
+            if not np.array_equal(value, present):
                 raise AttributeError(
                     f"{name} cannot change once the env is made, as its steps and spaces depend "
                     "on it: make a new env"
@@ -295,9 +310,11 @@ class SystemDefinition(metaclass=_Completed):
         """Its functions are those of `self`, which nobody else holds."""
         if self.diffusion is None and self.controlled_diffusion is None:
             raise ValueError("a system must define diffusion or controlled_diffusion")
-        is_linear = self.still_states("is_linear", DYNAMICS) and not self.wraps
         has_slope = self.still_states("reward_action_gradient", ["reward_rate"])
-        own = {
+        taken = self._parameters_taken()
+        is_linear = self.still_states("is_linear", DYNAMICS) and not self.wraps
+        is_linear &= taken.keys().isdisjoint(DYNAMICS)
+        own: dict[str, Any] = {
             "diffusion": self.diffusion if self.controlled_diffusion is None else None,
             "noise_dim": self.state_dim,
             "has_constant_diffusion": False,
@@ -309,14 +326,29 @@ class SystemDefinition(metaclass=_Completed):
             "beta": self.problem_beta,
             "span": self.steps,
             "functions_of_time": self._functions_of_time(has_slope),
+            "parameters": self._parameters,
+            "parameters_taken": taken,
             "definition": self,
             **EULER._asdict(),
         }
         names = [item.name for item in fields(ControlAffineSystem) if item.name not in own]
-        system = ControlAffineSystem(**own, **{name: getattr(self, name) for name in names})
-        system = with_its_diffusion_read(system)
+        own |= {name: getattr(self, name) for name in names}
+        own |= {name: AtTheMiddle(own[name], taken[name]) for name in taken if own[name]}
+        system = with_its_diffusion_read(ControlAffineSystem(**own))
         system = replace(system, **self._step_of(system)._asdict())
         return system.lengthened(self._played_steps) if self._played_steps else system
+
+    def _named_by(self, name: str) -> tuple[Parameter, ...]:
+        """The parameters that the function `name` takes."""
+        return named_by(getattr(self, name), self._parameters, 1 + (name in OF_THE_ACTION))
+
+    def _parameters_taken(self) -> dict[str, tuple[Parameter, ...]]:
+        taken = {name: named for name in MAY_TAKE_TIME if (named := self._named_by(name))}
+        for own in set(self._parameters).difference(*taken.values()):
+            raise ValueError(f"{own.keyword} has {own.name!r}, but no function takes that name")
+        if "reward_action_gradient" in taken:
+            taken["reward_slope"] = taken.pop("reward_action_gradient")
+        return taken
 
     def _functions_of_time(self, has_slope: bool) -> frozenset[str]:
         timed = {

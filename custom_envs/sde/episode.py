@@ -34,7 +34,7 @@ def settle(
     time: Time,
 ) -> Settlement:
     """For steps that were taken with these clipped actions and these draws."""
-    info = simulator.info(before, action, normals, time)
+    info = simulator.info(before, action, normals, time) | simulator.report(after)
     reward = simulator.reward(before, action, time)
     terminated = simulator.add_final_rewards(after, is_last, reward, time)
     slope = info["reward_action_gradient"]

@@ -63,6 +63,10 @@ class Paths:
             return np.column_stack([seen, self.time()]).astype(np.float32)
         return seen.astype(np.float32)
 
+    def report(self, rows: Rows) -> dict[str, Array]:
+        """The info of a reset, for these rows."""
+        return self._simulator.report(self._state[rows]) | {"time": self.time()[rows]}
+
     def time(self) -> Array:
         return self.step_index.astype(np.float64) * self.system.dt
 

@@ -11,6 +11,7 @@ import numpy as np
 from custom_envs.checks import Array
 from custom_envs.sde.rows import constant, matvec
 from custom_envs.sde.simulation import action_sizes, at_the_end, holding, resting_rate, simulate
+from custom_envs.sde.simulator import Simulator
 from custom_envs.sde.system import ControlAffineSystem
 
 IDLE_PATHS = 8
@@ -143,7 +144,7 @@ def _idle_travel(system: ControlAffineSystem) -> Array:
     calm = replace(system.coarsened(MOST_STEPS), integrator="runge-kutta", substeps=1)
     early = replace(calm, steps=calm.steps // 4 + 1, continuing=True, exploration="white")
     with contextlib.suppress(ValueError):  # a user's function need not exist where that leads
-        states = simulate(early, 0, holding(system.u_nominal), IDLE_PATHS).states
+        states = simulate(Simulator(early), 0, holding(system.u_nominal), IDLE_PATHS).states
         moves = system.wrap((states - states[0]).reshape(-1, system.state_dim))
         return np.median(np.nanmax(np.abs(moves).reshape(states.shape), axis=0), axis=0)
     return np.zeros(system.state_dim)

@@ -11,12 +11,13 @@ from numpy.typing import ArrayLike
 
 from custom_envs.checks import Array
 from custom_envs.sde.episode import LARGEST_OBSERVATION
-from custom_envs.sde.simulator import Simulator
+from custom_envs.sde.real_plant import Limits
+from custom_envs.sde.simulator import Mask, Simulator
 from custom_envs.sde.stepping import time_constant
 from custom_envs.sde.system import ControlAffineSystem
 
 StepPolicy = Callable[[Array, int], Array]
-"""policy(states, step). It gets a row for every path, also for one that has ended."""
+"""policy(observations, step). It gets a row for every path, also for one that has ended."""
 
 PATHS = 256
 MOMENTS = 8
@@ -32,6 +33,7 @@ class Episodes(NamedTuple):
     swing: float  # how much of a return varies: sum_k gamma^k E |reward_k - the median reward|
     late_share: float  # of the discounted rewards' size, in the last tenth of the steps
     lengths: Array  # (N,): the steps that each path took
+    has_broken: Mask  # (N,): a limit, up to T
     states: Array  # (steps + 1, N, d), if they were asked for
     actions: Array  # (steps, N, m), likewise
 
@@ -48,7 +50,7 @@ class Episodes(NamedTuple):
 
 @np.errstate(all="ignore")
 def simulate(
-    system: ControlAffineSystem,
+    simulator: Simulator,
     beta: float,
     policy: StepPolicy,
     count: int = PATHS,
@@ -62,12 +64,16 @@ def simulate(
 
     `tail` is the value of the states in which a continuing system is cut off.
     """
-    d, m, steps, dt = system.state_dim, system.action_dim, system.steps, system.dt
+    system = simulator.system
+    d, m, steps, dt = simulator.state_size, system.action_dim, system.steps, system.dt
     generator = np.random.default_rng(seed)
-    simulator = Simulator(system)
+    limits = simulator.part(Limits)
+    has_broken = np.zeros(count, bool)
     states = np.full(((steps + 1) * record, count, d), np.nan)
     actions = np.zeros((steps * record, count, m))
-    states[:1] = state = simulator.start(generator.standard_normal((count, d)))
+    states[:1] = state = simulator.start(
+        generator.standard_normal((count, simulator.normals_per_start))
+    )
     returns, sizes, last, lengths = np.zeros((4, count))
     alive = np.arange(count)
     sample = np.zeros((steps, min(count, 32)))  # of the rewards
@@ -76,7 +82,7 @@ def simulate(
         sources = m, simulator.normals_per_step - m  # the exploration's, and the diffusion's
         normals = np.hstack([generator.standard_normal((count, k)) for k in sources])[alive]
         before = state[alive]
-        action = system.clipped(policy(state, step)[alive])
+        action = system.clipped(policy(simulator.observe(state), step)[alive])
         time = system.time_of(step)
         reward = simulator.reward(before, action, time)
         returns[alive] += discounts[step] * reward
@@ -88,6 +94,8 @@ def simulate(
         after = simulator.step(before, action, normals, time)
         if walls is not None:
             after = np.clip(after, *walls)
+        if limits is not None and step < system.span:
+            has_broken[alive] |= limits.are_broken(after)
         if record:
             actions[step, alive] = action
         sound = (np.abs(after) < LARGEST_OBSERVATION).all(axis=1)
@@ -109,7 +117,7 @@ def simulate(
     by_step = discounts[:-1] * np.abs(sample).sum(axis=1)
     late_share = by_step[steps - steps // 10 :].sum() / by_step.sum()
     totals = returns + last, sizes + np.abs(last)
-    return Episodes(*totals, swing, late_share, lengths, states, actions)
+    return Episodes(*totals, swing, late_share, lengths, has_broken, states, actions)
 
 
 def holding(action: ArrayLike) -> StepPolicy:

@@ -6,17 +6,24 @@ standard normal draws, so whoever draws them decides which episodes share their 
 
 import copy
 import math
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from custom_envs.checks import Array
+from custom_envs.sde.features import OF_REAL_PLANTS
 from custom_envs.sde.integrators import exploration_noise, noisy_step
 from custom_envs.sde.system import ControlAffineSystem
 from custom_envs.sde.times import Time, later, of_rows
 
 Mask = NDArray[np.bool_]
+Part = TypeVar("Part", bound="Simulator")
+
+
+def names_of(kind: str, given: Sequence[str] | None, count: int) -> tuple[str, ...]:
+    return tuple(given or (f"{kind} {index}" for index in range(count)))
 
 
 class Simulator:
@@ -29,7 +36,10 @@ class Simulator:
         periods: One for each coordinate of an observation.
         normals_per_start: The draws that `start` takes for each row.
         normals_per_step: Likewise for `step`. The system's own come first.
+        takes_any_clock: Whether `with_system` may be given a system with another dt.
     """
+
+    takes_any_clock = True
 
     def __init__(self, system: ControlAffineSystem) -> None:
         self.system = system
@@ -83,9 +93,28 @@ class Simulator:
             info["exploration_noise"] = exploration_noise(system, normals)
         return info
 
+    def report(self, state: Array) -> dict[str, Array]:
+        """What is reported of a state that has been reached, besides its observation."""
+        return {}
+
+    def sent(self, state: Array, action: Array, normals: Array) -> Array:
+        """What sets out for the plant: the action, with the exploration noise that is reported."""
+        if self.system.exploration == "merged":
+            return action
+        return action + exploration_noise(self.system, normals)
+
     def observe(self, state: Array) -> Array:
         """What a policy sees."""
         return state
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """A name for each coordinate of an observation."""
+        return names_of("state", self.system.state_names, self.system.state_dim)
+
+    def part(self, kind: type[Part]) -> Part | None:
+        """The outermost simulator of this kind among those that make up this one."""
+        return self if isinstance(self, kind) else None
 
     def with_system(self, system: ControlAffineSystem) -> "Simulator":
         """The same kind of problem, made from another system."""
@@ -121,7 +150,8 @@ class Transform(Simulator):
         own_normals: The draws that it adds to the end of a step's.
     """
 
-    feature: ClassVar[str]
+    feature: str
+    takes_any_clock = False
 
     def __init__(self, inner: Simulator, own_states: int = 0, own_normals: int = 0) -> None:
         super().__init__(inner.system)
@@ -135,17 +165,21 @@ class Transform(Simulator):
     def inner_states(self, state: Array) -> Array:
         return state[:, : self.inner.state_size]
 
+    def own_states(self, state: Array) -> Array:
+        """A view of them."""
+        return state[:, self.inner.state_size :]
+
     def inner_normals(self, state: Array, normals: Array) -> Array:
         return normals[:, : self.inner.normals_per_step]
 
     def start(self, normals: Array, plant_state: Array | None = None) -> Array:
-        first = self.inner.start(normals, plant_state)
-        return np.pad(first, ((0, 0), (0, self.state_size - self.inner.state_size)))
+        first = self.inner.start(normals[:, : self.inner.normals_per_start], plant_state)
+        return np.hstack([first, np.zeros((len(first), self.state_size - self.inner.state_size))])
 
     def step(self, state: Array, action: Array, normals: Array, time: Time) -> Array:
         inner_normals = self.inner_normals(state, normals)
         after = self.inner.step(self.inner_states(state), action, inner_normals, time)
-        return np.hstack([after, state[:, self.inner.state_size :]])
+        return np.concat([after, self.own_states(state)], axis=1)
 
     def reward(self, state: Array, action: Array, time: Time) -> Array:
         return self.inner.reward(self.inner_states(state), action, time)
@@ -160,11 +194,26 @@ class Transform(Simulator):
         inner_normals = self.inner_normals(state, normals)
         return self.inner.info(self.inner_states(state), action, inner_normals, time)
 
+    def report(self, state: Array) -> dict[str, Array]:
+        report = self.inner.report(self.inner_states(state))
+        if self.feature in OF_REAL_PLANTS and "state" not in report:
+            report["state"] = state[:, : self.system.state_dim].copy()
+        return report
+
+    def sent(self, state: Array, action: Array, normals: Array) -> Array:
+        return self.inner.sent(self.inner_states(state), action, self.inner_normals(state, normals))
+
     def observe(self, state: Array) -> Array:
         return self.inner.observe(self.inner_states(state))
 
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.inner.labels
+
+    def part(self, kind: type[Part]) -> Part | None:
+        return super().part(kind) or self.inner.part(kind)
+
     def with_system(self, system: ControlAffineSystem) -> Simulator:
-        """The system must have the same step, as the transform may have drawn on that."""
         other = copy.copy(self)
         other.system = system
         other.inner = self.inner.with_system(system)

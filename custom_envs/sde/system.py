@@ -1,8 +1,9 @@
 """A problem as a value: a plant, a task and a way to step them. Nothing in it ever changes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -15,17 +16,38 @@ from custom_envs.sde.task import Task
 from custom_envs.sde.times import OF_THE_DYNAMICS, Time, call_at
 
 
+class Parameter(NamedTuple):
+    """A number that is drawn uniformly for each episode."""
+
+    name: str
+    low: float
+    high: float
+    keyword: str  # "uncertain" or "setpoints"
+
+    @property
+    def middle(self) -> float:
+        return self.low / 2 + self.high / 2
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ControlAffineSystem(Plant, Task, Stepping):
     """An env makes one from its definition. `dataclasses.replace` gives another, unchecked.
 
     Attributes:
         functions_of_time: The names of the functions that take (N,) times as `t`.
+        parameters: With the setpoints last.
+        parameters_taken: Those that each function takes as keywords. They default to the middle.
         definition: A copy of the env that it came from, for the methods that know that env's form.
     """
 
     functions_of_time: frozenset[str]
+    parameters: tuple[Parameter, ...]
+    parameters_taken: Mapping[str, tuple[Parameter, ...]]
     definition: Any
+
+    @property
+    def setpoint_count(self) -> int:
+        return sum(own.keyword == "setpoints" for own in self.parameters)
 
     @cached_property
     def features(self) -> frozenset[str]:

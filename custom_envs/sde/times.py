@@ -17,15 +17,18 @@ OF_THE_DYNAMICS = ("drift", "control_matrix", "diffusion", "controlled_diffusion
 MAY_TAKE_TIME = frozenset((*OF_THE_DYNAMICS, *OF_THE_ACTION, *AFTER_A_STEP))
 
 
+def argument_names(function: Callable[..., Any]) -> list[str]:
+    """Without any **keywords."""
+    try:
+        arguments = inspect.signature(getattr(function, "unchecked", function)).parameters.values()
+    except (TypeError, ValueError):  # some built-in functions have no signature
+        return []
+    return [own.name for own in arguments if own.kind is not own.VAR_KEYWORD]
+
+
 def takes_time(name: str, function: Callable[..., Any]) -> bool:
     """Whether `function`, in the role `name`, has a last parameter `t` beyond its usual ones."""
-    function = getattr(function, "unchecked", function)
-    try:
-        parameters = list(inspect.signature(function).parameters)
-    except (TypeError, ValueError):  # some built-in functions have no signature
-        return False
-    usual = 2 if name in OF_THE_ACTION else 1
-    return len(parameters) > usual and parameters[-1] == "t"
+    return argument_names(function)[1 + (name in OF_THE_ACTION) :][-1:] == ["t"]
 
 
 def call_at(function: Callable[..., Any], time: float | Array, state: Array, *action: Array) -> Any:

@@ -11,6 +11,7 @@ from custom_envs.solver.moves import (
 )
 from custom_envs.solver.newton import basis_along
 from custom_envs.solver.policy import Basis, Controller
+from custom_envs.solver.risks import breaches, safest_controller
 from custom_envs.solver.testbed import Testbed, Traces
 from custom_envs.solver.trials import lead_of, tempered
 
@@ -23,10 +24,12 @@ __all__ = [
     "Traces",
     "basis_along",
     "best_controller",
+    "breaches",
     "check_size",
     "lead_of",
     "make_testbed",
     "points_of",
+    "safest_controller",
     "tempered",
     "zero_action",
 ]

@@ -8,16 +8,19 @@ from functools import partial
 import numpy as np
 
 from custom_envs.checks import Array
-from custom_envs.sde import CoefficientError, Simulator, Transform, UnboundedError
+from custom_envs.sde import CoefficientError, Simulator, UnboundedError, features
+from custom_envs.sde.real_plant import InView
 from custom_envs.sde.runaways import usual_size
-from custom_envs.solver import newton, plans, values
+from custom_envs.solver import changes, newton, values
 from custom_envs.solver.constant import best_constant
+from custom_envs.solver.imitation import imitate
 from custom_envs.solver.policy import Controller
 from custom_envs.solver.testbed import Budget, Testbed
 from custom_envs.solver.trials import CLEARLY, lead_of, race, tempered
 
 WORK = 16.0  # at effort 1
 PLAN_SHARE, NEWTON_SHARE, SWEEP_SHARE, TRIAL_SHARE = 0.2, 0.15, 0.35, 0.015  # of that, at most
+TEACHER_SHARE, IMITATION_SHARE, PUPIL_SHARE = 0.5, 0.1, 0.4  # likewise, where the state is hidden
 MAX_EFFORT = 1000
 MAX_SIZE = 300  # d + m
 MAX_ENTRIES = 2**22  # steps (d + m)^2, on the finest clock
@@ -33,7 +36,7 @@ def check_size(simulator: Simulator) -> None:
     size = simulator.state_size + simulator.system.action_dim
     if size > MAX_SIZE:
         raise ValueError(f"the solver takes up to {MAX_SIZE} states and actions in all, not {size}")
-    if isinstance(simulator, Transform) and simulator.system.steps * size**2 > MAX_ENTRIES:
+    if not simulator.takes_any_clock and simulator.system.steps * size**2 > MAX_ENTRIES:
         raise ValueError(f"for this kind of problem, steps (d + m)^2 may be up to {MAX_ENTRIES:,}")
 
 
@@ -51,7 +54,10 @@ def make_testbed(
     duration = system.steps * system.dt
     if system.continuing:
         duration = min(max(TIME_CONSTANTS / beta, duration), 10 * duration)
-    whole = Testbed(simulator, beta, duration, Budget(WORK * effort, report), rng)
+    budget = Budget(WORK * effort)
+    if report is not None:
+        budget.on_spending = lambda _: report(min(budget.spent / budget.total, 1))
+    whole = Testbed(simulator, beta, duration, budget, rng)
     steps = round(np.clip(effort, 0.1, 1) * FINE_STEPS)
     return whole.on_clock(min(steps, MAX_ENTRIES // whole.size**2))
 
@@ -73,6 +79,8 @@ def best_controller(
 
     If a function of the problem fails so that no move gets anywhere, that error is raised.
     """
+    if testbed.simulator.features & features.HIDING:
+        return _from_observations(testbed, zero, known)
     work = testbed.budget.total
     coarse = _coarse(testbed)
     zero_return = coarse.compare([zero], 16, record=False).returns.mean()
@@ -90,11 +98,11 @@ def best_controller(
     starts = coarse.paths_within(PLAN_SHARE * work / 20 / coarse.size, 2, MOST_STARTS)
     found = []
     with unless_it_fails():
-        found = plans.plan(coarse, [zero, *known], starts, PLAN_SHARE * work)
+        found = changes.plan(coarse, [zero, *known], starts, PLAN_SHARE * work)
     best = winner([zero, *known, *found])
     if coarse is not testbed or not found:
         with unless_it_fails():
-            best = winner([best, *plans.plan(testbed, [best], 0, PLAN_SHARE * work / 2)])
+            best = winner([best, *changes.plan(testbed, [best], 0, PLAN_SHARE * work / 2)])
     with unless_it_fails():
         _check_bounded(coarse, best)
 
@@ -109,6 +117,21 @@ def best_controller(
     if best is zero and failures and isinstance(failures[0], CoefficientError):
         raise failures[0]
     return best
+
+
+def _from_observations(
+    testbed: Testbed, zero: Controller, known: Sequence[Controller]
+) -> Controller:
+    """Plans and sweeps need the whole state, so they make a teacher, unless a policy is known."""
+    work = testbed.budget.total
+    if not known:
+        view = testbed.transformed(InView, TEACHER_SHARE)
+        held = zero.weights[0, zero.basis.one]
+        teacher = best_controller(view, Controller.holding(view.basis, held))
+        known = imitate(testbed, view.state_size, teacher, IMITATION_SHARE * work)
+    best = race(testbed, [zero, *known], TRIAL_SHARE * work)
+    zero_return = testbed.compare([zero], 16, record=False).returns.mean()
+    return newton.improve(testbed, best, zero_return, PUPIL_SHARE * work).controller
 
 
 def _sweeps(testbed: Testbed, best: Controller) -> list[Controller]:
@@ -128,7 +151,8 @@ def _sweeps(testbed: Testbed, best: Controller) -> list[Controller]:
 
 def _coarse(testbed: Testbed) -> Testbed:
     """For the moves that need many passes. Another clock is not worth a small saving."""
-    return testbed.on_clock(COARSE_STEPS) if testbed.steps > 1.6 * COARSE_STEPS else testbed
+    is_worth_it = testbed.simulator.takes_any_clock and testbed.steps > 1.6 * COARSE_STEPS
+    return testbed.on_clock(COARSE_STEPS) if is_worth_it else testbed
 
 
 def _check_bounded(testbed: Testbed, controller: Controller) -> None:

@@ -12,7 +12,7 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from custom_envs.checks import Array
-from custom_envs.sde import LARGEST_OBSERVATION, CoefficientError, Simulator, Transform
+from custom_envs.sde import LARGEST_OBSERVATION, CoefficientError, Simulator
 from custom_envs.sde.scales import peak_of_reward
 from custom_envs.sde.simulation import action_sizes
 from custom_envs.solver.policy import Basis, Controller
@@ -32,10 +32,10 @@ OVERFLOW = -1e100  # the return of a path that overflows
 class Budget:
     """Work is counted and never timed, so that a result is the same on any machine."""
 
-    def __init__(self, total: float, report: Callable[[float], None] | None) -> None:
+    def __init__(self, total: float, on_spending: Callable[[float], None] | None = None) -> None:
         self.total = total
         self.spent = 0.0
-        self._report = report
+        self.on_spending = on_spending
 
     @property
     def left(self) -> float:
@@ -43,8 +43,8 @@ class Budget:
 
     def spend(self, work: float) -> None:
         self.spent += work
-        if self._report is not None:
-            self._report(min(self.spent / self.total, 1))
+        if self.on_spending is not None:
+            self.on_spending(work)
 
 
 class Traces(NamedTuple):
@@ -78,6 +78,7 @@ class Testbed:
         self.beta = beta
         self.budget = budget
         self.rng = rng
+        self._uncounted = simulator
         system = simulator.system
         # An adaptive step calls the drift the more often, the wilder a path is.
         counted = replace(system, drift=partial(self._counted, system.drift))
@@ -91,19 +92,27 @@ class Testbed:
         self.start = simulator.start(np.zeros((1, simulator.normals_per_start)))[0]
         self._periods = self._padded(system.periods, math.inf)
         self.sizes = self._measure_sizes()
-        seen = simulator.observe(np.stack([self.start, self.start + self.sizes[: self.state_size]]))
-        horizon = math.inf if system.continuing else self.steps * self.dt
-        self.basis = Basis.linear(seen[0], seen[1] - seen[0], simulator.periods, horizon)
+        moves = np.eye(self.state_size + 1, self.state_size) * self.sizes[: self.state_size]
+        *moved, origin = simulator.observe(self.start + moves)
+        spans = np.abs(moved - origin).max(axis=0)
+        horizon = math.inf if system.continuing else self.duration
+        self.basis = Basis.linear(origin, np.where(spans > 0, spans, 1), simulator.periods, horizon)
 
     def on_clock(self, most_steps: int, duration: float | None = None) -> Self:
         """The same problem in about so many steps, if it has more."""
-        duration = duration or self.steps * self.dt
+        duration = duration or self.duration
         system = self._original.system
-        if not isinstance(self._original, Transform):  # which may count on the length of a step
+        if self._original.takes_any_clock:
             system = system.coarsened(math.ceil(system.steps * most_steps * system.dt / duration))
         other = copy.copy(self)
         other._set_clock(self._original.with_system(system), duration)
         return other
+
+    def transformed(self, transform: Callable[[Simulator], Simulator], share: float) -> "Testbed":
+        """Another problem that is made from this one, with a share of its budget."""
+        budget = Budget(share * self.budget.total, self.budget.spend)
+        whole = Testbed(transform(self._uncounted), self.beta, self.duration, budget, self.rng)
+        return whole.on_clock(self.steps)
 
     def with_state_sizes(self, sizes: Array) -> Self:
         other = copy.copy(self)
@@ -168,11 +177,18 @@ class Testbed:
         return points
 
     def play(
-        self, act: Act, count: int, variants: int = 1, loudness: float = 1, record: bool = True
+        self,
+        act: Act,
+        count: int,
+        variants: int = 1,
+        loudness: float = 1,
+        record: bool = True,
+        watch: Callable[[Array], None] | None = None,
     ) -> Traces:
         """Fresh episodes in pairs of opposite noise, which all the variants share.
 
-        `loudness` multiplies the noise. Without `record`, only the returns are kept.
+        `loudness` multiplies the noise. Without `record`, only the returns are kept. `watch` gets
+        the states that each step reaches.
         """
         simulator = self.simulator
         shape = variants, count
@@ -203,6 +219,8 @@ class Testbed:
                 has_left = simulator.exits(after, simulator.system.time_of(step))
                 live, after = live[~has_left], after[~has_left]
             state[live] = after
+            if watch is not None:
+                watch(state)
             if record:
                 states[step + 1], actions[step], normals[step] = state, action, noise
                 is_live[step + 1, live] = True
@@ -242,6 +260,7 @@ class Testbed:
         self.simulator = simulator
         self.dt = simulator.system.dt
         self.steps = round(duration / self.dt)
+        self.duration = self.steps * self.dt
         self.times: Array = np.arange(self.steps, dtype=np.float64) * self.dt
         self.discounts = np.exp(-self.beta * self.times)
 
@@ -264,7 +283,7 @@ class Testbed:
 
     def _travel(self, pushes: Array) -> tuple[Array, float]:
         """In the first quarter, or in the share of it before an unstable plant takes off."""
-        early = self.on_clock(SIZING_STEPS, self.steps * self.dt / 4 + self.dt)
+        early = self.on_clock(SIZING_STEPS, self.duration / 4 + self.dt)
         actions = pushes * self.rng.standard_normal((1, SIZING_PATHS, self.action_dim))
         actions += self.simulator.system.u_nominal
         try:

@@ -21,7 +21,13 @@ from custom_envs.oracles.grid.step_law import is_affine
 from custom_envs.oracles.meter import Meter, OutOfTimeError
 from custom_envs.oracles.offer import MAX_TABLE_ENTRIES, NoOracleError, Offer
 from custom_envs.oracles.quadrature import normal_quadrature
-from custom_envs.sde import CoefficientError, ControlAffineSystem, in_own_units, with_a_fixed_step
+from custom_envs.sde import (
+    CoefficientError,
+    ControlAffineSystem,
+    Simulator,
+    in_own_units,
+    with_a_fixed_step,
+)
 from custom_envs.sde.simulation import Episodes, StepPolicy, at_the_end, played_for, simulate
 
 MAX_STATES, MAX_ACTIONS, MAX_STEPS = 2, 4, 10_000
@@ -92,7 +98,7 @@ class _Solver:
         idle = self._push(np.zeros((PATHS, self._system.action_dim)))
         claim, error = None, 0.0
         try:
-            rivals = simulate(self._system, self.beta, rival, PATHS)
+            rivals = simulate(Simulator(self._system), self.beta, rival, PATHS)
             self._system = with_a_fixed_step(self._system, rivals.states)
             region, episodes = self._find_region(idle, rivals)
             claim, error = self._refine(region, _magnitude(region, episodes, idle))
@@ -160,7 +166,7 @@ class _Solver:
     def _push(self, pushes: Array) -> Episodes:
         """Episodes that each keep to the nominal action plus one of `pushes`."""
         actions = self._system.u_nominal + pushes
-        return simulate(self._system, self.beta, lambda _s, _step: actions, len(actions))
+        return simulate(Simulator(self._system), self.beta, lambda _s, _step: actions, len(actions))
 
     def _settle(self, region: Region) -> tuple[Region, Episodes]:
         """Move the region to where its own optimal paths go, until it stays."""
@@ -183,7 +189,11 @@ class _Solver:
         self._last_coarse = region, coarse
         walls = coarse.grid.low, coarse.grid.high
         return simulate(
-            self._system, self.beta, lambda s, k: coarse.best(s, k)[0], PATHS, walls=walls
+            Simulator(self._system),
+            self.beta,
+            lambda s, k: coarse.best(s, k)[0],
+            PATHS,
+            walls=walls,
         )
 
     def _bellman(self, region: Region, level: int) -> Bellman:
