@@ -97,7 +97,8 @@ class Export:
                 error = checked_error(runner, unclipped, run.policy, problem, paths)
         self._save(data, inputs, {"action": (m,)})
         say(
-            f"On the states that the policy visits, the two differ by {error:.1g} of the actions' range."
+            f"On the states that the policy visits, the two differ by {error:.1g} of the actions' "
+            "range."
         )
         if error > NOISY:
             say(

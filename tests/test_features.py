@@ -102,7 +102,7 @@ def test_a_transform_keeps_a_state_of_its_own_beside_wiener_exploration():
     class Late(custom_envs.Transform):
         """An action reaches the plant one step late."""
 
-        feature = "delay"
+        feature = "lateness"
 
         def __init__(self, inner):
             super().__init__(inner, own_states=1)

@@ -88,7 +88,9 @@ def _lines(groups: Sequence[Group], agent_file: Path | None) -> Iterator[Line]:
             policies.append((label_of(oracle), label_of(oracle), None, oracle.policy))
         drawn.add(problem_key(runs[0]))
         for label, caption, seed, policy in policies:
-            line = Line(label, caption, seed, np.arange(problem.steps) * problem.dt, {})
+            line = Line(
+                label, caption, seed, np.arange(problem.steps, dtype=float) * problem.dt, {}
+            )
             if problem.traits.features & OF_REAL_PLANTS:
                 yield from _of_a_real_plant(problem, policy, line)
                 continue

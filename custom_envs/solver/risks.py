@@ -39,6 +39,8 @@ def safest_controller(testbed: Testbed, zero: Controller) -> Controller:
     if (least := breaches(testbed, limits, found).mean()) <= aim:
         return found
 
+    # Newton's steps from the last round's policy are weaker than a fresh start, but cheaper.
+    goes_on = testbed.budget.spent > 2 * ROUND_SHARE * testbed.budget.total
     paths = testbed.compare([found], 64).chosen(0)
     low, high = np.quantile(paths.states[..., : len(limits.low)], [0.05, 0.95], axis=(0, 1))
     margins = np.minimum(MARGIN * (high - low), (limits.high - limits.low) / 4) + 1e-100
@@ -47,7 +49,7 @@ def safest_controller(testbed: Testbed, zero: Controller) -> Controller:
     safest = found
     for _ in range(ROUNDS):
         penalised = testbed.transformed(partial(_penalised, limits, margins, weight), ROUND_SHARE)
-        found = best_controller(penalised, zero, [found])
+        found = best_controller(penalised, zero, [found] if goes_on else [])
         share = breaches(testbed, limits, found).mean()
         if share <= max(least, aim):
             safest, least = found, share

@@ -28,6 +28,7 @@ Suite = Literal[
     "model",
     "solver",
     "backprop",
+    "sensors",
     "unseen",
     "ablation",
     "memory",
@@ -56,6 +57,7 @@ class Benchmark:
     search: the candidates for each peer's defaults; race: TD3 on Gymnasium's envs, and its peers;
     model: the model-based agent, in a few episodes of each problem;
     solver: ticks solve on each problem; backprop: its time beside that of training in JAX;
+    sensors: the solver and the martingale agent on plants that hide their state;
     unseen: three agents on problems that their defaults were not tuned on;
     logs: policies from systems that are fitted to logs; log_size: a fit's time and memory;
     ablation: those agents without each of their safeguards"""
@@ -98,6 +100,7 @@ class Benchmark:
             "research": learning_suites.research(self.plants),
             "model": learning_suites.model(self.plants),
             "solver": learning_suites.solver(),
+            "sensors": learning_suites.sensors(),
             "unseen": learning_suites.unseen(),
             "ablation": learning_suites.ablation(self.plants),
             "search": learning_suites.search(),

@@ -7,7 +7,7 @@ from pathlib import Path
 import gymnasium as gym
 
 from benchmarks import hard_problems
-from benchmarks.linear_plants import linear_plant
+from benchmarks.linear_plants import hidden_plant, linear_plant
 from benchmarks.trials import Target, Trial
 from ct_peers.zoo import PUBLISHED
 from ct_studies.leaderboard.suite import ENTRIES, MOST_EPISODES, PEERS, Entry, Race, budget
@@ -155,6 +155,26 @@ def solver() -> Trials:
     return {
         name: Trial("solver", problems, {"eval_episodes": 4000}, [target])
         for name, (problems, target) in goals.items()
+    }
+
+
+def sensors() -> Trials:
+    """Plants that hide their state. The noise of a position is 1% of its range."""
+    hidden = [{"env_kwargs": hidden_plant(FIRST_UNSEEN + index)} for index in range(20)]
+    built_in: dict[str, tuple[str, Flags]] = {
+        "heater": ("Heater-v0", {}),
+        "heater/no-limit": ("Heater-v0", {"state_max": None}),
+        "cart-pole": ("CartPoleSwingUp-v0", {"measured": [0, 2], "sensor_noise": [0.02, 0.063]}),
+        "quadrotor": ("PlanarQuadrotor-v0", {"measured": [0, 1, 2], "sensor_noise": 0.01}),
+    }
+    return {
+        "linear/solver": Trial("solver", lambda: hidden, {}, [ratio(1.02, 1.1)]),
+        "linear/martingale": Trial(
+            "ct_ac_martingale", lambda: hidden, {"episodes": 6400}, [ratio(1.15)]
+        ),
+    } | {
+        name: Trial("solver", _only({"env_id": env_id, "env_kwargs": keywords}), {}, [score(0.99)])
+        for name, (env_id, keywords) in built_in.items()
     }
 
 

@@ -1,4 +1,4 @@
-"""Random linear plants that are stiff and badly scaled, as keywords of `LQRd-v1`."""
+"""Random linear plants, as keywords of `LQRd-v1`: stiff and badly scaled ones, and hidden ones."""
 
 import math
 from functools import partial
@@ -28,6 +28,33 @@ def linear_plant(seed: int) -> dict[str, Any]:
             idle = custom_envs.evaluate_policy(env, partial(_holding, rest), episodes=100).mean
         if idle < LEAST_GAIN * optimum:
             return keywords
+
+
+def hidden_plant(seed: int) -> dict[str, Any]:
+    """Two to six states, one or two noisy sensors and actions, and dead times of up to six steps."""
+    rng = np.random.default_rng(seed)
+    d = int(rng.integers(2, 7))
+    m = int(rng.integers(1, 3))
+    p = int(rng.integers(1, 3))
+    dt = 0.05
+    A = rng.standard_normal((d, d)) / math.sqrt(d)
+    A += (rng.uniform(-0.5, 0.4) - np.linalg.eigvals(A).real.max()) * np.eye(d)
+    return {
+        "A": A.tolist(),
+        "B": rng.standard_normal((d, m)).tolist(),
+        "Q": 1,
+        "R": rng.uniform(0.03, 0.5),
+        "Sigma": rng.uniform(0.1, 0.4),
+        "x0_mean": rng.standard_normal(d).tolist(),
+        "x0_std": rng.uniform(0.2, 1),
+        "dt": dt,
+        "T": dt * int(rng.integers(40, 101)),
+        "u_max": math.inf,
+        "exp_noise": 0.1,
+        "measurement": rng.standard_normal((p, d)).tolist(),
+        "sensor_noise": rng.uniform(0.03, 0.4),
+        "delay": rng.uniform(0, 6 * dt, m).tolist(),
+    }
 
 
 def _holding(action: Array, states: Array, _time: float) -> Array:

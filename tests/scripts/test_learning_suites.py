@@ -78,6 +78,7 @@ def test_td3_gets_a_fifth_of_the_time_to_reach_the_best_peer(early, met):
 
 def test_every_built_in_env_has_a_target_that_can_be_posed():
     posed = [*suites.solve().values(), *suites.research(None).values()]
+    posed += suites.sensors().values()
     ids = {make_problem(ct_core.CommonArgs(**trial.problems()[0])).spec.id for trial in posed}
     assert set(custom_envs.BUILT_IN_SYSTEMS) - ids == {"Merton-v0"}  # which it refuses
 
