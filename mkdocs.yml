@@ -4,7 +4,7 @@ theme: readthedocs
 nav:
   - Getting started: [index.md, terms.md]
   - Study the paper: [ct_ac_linearized.md, ct_ac_infinite_width.md, ct_ac_gradient.md, flow.md, theory.md, figures.md]
-  - Get a controller: [tutorial.md, your_system.md, solver.md, logs.md, units.md]
+  - Get a controller: [tutorial.md, your_system.md, solver.md, real_plants.md, heater.md, logs.md, units.md]
   - Learn without a model: [ct_ac_martingale.md, ct_q_learning.md, ct_ac_model_based.md, ct_td3.md, other_libraries.md, unseen.md, leaderboard.md, peers.md, your_agent.md, recorder.md]
   - Problems: [environments.md, family.md, features.md, oracles.md]
   - Runs: [runs.md, choosing_an_env.md, scores.md, results.md, studies.md]

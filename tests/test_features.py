@@ -35,6 +35,8 @@ def test_the_table_is_that_of_the_methods():
         row[0].replace("`", ""): {name for name, x in zip(header, row, strict=True) if x == "yes"}
         for row in rows
     }
+    for own in (own for own in table.values() if "real plants" in own):
+        own ^= {"real plants", *custom_envs.sde.features.OF_REAL_PLANTS}
     assert table == {
         **{agent: import_agent(agent).Args.supports for agent in AGENTS},
         **{f"learning_flow, {rule} rule": own for rule, own in solver.SUPPORTED.items()},
