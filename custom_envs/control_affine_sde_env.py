@@ -111,7 +111,7 @@ class ControlAffineSDEEnv(ControlAffineEnv):
         if logged is not None:
             if not isinstance(logged, Logged):
                 raise ValueError("logged must be the one among a fit's keywords")
-            settings = logged.defaults | settings
+            settings = logged.completed(settings)
         if (diffusion is None) == (controlled_diffusion is None):
             raise ValueError("give either diffusion or controlled_diffusion")
         if exits is None and exit_reward is not None:

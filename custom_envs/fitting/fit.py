@@ -1,75 +1,33 @@
-"""`fit_system`: read the logs, and choose among models by how they run on held-out parts."""
+"""`fit_system`: read the logs, choose a model, leave out what it refutes, and make a system of it."""
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal
 
 import numpy as np
 import scipy
 
 from custom_envs import checks
 from custom_envs.checks import Array
-from custom_envs.fitting import evidence, regression
+from custom_envs.fitting import evidence
+from custom_envs.fitting.choice import Candidate, Chooser, Runs
 from custom_envs.fitting.evidence import Names
+from custom_envs.fitting.faults import Faults, judged
 from custom_envs.fitting.fitted import FittedSystem, Logged
-from custom_envs.fitting.free_runs import (
-    MOST_REFINED_WEIGHTS,
-    SHORTEST,
-    Windows,
-    longest_run,
-    refined,
-)
+from custom_envs.fitting.form import Form
 from custom_envs.fitting.log import Log
-from custom_envs.fitting.model import Form
 from custom_envs.rendering import require
 from custom_envs.sde import ProblemWarning
 
-MAX_COLUMNS = 64  # states and actions together
-DEGREES = (2, 0), (2, 1), (3, 0), (3, 2), (5, 0), (5, 2)  # of the drift, and of the gain
-MOST_TERMS = 320
-LEAST_REFINEMENT = 0.1  # the share of the held-out squared error that refining must remove
-# A richer model must do better in short runs, by this share and by no accident. Long runs hold
-# mostly the plant's noise, and only show whether it goes astray.
-LEAST_GAIN = 0.02
-SIGNIFICANCE = 0.005
-MOST_LOSS_IN_LONG_RUNS = 0.2
-FINEST_STEP = 0.03  # time constants of the fastest mode; a finer log is thinned for its free runs
-FEWEST_THINNED = 200  # rows in all, and a tenth of that in a usual stretch
+MAX_COLUMNS = 64  # states, actions and disturbances together
+MAX_HIDDEN = 10
+ROUNDS = 2  # of fitting, and of judging the log by the fit
+NAMED_RUNS = 8  # of bad rows, in a warning
 EPISODE_STEPS = 20, 200  # the least and the most of the default T / dt
 EXPLORATION = 0.25  # the default noise in one step, as a share of the action's spread
 DRAWN_STEPS = 2000
-
-
-class _Candidate(NamedTuple):
-    form: Form
-    weights: Array  # (FOLDS + 1, terms, d)
-    runs: Array  # held out
-    misses: Array
-
-    @classmethod
-    def judged(cls, form: Form, weights: Array, windows: Windows) -> Self:
-        runs = windows.held_out_runs(form, weights)
-        return cls(form, weights, runs, windows.misses(form, runs))
-
-    @property
-    def loss(self) -> float:
-        return float(np.square(self.misses).sum())
-
-
-def _losses_by_fold(form: Form, weights: Array, windows: Windows) -> Array:
-    misses = _Candidate.judged(form, weights, windows).misses
-    losses = np.square(misses).sum(axis=(0, 2))
-    return np.array([losses[windows.folds == fold].sum() for fold in np.unique(windows.folds)])
-
-
-def _are_surely_less(losses: Array, others: Array) -> bool:
-    if not losses.sum() < (1 - LEAST_GAIN) * others.sum() or not (losses * others).all():
-        return False
-    test = scipy.stats.ttest_1samp(np.log(losses / others), 0, alternative="less")
-    return bool(test.pvalue < SIGNIFICANCE)
 
 
 def fit_system(
@@ -78,6 +36,9 @@ def fit_system(
     time: str | float,
     states: Sequence[str] | str,
     actions: Sequence[str] | str,
+    disturbances: Sequence[str] | str = (),
+    hidden: int | None = None,
+    delay: float | None = None,
     decimal: Literal[".", ","] | None = None,
 ) -> FittedSystem:
     """Fit a control-affine SDE to a plant's logs.
@@ -86,62 +47,43 @@ def fit_system(
         logs: A text file with a header, a pandas DataFrame, or a list of these.
         time: The column of the time: numbers in any unit, or timestamps, which count in seconds.
             For a log without a clock it is a number, the time from one row to the next.
-        states: The columns of the state.
+        states: The columns of the readings. They become the first states.
         actions: The columns of the action. Each row's action is held until the next row.
+        disturbances: Columns that drive the plant and are measured, but cannot be chosen.
+        hidden: The number of states that the log does not show. By default the fit chooses it.
+        delay: The actions' dead time. By default the fit chooses it.
         decimal: The files' decimal mark, if they leave it in doubt.
 
     Raises:
         UninformativeLogError: If the logs do not pin a model down.
         ValueError: If a log cannot be read. The message names the column and the row.
     """
-    names = Names(_listed("states", states), _listed("actions", actions))
+    chosen = _listed("actions", actions)
+    imposed = _listed("disturbances", disturbances) if len(disturbances) else []
+    names = Names(_listed("states", states), chosen + imposed)
     if len(names.states) + len(names.actions) > MAX_COLUMNS:
-        raise ValueError(f"states and actions may name {MAX_COLUMNS} columns in all")
+        raise ValueError(f"states, actions and disturbances may name {MAX_COLUMNS} columns in all")
     if decimal is not None:
         checks.choice("decimal", decimal, (".", ","))
     if not isinstance(time, str):
         checks.number("time, unless it is a column's name,", time, positive=True)
-    log = _read(logs, time, names, decimal)
-    evidence.check_length(log)
-    evidence.check_no_wraps(log, names)
-    starts = log.states[log.is_start]
-    log, jumps = log.without_jumps()
-    if jumps:
-        text = f"the log is cut at {jumps:,} jumps of the state, which no action explains"
-        warnings.warn(text, ProblemWarning, stacklevel=2)
-    evidence.check_length(log)
-    evidence.check_movement(log, names)
-    held = log.actions[log.steps]
-    linear = Form(
-        centre=log.states.mean(axis=0),
-        size=log.states.std(axis=0),
-        low=log.states.min(axis=0),
-        high=log.states.max(axis=0),
-        action_centre=np.average(held, axis=0, weights=log.intervals[log.steps]),
-        action_size=held.std(axis=0),
-    )
-    evidence.check_independence(log, linear, names)
+    hidden = None if hidden is None else checks.integer("hidden", hidden, 0, MAX_HIDDEN)
+    delay = None if delay is None else checks.number("delay", delay)
+    whole, labels = _read(logs, time, names, decimal)
 
-    best, windows = _best_model(log, linear, names)
-    settings = {
-        "u_min": held.min(axis=0).tolist(),
-        "u_max": held.max(axis=0).tolist(),
-        "u_nominal": linear.action_centre.tolist(),
-        "x0_mean": starts.mean(axis=0).tolist(),
-        "x0_std": starts.std(axis=0).tolist(),
-        "state_names": names.states,
-        "action_names": names.actions,
-    }
-    return FittedSystem(
-        form=best.form,
-        weights=best.weights[-1],
-        sigma=regression.diffusion(best.form, best.weights[-1], log),
-        settings=settings,
-        logged=Logged.of(log.states, _env_defaults(linear, windows)),
-        errors=linear.size * np.sqrt(np.square(best.misses).sum(axis=(0, 1)) / windows.step_count),
-        horizon=float(np.median(windows.intervals.sum(axis=0))),
-        sample=_sample(windows, best.runs),
-    )
+    faults = suspects = Faults.suspected(whole)
+    with np.errstate(all="ignore"):
+        for _ in range(ROUNDS):
+            log = faults.left_out_of(whole)
+            form = _linear_form(log, names, hidden, delay)
+            linear, best = Chooser(log, form, len(chosen), hidden, delay).best()
+            used, faults = faults, judged(best.estimate.model, whole, suspects, log)
+            if all(map(np.array_equal, used, faults)):
+                break
+        doubts = evidence.doubts([linear.final, best.final], best.runs.horizon, names)
+        fit = _as_system(best, doubts, faults.left_out_of(whole), names)
+    _warn_of(faults, whole, names, labels)
+    return fit
 
 
 def _listed(keyword: str, names: Sequence[str] | str) -> list[str]:
@@ -150,13 +92,15 @@ def _listed(keyword: str, names: Sequence[str] | str) -> list[str]:
     return listed
 
 
-def _read(logs: Any, time: str | float, names: Names, decimal: str | None) -> Log:
+def _read(logs: Any, time: str | float, names: Names, decimal: str | None) -> tuple[Log, list[str]]:
+    """With what each log is called."""
     require("fit_system", "pandas", "charset_normalizer", extra="logs")
     from custom_envs.fitting import table
 
     columns = [*names.states, *names.actions]
     sources = list(logs) if isinstance(logs, list | tuple) else [logs]
     parts: list[Log] = []
+    labels = []
     for source in sources:
         is_file = isinstance(source, str | PathLike)
         label = str(source) if is_file else f"log {len(parts) + 1}"
@@ -166,75 +110,125 @@ def _read(logs: Any, time: str | float, names: Names, decimal: str | None) -> Lo
             else:
                 own = table.read_frame(source, time, columns, decimal)
             states, actions = np.hsplit(own.readings, [len(names.states)])
-            parts.append(Log.of(own.times, states, actions, own.rows, label))
+            parts.append(Log.of(own.times, states, actions, own.rows, label, len(parts)))
+            labels.append(label)
             table.check_length(sum(len(part.states) for part in parts))
         except ValueError as error:
             raise ValueError(f"cannot read {label}: {error}") from error
     if not parts:
         raise ValueError("logs must hold at least one log")
-    return Log.joined(parts)
+    return Log.joined(parts), labels
 
 
-def _best_model(log: Log, linear: Form, names: Names) -> tuple[_Candidate, Windows]:
-    """With the windows that judged it."""
-    estimates = regression.Regression(log, linear)
-    weights = estimates.weights(linear)
-    rates = linear.rates(weights[-1])
-    thinned = log.thinned(_thinning(log, np.abs(rates).max()))
-    length = longest_run(thinned, rates.real.max())
-    windows = Windows.of(thinned, length)
-    best = _Candidate.judged(linear, weights, windows)
-
-    # Under feedback the actions tell of the noise, and a free run would learn the controller.
-    is_small = weights[0].size <= MOST_REFINED_WEIGHTS
-    if is_small and not evidence.has_feedback(log, linear, weights[-1]):
-        own = _Candidate.judged(linear, refined(linear, weights, thinned, length), windows)
-        best = own if own.loss < (1 - LEAST_REFINEMENT) * best.loss else best
-    best_linear = best
-
-    room = min(MOST_TERMS, len(log.steps) // evidence.STEPS_PER_TERM)
-    forms = [replace(linear, drift_degree=drift, gain_degree=gain) for drift, gain in DEGREES]
-    short = Windows.of(thinned, SHORTEST)
-    least_losses = _losses_by_fold(linear, weights, short)
-    for form in (form for form in forms if form.count <= room):
-        weights = estimates.weights(form)
-        if _are_surely_less(losses := _losses_by_fold(form, weights, short), least_losses):
-            own = _Candidate.judged(form, weights, windows)
-            if own.loss < (1 + MOST_LOSS_IN_LONG_RUNS) * best.loss:
-                best = own
-                least_losses = losses
-
-    longest = min(length, np.diff(thinned.stretches).max()) * thinned.usual_interval
-    models = [best] if best is best_linear else [best_linear, best]
-    evidence.check_agreement([(own.form, own.weights) for own in models], longest, names)
-    return best, windows
+def _linear_form(log: Log, names: Names, hidden: int | None, delay: float | None) -> Form:
+    """In the named states. Raises a ValueError unless the log can show such a model."""
+    evidence.check_length(log, hidden or 0)
+    evidence.check_movement(log, names)
+    if delay and delay >= (longest := np.ptp(log.clock[log.stretches - [0, 1]], axis=1).max()):
+        raise ValueError(f"delay = {delay:g} outlasts the log's longest stretch, of {longest:g}")
+    held = log.actions[log.steps]
+    form = Form(
+        centre=np.nanmean(log.states, axis=0),
+        size=np.nanstd(log.states, axis=0),
+        low=np.nanmin(log.states, axis=0),
+        high=np.nanmax(log.states, axis=0),
+        action_centre=np.average(held, axis=0, weights=log.intervals[log.steps]),
+        action_size=held.std(axis=0),
+        angles=evidence.angles_in(log),
+    )
+    evidence.check_independence(log, form, names)
+    return form
 
 
-def _thinning(log: Log, fastest_rate: float) -> int:
-    usual_length = np.median(np.diff(log.stretches))
-    most = min(len(log.states), 10 * usual_length) / FEWEST_THINNED
-    return max(1, int(most / max(1, most * fastest_rate * log.usual_interval / FINEST_STEP)))
+def _warn_of(faults: Faults, log: Log, names: Names, labels: list[str]) -> None:
+    columns = zip([*names.states, *names.actions], [*faults.readings.T, *faults.actions.T], strict=True)
+    findings = {f"left out {name!r}, which the model cannot explain, in": own for name, own in columns}
+    findings["cut where the state jumps, at"] = faults.jumps
+    for finding, flags in findings.items():
+        for place, label in enumerate(labels):
+            if len(rows := np.sort(log.numbers[flags & (log.numbers[:, 0] == place), 1])):
+                runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
+                spans = [f"{x[0]} to {x[-1]}" if len(x) > 1 else f"{x[0]}" for x in runs]
+                text = ", ".join(spans[:NAMED_RUNS]) + f", ... ({len(rows):,} in all)" * (len(spans) > NAMED_RUNS)
+                text = f"{label}: {finding} row{'s' * (len(rows) > 1)} {text}"
+                warnings.warn(text, ProblemWarning, stacklevel=3)
 
 
-def _env_defaults(form: Form, windows: Windows) -> dict[str, Any]:
-    """An episode is like a free run."""
+def _as_system(best: Candidate, doubts: Array, log: Log, names: Names) -> FittedSystem:
+    model = best.final.model
+    form = model.form
+    d = len(names.states)
+    m = model.actions
+    windows = best.runs.windows
+    horizon = best.runs.horizon
+    held = log.actions[log.steps, :m]
+    # An episode starts from its first good reading of each state.
+    firsts = np.flatnonzero(log.is_start)
+    starts = []
+    for column in log.states.T:
+        (good,) = np.nonzero(~np.isnan(column))
+        starts.append(column[good[good.searchsorted(firsts).clip(max=len(good) - 1)]])
+    settings = {
+        "u_min": held.min(axis=0).tolist(),
+        "u_max": held.max(axis=0).tolist(),
+        "u_nominal": form.action_centre[:m].tolist(),
+        "x0_mean": np.mean(starts, axis=1).tolist(),
+        "x0_std": np.std(starts, axis=1).tolist(),
+        "state_names": [*names.states, *names.actions[m:], *(f"hidden {x + 1}" for x in range(model.hidden))],
+        "action_names": names.actions[:m],
+    }
+    # An episode of the env is like a free run.
     dt = float(f"{np.median(windows.intervals[windows.intervals > 0]):.2g}")
-    steps = int(np.clip(np.median(np.count_nonzero(windows.intervals, axis=0)), *EPISODE_STEPS))
-    exp_noise = EXPLORATION * form.action_size * dt**0.5
-    return {"dt": dt, "T": steps * dt, "exp_noise": exp_noise.tolist()}
+    exp_noise = EXPLORATION * form.action_size[:m] * dt**0.5
+    defaults = {"dt": dt, "T": dt * int(np.clip(horizon / dt, *EPISODE_STEPS)), "exp_noise": exp_noise.tolist()}
+    others = np.pad([form.action_centre[m:], form.action_size[m:]], ((0, 0), (0, model.hidden)))
+    return FittedSystem(
+        form=form,
+        weights=model.weights[0],
+        sigma=form.size[:, None] * model.sigma[0],
+        sensor_noise=form.size[:d] * model.noise[0],
+        delay=float(model.delay[0]),
+        doubts=doubts,
+        persistence=np.array([_persistence(log, column) for column in log.actions.T[m:]]),
+        settings=settings,
+        logged=Logged.of(log.states, defaults, others),
+        errors=form.size[:d] * np.sqrt(best.runs.squares),
+        constant_errors=_constant_errors(best.runs, form.centre[:d]),
+        horizon=horizon,
+        sample=_sample(best.runs, form.size[:d]),
+    )
 
 
-def _sample(windows: Windows, runs: Array) -> Array:
+def _persistence(log: Log, disturbance: Array) -> float:
+    """The time in which its autocorrelation falls to 1 / e."""
+    offsets = disturbance - disturbance.mean()
+    products = scipy.signal.correlate(offsets, offsets)[len(offsets) - 1 :]
+    lag = int(np.argmax(products < products[0] / np.e))
+    return float(lag * log.usual_interval / -np.log(max(products[lag] / products[0], np.exp(-3))))
+
+
+def _constant_errors(runs: Runs, mean: Array) -> Array:
+    """Of the better of two constants: the mean, and the last reading that a run was shown."""
+    is_free = ~np.isnan(runs.errors)
+    readings = runs.windows.readings
+    rows = np.arange(len(readings))[:, None, None]
+    last_shown = np.where(np.isfinite(readings) & ~is_free, rows, 0).max(axis=0, keepdims=True)
+    constants = mean, np.take_along_axis(readings, last_shown, axis=0)
+    squares = [np.square(readings - own).mean(axis=(0, 1), where=is_free) for own in constants]
+    return np.asarray(np.sqrt(np.min(squares, axis=0)))
+
+
+def _sample(runs: Runs, sizes: Array) -> Array:
     """Some of the runs beside their readings, end to end."""
-    count = len(windows.folds)
+    windows = runs.windows
+    count = windows.rows.shape[1]
     pieces = []
     clock = 0.0
-    for index in range(0, count, 1 + max(windows.step_count // DRAWN_STEPS, count // 12)):
-        intervals = windows.intervals[:, index]
-        times = clock + np.append(0, intervals[intervals > 0].cumsum())
-        rows = slice(len(times))
-        piece = np.column_stack([times, windows.states[rows, index], runs[rows, index]])
+    for index in range(0, count, 1 + max(windows.is_real.sum() // DRAWN_STEPS, count // 12)):
+        rows = windows.is_real[:, index]
+        times = clock + np.append(0, windows.intervals[:, index].cumsum())[rows]
+        readings = windows.readings[rows, index]
+        piece = np.column_stack([times, readings, readings - sizes * runs.errors[rows, index]])
         pieces += [piece, np.full_like(piece[:1], np.nan)]
         clock = times[-1]
-    sample = np.vstack(pieces)
-    return np.where(np.isfinite(sample), sample, np.nan)
+    return np.vstack(pieces)

@@ -1,24 +1,29 @@
-"""A fitted system: its functions, how well it does, and its file."""
+"""A fitted system: its functions, and how well it does."""
 
-import json
-from dataclasses import asdict, dataclass
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
 from os import PathLike
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike, NDArray
 
 from custom_envs import checks
 from custom_envs.checks import Array
-from custom_envs.fitting.model import Form
+from custom_envs.fitting import fit_file
+from custom_envs.fitting.form import Form
+from custom_envs.fitting.kalman import Models, follow
+from custom_envs.fitting.log import Log
+from custom_envs.fitting.windows import Windows
 from custom_envs.rendering import require
 from custom_envs.sde import constant
 
-FORMAT_VERSION = 1
-MAX_BYTES = 2**28
-SETTINGS = "u_min", "u_max", "u_nominal", "x0_mean", "x0_std", "state_names", "action_names"
 MOST_DRAWN = 8  # states
+LEAST_DOUBT = 0.1  # of an action's effect, from which the env is uncertain in it
+LOUD = 0.05  # of a reading's spread: a noise from which an env with nothing else hidden has sensors
+LITTLE_BETTER = 0.7  # of a constant's error
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,84 +31,144 @@ class Logged:
     """What an env needs to know of the log that it was fitted to.
 
     Attributes:
-        axes: (d, 2 d): the state's coordinates, and the principal axes of the logged states.
+        axes: (d, 2 d): the named states' coordinates, and the principal axes of their readings.
         extent: (2, 2 d): the least and the most that the log reaches along each.
         defaults: A `dt`, a `T` and an `exp_noise` that suit the plant's units.
+        others: The mean and the spread with which the states after the named ones start.
     """
 
     axes: Array
     extent: Array
     defaults: dict[str, Any]
+    others: Array
 
     @classmethod
-    def of(cls, states: Array, defaults: dict[str, Any]) -> Self:
+    def of(cls, readings: Array, defaults: dict[str, Any], others: Array) -> Self:
+        states = np.where(np.isnan(readings), np.nanmean(readings, axis=0), readings)
         principal = np.linalg.eigh(np.atleast_2d(np.corrcoef(states.T)))[1]
         axes = np.hstack([np.eye(states.shape[1]), principal / states.std(axis=0)[:, None]])
         places = states @ axes
-        return cls(axes, np.array([places.min(axis=0), places.max(axis=0)]), defaults)
+        return cls(axes, np.array([places.min(axis=0), places.max(axis=0)]), defaults, others)
 
     def contains(self, states: Array) -> NDArray[np.bool_]:
-        """Which of the (N, d) states lie among the logged ones."""
-        places = states @ self.axes
+        """Which of the N rows, which begin with the named states, lie among the logged ones."""
+        places = states[:, : len(self.axes)] @ self.axes
         return np.asarray(((places >= self.extent[0]) & (places <= self.extent[1])).all(axis=1))
+
+    def completed(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """An env's `settings` with their defaults. A start or a limit may be for the named states."""
+        settings = self.defaults | settings
+        none = [None] * self.others.shape[1]
+        others = {"x0_mean": self.others[0], "x0_std": self.others[1], "state_min": none, "state_max": none}
+        for name in (name for name in others if none and settings.get(name) is not None):
+            if (given := np.array(settings[name], object)).shape in ((), (len(self.axes),)):
+                settings[name] = [*np.resize(given, len(self.axes)), *others[name]]
+        return settings
+
+
+class _WithGains:
+    """A function of the state that also names each action's gain, as an env's `uncertain` needs."""
+
+    def __init__(self, function: Callable[[Array, Array], Array], names: list[str]) -> None:
+        self._function = function
+        self._names = names
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        self.__signature__ = inspect.Signature([inspect.Parameter(x, kind) for x in ("s", *names)])
+
+    def __call__(self, s: Array, **gains: Array) -> Array:
+        return self._function(s, np.column_stack([gains.get(x, np.ones(len(s))) for x in self._names]))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FittedSystem:
     """ds = (drift(s) + control_matrix(s) a) dt + diffusion(s) dw, in the log's own units.
 
+    Its state has the named states, then any disturbances, and then the hidden states.
+
     Attributes:
-        errors: (d,): each state's RMS error when the model runs freely on parts of the log that it
-            was not fitted to.
+        sensor_noise: (d,): the standard deviation of a reading of each named state.
+        delay: The dead time of the actions.
+        doubts: (m,): the standard error of each action's effect, as a share of that effect.
+        errors: (d,): each reading's RMS error when the model runs freely on parts of the log that
+            it was not fitted to.
+        constant_errors: (d,): those of a constant.
         horizon: How long those runs usually last.
     """
 
-    form: Form
+    form: Form  # whose states are the named and the hidden ones, and whose actions all the inputs
     weights: Array
     sigma: Array
+    sensor_noise: Array
+    delay: float
+    doubts: Array
+    persistence: Array  # the correlation time of each disturbance
     settings: dict[str, Any]  # the env's keywords that the log shows
     logged: Logged
     errors: Array
+    constant_errors: Array
     horizon: float
     sample: Array  # (rows, 1 + 2 d): a time, the readings and the free run; NaN between two runs
 
     @property
     def is_linear(self) -> bool:
         """Whether the log proved nothing more."""
-        return self.form.count == self.form.linear_count
+        return self.form.is_linear
+
+    @property
+    def hidden(self) -> int:
+        """The number of states that the log does not show."""
+        return len(self.form.centre) - len(self.errors)
 
     @property
     def keywords(self) -> dict[str, Any]:
         """For `register_system`, which also needs a `reward_rate`."""
-        return {
+        d = len(self.errors)
+        keywords = {
             "drift": self.drift,
             "control_matrix": self.control_matrix,
-            "diffusion": self.sigma,
-            "state_dim": len(self.form.centre),
-            "action_dim": len(self.form.action_centre),
+            "diffusion": self._sigma,
+            "state_dim": len(self._sigma),
+            "action_dim": len(self.doubts),
             **self.settings,
             "logged": self.logged,
         }
+        if self.form.angles:
+            keywords["periods"] = np.insert(self.form.periods, d, self.persistence * np.inf)
+        if self.hidden or self.delay or (self.sensor_noise > LOUD * self.form.size[:d]).any():
+            noise = np.pad(self.sensor_noise, (0, len(self.persistence))).tolist()
+            keywords |= {"measured": list(range(len(noise))), "sensor_noise": noise, "delay": self.delay}
+        if (self.doubts > LEAST_DOUBT).any():
+            names = [f"gain_{index}" for index in range(len(self.doubts))]
+            reaches = dict(zip(names, (2 * self.doubts).tolist(), strict=True))
+            keywords["uncertain"] = {x: (1 - r, 1 + r) for x, r in reaches.items() if r > 2 * LEAST_DOUBT}
+            keywords["drift"] = _WithGains(self._drift_with, names)
+            keywords["control_matrix"] = _WithGains(self._control_matrix_with, names)
+        return keywords
 
     def drift(self, s: ArrayLike) -> Array:
-        """(N, d) states -> (N, d): ds/dt where all the actions are 0."""
-        states = self._states(s)
-        actions = np.zeros((len(states), len(self.form.action_centre)))
-        terms = self.form.terms(states, actions)
-        return np.asarray(np.vecmat(terms, self.weights) * self.form.size)
+        """(N, n) states -> (N, n): ds/dt where all the actions are 0."""
+        states, disturbances = self._split(s)
+        m = len(self.doubts)
+        terms = self.form.terms(states, np.pad(disturbances, ((0, 0), (m, 0))))
+        returning = (self.form.action_centre[m:] - disturbances) / self.persistence
+        return self._joined(np.vecmat(terms, self.weights) * self.form.size, returning)
 
     def control_matrix(self, s: ArrayLike) -> Array:
-        """(N, d) states -> (N, d, m)."""
-        return self.form.gains(self.weights, self._states(s))
+        """(N, n) states -> (N, n, m)."""
+        states, disturbances = self._split(s)
+        gains = self.form.gains(self.weights, states)[..., : len(self.doubts)]
+        return self._joined(gains, np.zeros((*disturbances.shape, len(self.doubts))))
 
     def diffusion(self, s: ArrayLike) -> Array:
-        """(N, d) states -> (N, d, d). It is constant, and leaves out the sensors' noise."""
-        return constant(self.sigma, self._states(s))
+        """(N, n) states -> (N, n, n). It is constant, and leaves out the sensors' noise."""
+        return constant(self._sigma, self._split(s)[0])
 
     def simulate(self, times: ArrayLike, actions: ArrayLike, start: ArrayLike) -> Array:
-        """The (N, d) states at (N,) `times`, without noise, from the (d,) `start` at the first.
+        """The (N, d) named states at (N,) `times`, without noise.
 
-        Each of the (N, m) `actions` is held until the next time.
+        Each row of the (N, m) `actions` is held until the next time, and the first has held before.
+        Any disturbances are further columns. `start` is the first reading, with the hidden states
+        at rest. Or it is the first few rows of readings, from which they are estimated.
         """
         times = checks.real_array("times", times)
         if times.ndim != 1 or not len(times) or (np.diff(times) < 0).any():
@@ -111,17 +176,31 @@ class FittedSystem:
         actions = checks.real_array("actions", actions)
         shape = len(times), len(self.form.action_centre)
         if actions.shape != shape and (actions.shape, shape[1]) != (shape[:1], 1):
-            raise ValueError(f"actions must have shape {shape}, got {actions.shape}")
-        first = checks.vector("start", start, len(self.form.centre))
-        held = actions.reshape(len(times), 1, -1)[:-1]
-        return self.form.run(self.weights, first[None], held, np.diff(times)[:, None])[:, 0]
+            more = ", with the disturbances last," * bool(len(self.persistence))
+            raise ValueError(f"actions{more} must have shape {shape}, got {actions.shape}")
+        actions = actions.reshape(shape)
+        d = len(self.errors)
+        start = checks.real_array("start", start)
+        start = start[:, None] if start.ndim == 1 and d == 1 else np.atleast_2d(start)
+        if start.ndim != 2 or start.shape[1] not in (1, d) or not 0 < len(start) <= len(times):
+            raise ValueError(f"start must have shape ({d},) or (rows, {d}), got {start.shape}")
+        *earlier, first = self._estimated(times, actions, np.broadcast_to(start, (len(start), d)))
+
+        wanted = times[len(earlier) :]
+        arrivals = times + self.delay
+        moments = np.union1d(wanted, arrivals[(arrivals > wanted[0]) & (arrivals < wanted[-1])])
+        rows = [(own.searchsorted(moments[:-1], "right") - 1).clip(0) for own in (arrivals, times)]
+        m = len(self.doubts)
+        held = np.hstack([actions[rows[0], :m], actions[rows[1], m:]])
+        run = self.form.run(self.weights, first[None], held[:, None], np.diff(moments)[:, None])
+        return np.vstack([*earlier, run[moments.searchsorted(wanted), 0]])[:, :d]
 
     def plot(self) -> Any:
         """A Matplotlib figure of the runs behind `errors`, beside the readings."""
         require("plot()", "matplotlib")
         from matplotlib import pyplot
 
-        names = self.settings["state_names"][:MOST_DRAWN]
+        names = self.settings["state_names"][: min(len(self.errors), MOST_DRAWN)]
         figure, panels = pyplot.subplots(
             len(names),
             sharex=True,
@@ -142,76 +221,70 @@ class FittedSystem:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a JSON file for `load_fit`. If that fails, an earlier file stays."""
-        content = {"format_version": FORMAT_VERSION, **asdict(self)}
-        content["sample"] = np.where(np.isnan(self.sample), None, self.sample)  # type: ignore[call-overload]
-        file = Path(path).expanduser()
-        partial = file.with_name(f"{file.name}.partial")
-        try:
-            partial.write_text(json.dumps(content, default=np.ndarray.tolist) + "\n")
-            partial.replace(file)
-        finally:
-            partial.unlink(missing_ok=True)
+        fit_file.write(path, self)
 
     def __repr__(self) -> str:
         form = self.form
-        kind = "linear"
+        parts = ["linear"]
         if not self.is_linear:
-            kind = f"drift of degree {form.drift_degree}, gain of degree {form.gain_degree}"
-        pairs = zip(self.settings["state_names"], self.errors, strict=True)
-        errors = ", ".join(f"{name!r} {error:.3g}" for name, error in pairs)
-        return f"FittedSystem({kind}; RMS errors in free runs of {self.horizon:.3g}: {errors})"
+            parts = [f"drift of degree {form.drift_degree}, gain of degree {form.gain_degree}"]
+        parts += [f"{self.hidden} hidden state{'s' * (self.hidden > 1)}"] * bool(self.hidden)
+        parts += [f"a delay of {self.delay:.3g}"] * bool(self.delay)
+        lines = [f"FittedSystem({', '.join(parts)}). RMS errors in free runs of {self.horizon:.3g}:"]
+        names = self.settings["state_names"]
+        for name, ours, theirs in zip(names, self.errors, self.constant_errors, strict=False):
+            verdict = ". The model is little better than that" * bool(ours > LITTLE_BETTER * theirs)
+            lines.append(f"  {name!r}: {ours:.3g}, and {theirs:.3g} for a constant{verdict}")
+        for name, doubt in zip(self.settings["action_names"], self.doubts, strict=True):
+            if doubt > LEAST_DOUBT:
+                lines.append(f"The effect of {name!r} is in doubt, by {doubt:.0%}.")
+        return "\n".join(lines)
 
-    def _states(self, s: ArrayLike) -> Array:
+    @property
+    def _sigma(self) -> Array:
+        """A disturbance wanders around its mean, with the spread and the persistence that it had."""
+        spreads = self.form.action_size[len(self.doubts) :]
+        both = scipy.linalg.block_diag(self.sigma, np.diag(spreads * np.sqrt(2 / self.persistence)))
+        return self._joined(*np.hsplit(both.T, [len(self.sigma)])).T
+
+    def _split(self, s: ArrayLike) -> tuple[Array, Array]:
+        """The form's states, and the disturbances."""
         states = np.asarray(s, float)
-        if states.ndim != 2 or states.shape[1] != len(self.form.centre):
-            raise ValueError(f"s must have shape (N, {len(self.form.centre)}), got {states.shape}")
-        return states
+        size = len(self.form.centre) + len(self.persistence)
+        if states.ndim != 2 or states.shape[1] != size:
+            raise ValueError(f"s must have shape (N, {size}), got {states.shape}")
+        disturbances = slice(len(self.errors), len(self.errors) + len(self.persistence))
+        return np.delete(states, disturbances, axis=1), states[:, disturbances]
+
+    def _joined(self, states: Array, disturbances: Array) -> Array:
+        d = len(self.errors)
+        return np.concat([states[:, :d], disturbances, states[:, d:]], axis=1)
+
+    def _drift_with(self, s: Array, gains: Array) -> Array:
+        """A gain multiplies an action's departure from its usual value, which the log does show."""
+        usual = self.form.action_centre[: len(self.doubts)]
+        return np.asarray(self.drift(s) + np.matvec(self.control_matrix(s), (1 - gains) * usual))
+
+    def _control_matrix_with(self, s: Array, gains: Array) -> Array:
+        return self.control_matrix(s) * gains[:, None]
+
+    def _estimated(self, times: Array, actions: Array, readings: Array) -> Array:
+        """The form's states at the times of these first readings."""
+        count = len(readings)
+        if count == 1 or not self.sensor_noise.all():
+            return np.pad(readings, ((0, 0), (0, self.hidden)))
+        form = self.form
+        intervals = np.append(np.diff(times[:count]), 0)
+        log = Log(readings, actions[:count], intervals, np.arange(count) == 0, np.zeros((count, 2), int))
+        noise = np.log(self.sensor_noise / form.size[: len(self.errors)])
+        sigma = self.sigma / form.size[:, None]
+        model = Models(form, len(self.doubts), self.weights[None], np.array([self.delay]), noise[None], sigma[None])
+        windows = Windows(log, np.arange(count)[:, None])
+        x = follow(model.with_covariance(sigma @ sigma.T), windows, record=True).corrected[:, 0, 0]
+        return np.asarray(form.centre + form.size * x)
 
 
 def load_fit(path: str | PathLike[str]) -> FittedSystem:
     """The fit that `FittedSystem.save` wrote. It needs neither the log nor pandas."""
-    file = Path(path).expanduser()
-    try:
-        if file.stat().st_size > MAX_BYTES:
-            raise ValueError(f"it is above the limit of {MAX_BYTES:,} bytes")
-        return _from_content(json.loads(file.read_bytes()))
-    except KeyError as error:
-        raise ValueError(f"cannot read the fit {file}: it has no {error}") from error
-    except (OSError, ValueError, TypeError, RecursionError) as error:
-        raise ValueError(f"cannot read the fit {file}: {error}") from error
-
-
-def _from_content(content: dict[str, Any]) -> FittedSystem:
-    if content["format_version"] != FORMAT_VERSION:
-        raise ValueError(f"its format_version is not {FORMAT_VERSION}: upgrade ticks-to-flows")
-
-    def array(part: dict[str, Any], key: str, *shape: int) -> Array:
-        if (values := checks.real_array(key, part[key])).shape != shape:
-            raise ValueError(f"its {key} must have shape {shape}, got {values.shape}")
-        return values
-
-    stored = content["form"]
-    logged = content["logged"]
-    d = len(stored["centre"])
-    m = len(stored["action_centre"])
-    parts: dict[str, Any] = {
-        key: array(stored, key, d) for key in ("centre", "size", "low", "high")
-    }
-    parts |= {key: array(stored, key, m) for key in ("action_centre", "action_size")}
-    parts["drift_degree"] = checks.integer("drift_degree", stored["drift_degree"], 1, 9)
-    parts["gain_degree"] = checks.integer("gain_degree", stored["gain_degree"], 0, 9)
-    form = Form(**parts)
-    return FittedSystem(
-        form=form,
-        weights=array(content, "weights", form.count, d),
-        sigma=array(content, "sigma", d, d),
-        settings={key: content["settings"][key] for key in SETTINGS},
-        logged=Logged(
-            array(logged, "axes", d, 2 * d),
-            array(logged, "extent", 2, 2 * d),
-            {key: logged["defaults"][key] for key in ("dt", "T", "exp_noise")},
-        ),
-        errors=array(content, "errors", d),
-        horizon=checks.number("horizon", content["horizon"]),
-        sample=np.array(content["sample"], float).reshape(-1, 1 + 2 * d),
-    )
+    parts = fit_file.read(path)
+    return FittedSystem(**parts | {"logged": Logged(**parts["logged"])})

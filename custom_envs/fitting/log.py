@@ -1,12 +1,12 @@
-"""A plant's readings, cut into stretches within which nothing is missing."""
+"""A plant's readings, cut into stretches within which every action is known."""
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Self
 
 import numpy as np
-import scipy
 from numpy.typing import NDArray
 
 from custom_envs.checks import Array
@@ -16,9 +16,6 @@ from custom_envs.sde import ProblemWarning
 Flags = NDArray[np.bool_]
 
 MOST_REPEATS = 0.1  # the share of the rows that may have their predecessor's time
-JUMP = 8  # a change of the state that is so many times its neighbours' may be a jump
-LEAST_JUMP = 0.25  # as a share of the state's range
-NEIGHBOURS = np.abs(np.arange(-4, 5)) > 1  # not the very next: a spike jumps back at once
 
 
 @dataclass(frozen=True)
@@ -26,28 +23,33 @@ class Log:
     """Each row's action is held until the next row.
 
     Attributes:
+        states: (rows, d): the readings, with NaN where there is none.
+        actions: (rows, m), with any disturbances last.
         intervals: (rows,): the time until the next row, or 0 where a stretch ends.
         is_start: (rows,): whether an episode begins there. A stretch after a gap begins none.
+        numbers: (rows, 2): which of the logs each row is from, and its number there.
     """
 
     states: Array
     actions: Array
     intervals: Array
     is_start: Flags
+    numbers: NDArray[np.intp]
 
     @classmethod
     def of(
-        cls, times: Array, states: Array, actions: Array, rows: NDArray[np.intp], source: str
+        cls, times: Array, states: Array, actions: Array, rows: NDArray[np.intp], source: str, place: int = 0
     ) -> Self:
         """From one table, whose cells are NaN where they were empty."""
         changes = np.diff(times)
         if np.count_nonzero(changes < 0) > np.count_nonzero(changes > 0):  # the newest row is first
-            return cls.of(times[::-1], states[::-1], actions[::-1], rows[::-1], source)
-        is_whole = np.isfinite(np.column_stack([times, states, actions])).all(axis=1)
-        if not is_whole.all():
+            return cls.of(times[::-1], states[::-1], actions[::-1], rows[::-1], source, place)
+        has_gap = np.isnan(np.column_stack([times, states, actions])).any(axis=1)
+        is_whole = np.isfinite(np.column_stack([times, actions])).all(axis=1)
+        if has_gap.any():
             warnings.warn(
-                f"{source}: left out {np.count_nonzero(~is_whole):,} rows with an empty cell, the "
-                f"first of them row {rows[~is_whole].min()}",
+                f"{source}: left out the empty cells of {np.count_nonzero(has_gap):,} rows, the "
+                f"first of them row {rows[has_gap].min()}",
                 ProblemWarning,
                 stacklevel=4,
             )
@@ -56,7 +58,7 @@ class Log:
         unknown_changes = np.cumsum(~is_whole & ~is_held)[is_whole]
         is_cut = np.diff(unknown_changes, append=0) != 0
 
-        timeline = Timeline(times[is_whole], np.hstack([states, actions])[is_whole])
+        timeline = Timeline(times[is_whole], np.nan_to_num(np.hstack([states, actions])[is_whole]))
         if timeline.setbacks:
             warnings.warn(
                 f"{source}: cut at {len(timeline.setbacks):,} rows where the time goes back within "
@@ -70,7 +72,7 @@ class Log:
 
         changes = timeline.changes
         is_repeat = changes == 0
-        is_copy = is_repeat & (states == np.roll(states, -1, axis=0)).all(axis=1)
+        is_copy = is_repeat & ~(np.abs(states - np.roll(states, -1, axis=0)) > 0).any(axis=1)
         if np.count_nonzero(clashes := is_repeat & ~is_copy) > MOST_REPEATS * len(times):
             raise ValueError(
                 f"row {rows[clashes][0]} and many others have the time of the next row, and other "
@@ -79,62 +81,55 @@ class Log:
         is_cut |= np.isinf(changes)
         if len(known := changes[np.isfinite(changes) & ~is_repeat]):
             is_cut |= changes > GAP * np.quantile(known, 0.9)
-        log = cls(states, actions, np.where(is_cut, 0, changes), timeline.is_start)
+        numbers = np.column_stack([np.full_like(rows, place), rows])
+        log = cls(states, actions, np.where(is_cut, 0, changes), timeline.is_start, numbers)
         return log.rows(~is_repeat | timeline.is_start)
 
     @classmethod
     def joined(cls, logs: Sequence["Log"]) -> Self:
-        return cls(*map(np.concat, zip(*(vars(log).values() for log in logs), strict=True)))
+        return cls(*(np.concat([getattr(log, own.name) for log in logs]) for own in fields(cls)))
 
     def rows(self, kept: Flags) -> Self:
-        return type(self)(*(part[kept] for part in vars(self).values()))
+        return type(self)(*(getattr(self, own.name)[kept] for own in fields(self)))
 
-    @property
+    @cached_property
     def steps(self) -> NDArray[np.intp]:
         """The rows that have a next one in their stretch."""
         return np.flatnonzero(self.intervals)
 
-    @property
+    @cached_property
     def stretches(self) -> NDArray[np.intp]:
         """(stretches, 2): the first row of each, and the one after its last."""
         ends = np.flatnonzero(self.intervals == 0) + 1
         return np.column_stack([np.append(0, ends[:-1]), ends])
 
-    @property
+    @cached_property
     def usual_interval(self) -> float:
         return float(np.median(self.intervals[self.steps]))
 
-    def without_jumps(self) -> tuple[Self, int]:
-        """Cut where the state jumps and no action explains it, as at a reset or a sensor's fault.
+    @cached_property
+    def clock(self) -> Array:
+        """The logged time before each row."""
+        return np.append(0, self.intervals[:-1].cumsum())
 
-        Also returns the number of cuts.
+    def mean_actions(self, rows: NDArray[np.intp], edges: Array, delays: Array) -> Array:
+        """What reaches the plant between (..., pieces + 1) `edges`: (..., pieces, m).
+
+        Those are times on `clock`, in the stretches of `rows`. Before it, a stretch's first action
+        is taken to have held.
         """
-        steps = self.steps
-        low, high = np.quantile(self.states, [0.1, 0.9], axis=0)
-        moves = np.diff(self.states, axis=0)[steps] / np.where(high > low, high - low, np.inf)
-        sizes = np.linalg.norm(moves, axis=1)
-        nearby = scipy.ndimage.maximum_filter(sizes, footprint=NEIGHBOURS)
-        is_jump = sizes > np.maximum(JUMP * nearby, LEAST_JUMP)
-        if is_jump.any():
-            pushes = np.diff(self.actions, axis=0, prepend=self.actions[:1])[steps]
-            pushes = pushes / np.where(pushes.any(axis=0), np.abs(pushes).max(axis=0), 1)
-            explained = pushes @ np.linalg.lstsq(pushes, moves)[0]
-            is_jump &= np.linalg.norm(moves - explained, axis=1) > sizes / 2
-        intervals = self.intervals.copy()
-        intervals[steps[is_jump]] = 0
-        log = replace(self, intervals=intervals)
-        is_in_a_stretch = (intervals > 0) | (np.roll(intervals, 1) > 0)
-        return log.rows(is_in_a_stretch), int(np.count_nonzero(is_jump))
+        firsts = self.stretches[self.stretches[:, 1].searchsorted(rows, "right"), :1]
+        began = self.clock[firsts]
+        impulses = [
+            np.interp(np.maximum(edges - delay, began), self.clock, sums)
+            + np.minimum(edges - delay - began, 0) * (column[firsts] - column[0])
+            for delay, column, sums in zip(delays, self.actions.T, self._impulses, strict=True)
+        ]
+        lengths = np.maximum(np.diff(edges), np.finfo(float).tiny)
+        return np.asarray(self.actions[0] + np.moveaxis(np.diff(impulses) / lengths, 0, -1))
 
-    def thinned(self, factor: int) -> Self:
-        """One in so many rows of each stretch and its last, with the mean action in between."""
-        if factor == 1:
-            return self
-        firsts, ends = self.stretches.T
-        places = np.arange(len(self.states)) - np.repeat(firsts, ends - firsts)
-        kept = np.flatnonzero((places % factor == 0) | (self.intervals == 0))
-        intervals = np.add.reduceat(self.intervals, kept)
-        impulses = np.add.reduceat(self.intervals[:, None] * self.actions, kept)
-        actions = self.actions[kept]
-        np.divide(impulses, intervals[:, None], out=actions, where=intervals[:, None] > 0)
-        return type(self)(self.states[kept], actions, intervals, self.is_start[kept])
+    @cached_property
+    def _impulses(self) -> Array:
+        """(m, rows): the integral of each action less its first value, which keeps the digits."""
+        pushes = self.intervals * (self.actions - self.actions[0]).T
+        return np.pad(pushes[:, :-1].cumsum(axis=1), ((0, 0), (1, 0)))

@@ -90,6 +90,11 @@ class Traits:
                 *np.array([space.low, space.high], float).reshape(2, m)
             )
 
+        logged = read("logged")
+        shows_logged_states = keeps_states
+        if ours and is_real and hasattr(logged, "axes"):
+            shows_logged_states &= ours.labels[: len(logged.axes)] == read("state_names")[: len(logged.axes)]
+
         def names(kind: str, count: int, are_valid: bool) -> tuple[str, ...]:
             own: Any = read(f"{kind}_names") if are_valid else None
             own = ours.labels if ours and is_real and are_valid and kind == "state" else own
@@ -117,9 +122,7 @@ class Traits:
             substeps=read("substeps", 1),
             normals_per_step=ours.normals_per_step if ours else d + m,
             rewards_are_costs=bool(read("rewards_are_costs")),
-            is_logged=getattr(read("logged"), "contains", None)
-            if keeps_states and not is_real
-            else None,
+            is_logged=getattr(logged, "contains", None) if shows_logged_states else None,
             risk=limits.risk if limits else None,
             reward_rate=read("reward_rate"),
             terminal_reward=read("terminal_reward"),

@@ -12,6 +12,7 @@ import gymnasium as gym
 import numpy as np
 
 import custom_envs
+from benchmarks.linear_plants import hidden_plant
 from ct_core import CommonArgs
 from ct_core.envs import make_problem
 from ct_core.scoring import Scorer
@@ -23,6 +24,7 @@ from custom_envs.interfaces import plain_env
 from custom_envs.sde import ControlAffineSystem, substep
 
 EPISODES = 40
+HIDDEN_ROWS = 2000
 TICKS = 4  # of the simulation in one dt; two rows are 2 to 6 of them apart
 SENSOR_NOISE = 0.01  # as a share of each state's spread
 RENEWAL = 0.3  # the chance that an action's random step changes in a row
@@ -98,6 +100,54 @@ def true_score(fit: FittedSystem, system: ControlAffineSystem, scorer: Scorer) -
         return scorer.scored(1, 0, 0, solution.policy)["score"] or 0.0
     except custom_envs.DivergenceError:
         return -np.inf
+
+
+def hidden_logs(first_seed: int = FIRST_UNSEEN, count: int = 20) -> Rows:
+    """Linear plants that show one or two noisy readings, which should go to a setpoint."""
+    yield "seed", "feedback", "hidden", "fit's", "delay", "fit's", "score"
+    scores = []
+    for seed in range(first_seed, first_seed + count):
+        plant, has_feedback = hidden_plant(seed), bool(seed % 2)
+        A, C = np.array(plant["A"]), np.array(plant["measurement"])
+        A -= (0 if has_feedback else 0.6) * np.eye(len(A))  # an open loop needs a stable plant
+        target = np.array(plant["x0_mean"])
+        plant |= {"A": A, "Q": C.T @ C, "x0_mean": 0, "x0_std": 0, "delay": plant["delay"][0]}
+        plant |= {"exp_noise": 0, "memory": 6, "Sigma": plant["Sigma"] / 2}
+        fit = _fit_of_readings(plant, has_feedback)
+
+        def reward_rate(s: Array, a: Array, wanted: Array = C @ target, R: float = plant["R"]) -> Array:
+            return np.asarray(-np.square(s[:, : len(wanted)] - wanted).sum(axis=1) - R * np.vecdot(a, a))
+
+        task = {key: plant[key] for key in ("dt", "T", "exp_noise", "memory", "x0_mean", "x0_std")}
+        task |= {"reward_rate": reward_rate, "measured": range(len(C)), "u_nominal": 0}
+        task |= {"sensor_noise": fit.sensor_noise, "u_min": -np.inf, "u_max": np.inf}
+        policy = custom_envs.solve(custom_envs.ControlAffineSDEEnv(**fit.keywords | task)).policy
+        problem = make_problem(CommonArgs(env_kwargs=plant | {"setpoint": target}))
+        scores.append(Scorer(problem, 1000).scored(1, 0, 0, policy)["score"])
+        yield seed, has_feedback, len(A) - len(C), fit.hidden, plant["delay"], fit.delay, scores[-1]
+    known = [score for score in scores if score is not None]
+    yield "median, lowest", "", "", "", "", statistics.median(known), min(known)
+
+
+def _fit_of_readings(plant: Flags, has_feedback: bool) -> FittedSystem:
+    """To one long log of random steps, alone or added to the optimal regulator's actions."""
+    import pandas as pd
+
+    env = gym.make("LQRd-v1", **plant | {"T": HIDDEN_ROWS * plant["dt"]})
+    regulator = custom_envs.optimal_control(env).policy if has_feedback else None
+    p, m = len(plant["measurement"]), len(plant["B"][0])
+    rng = np.random.default_rng(0)
+    steps = np.zeros(m)
+    observation, info = env.reset(seed=0)
+    rows = []
+    for _ in range(HIDDEN_ROWS):
+        steps = np.where(rng.random(m) < RENEWAL / 4, 2 * rng.standard_normal(m), steps)
+        action = steps + (regulator(observation[None], info["time"])[0] if regulator else 0)
+        rows.append([info["time"], *observation[:p], *action])
+        observation, *_, info = env.step(action)
+    names = [f"y{i}" for i in range(p)], [f"a{i}" for i in range(m)]
+    log = pd.DataFrame(rows, columns=["t", *names[0], *names[1]])
+    return custom_envs.fit_system(log, time="t", states=names[0], actions=names[1])
 
 
 def log_size(repeats: int) -> Rows:

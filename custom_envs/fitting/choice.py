@@ -1,0 +1,271 @@
+"""Which model a log supports: how many hidden states, which dead time, and how nonlinear.
+
+A richer model is taken only if it is clearly likelier, and runs freely better on held-out parts.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import scipy
+
+from custom_envs.checks import Array
+from custom_envs.fitting import estimator
+from custom_envs.fitting.estimator import Estimate, estimated
+from custom_envs.fitting.evidence import STEPS_PER_TERM
+from custom_envs.fitting.first_guess import first_guess, guessed_delay, with_a_lag, with_hidden_states_at_rest
+from custom_envs.fitting.form import Form
+from custom_envs.fitting.kalman import Models, follow
+from custom_envs.fitting.log import Log
+from custom_envs.fitting.windows import FOLDS, Windows
+
+MOST_HIDDEN = 6
+DEGREES = (2, 0), (2, 1), (3, 0), (3, 2), (5, 0), (5, 2)  # of the drift, and of the gain
+MOST_TERMS = 320
+PATIENCE = 2  # richer models in a row that do not pay, after which no more are tried
+MOST_ROWS = 2**14  # that a model is fitted to, and likewise judged on
+WINDOW = 100  # rows
+LONGEST_RUN, SHORT_RUN, FEWEST_RUN = 300, 10, 4
+WARM_UP = 3  # rows for each hidden state, which a free run is shown first
+GROWTH = 2  # an unstable plant runs for so many time constants, as its errors grow by e in each
+LARGEST_ERROR = 10  # spreads of the reading; a run that is lost counts as this far off
+WEIGHT_PRICE, LEAST_EVIDENCE = 1.5, 4  # in log-likelihood, for each further weight and in all
+LEAST_GAIN = 0.02  # of the held-out squared error
+STEADY = 0.5  # the folds' mean gain, over the spread of their gains
+SURE_GAIN = 0.25  # likewise, for a model that is no likelier
+STRAYING = 4  # times a sensor's variance: free runs with less are as good as they can be
+LEAST_REFINEMENT = 0.1  # likewise, for fitting the free runs themselves
+ROWS_PER_MOVE = 15  # a log with more, while a reading moves by half its spread, is thinned
+FEWEST_THINNED = 500
+EXACT = 1e-4  # of a reading's spread: a smaller error is none
+BY_CHANCE = 1e-3  # a correlation that is rarer is real
+
+
+class Runs(NamedTuple):
+    """Free runs, each by the model that was fitted without its fold."""
+
+    windows: Windows
+    errors: Array  # (rows, windows, d), in spreads. NaN for the rows that a run was shown.
+
+    @property
+    def squares(self) -> Array:
+        """The mean squared error of each reading."""
+        return np.asarray(np.nanmean(np.square(self.errors), axis=(0, 1)))
+
+    @property
+    def horizon(self) -> float:
+        is_free = np.isfinite(self.errors[1:]).any(axis=2)
+        return float(np.median((self.windows.intervals * is_free).sum(axis=0)))
+
+    @property
+    def by_fold(self) -> Array:
+        """The mean squared error in each fold, or NaN if it has no runs."""
+        folds = self.windows.folds[0]
+        sums = (np.nansum(own, axis=(0, 2)) for own in (self.errors**2, 0 * self.errors + 1))
+        squares, counts = (np.bincount(folds, own, FOLDS) for own in sums)
+        return np.asarray(squares / counts)
+
+
+class Candidate(NamedTuple):
+    estimate: Estimate  # which is the likeliest of its form
+    final: Estimate  # the same, or one that was fitted to its free runs
+    runs: Runs
+    errors: Array  # for each fold: of its short and its long runs together
+    is_complete: bool = False  # whether its surprises are mere noise
+
+    @property
+    def error(self) -> float:
+        return float(np.nanmean(self.errors))
+
+
+class Chooser:
+    """`hidden` and `delay` are the user's, or None. `form` is linear, in the named states alone."""
+
+    def __init__(self, log: Log, form: Form, actions: int, hidden: int | None, delay: float | None) -> None:
+        self._log = log
+        self._form = form
+        self._actions = actions
+        self._hidden = hidden
+        self._delay = delay
+        self._stride = _stride(log, form)
+        self.windows = Windows.of(log, WINDOW, self._stride).at_most(MOST_ROWS)
+        self._run_length = 0
+        # The lags of hidden states look like a dead time, so the guess may be too long.
+        longest = guessed_delay(form, self.windows, actions) if delay is None else 0.0
+        self._first_delays = sorted({0.0, longest / 2, longest}) if delay is None else [delay]
+
+    def best(self) -> tuple[Candidate, Candidate]:
+        """The best linear model, and the best of all."""
+        plainest = best = last = self._linear(self._hidden or 0, None)
+        while self._hidden is None and (hidden := last.estimate.model.hidden + 1) <= MOST_HIDDEN:
+            # A dead time may only stand in for a further lag.
+            patience = int(best.estimate.model.delay[0] > self.windows.usual_interval)
+            patience = patience if best.is_complete else PATIENCE
+            if hidden > best.estimate.model.hidden + patience or not self._has_room(hidden):
+                break
+            last = self._linear(hidden, last.estimate.model)
+            best = _better(best, last)
+        linear = self._with_least_delay(best)
+        found = self._nonlinear(linear)
+        if best is not plainest and not best.is_complete:  # hidden states may stand in for a bend
+            to_match = (plainest.estimate.loss - best.estimate.loss) / 2
+            bent = self._nonlinear(plainest, to_match)
+            found = found if bent is plainest else _better(self._with_least_delay(bent), found)
+        return linear, found
+
+    def _has_room(self, hidden: int) -> bool:
+        n = len(self._form.centre) + hidden
+        terms = self._form.count + hidden
+        has_rows = STEPS_PER_TERM * terms * n / len(self._form.centre) <= self.windows.is_real.sum()
+        is_long = np.median(self.windows.is_real.sum(axis=0)) > 2 * WARM_UP * hidden
+        return bool(has_rows and is_long and terms * n <= estimator.MOST_WEIGHTS[0])
+
+    def _linear(self, hidden: int, smaller: Models | None) -> Candidate:
+        is_free = self._delay is None
+        guesses = [first_guess(self._form, self.windows, self._actions, hidden, x) for x in self._first_delays]
+        guesses += [with_a_lag(smaller, self.windows.usual_interval)] if smaller else []
+        if len(guesses) > 1:
+            briefly = [estimated(own, self.windows, is_free, iterations=3) for own in guesses]
+            guesses = [min(briefly, key=lambda own: own.loss).model]
+        estimate = estimated(guesses[0], self.windows, is_free)
+        if hidden:
+            model = with_hidden_states_at_rest(estimate.model, self.windows)
+            estimate = estimated(model, self.windows, is_free, iterations=2)
+        return self._judged(estimate, is_free)
+
+    def _with_least_delay(self, found: Candidate) -> Candidate:
+        """Without a dead time, unless that pays or was given."""
+        model = found.estimate.model
+        if self._delay is not None or not (model.delay[0] or found.final.model.delay[0]):
+            return found
+        prompt = estimated(replace(model, delay=np.zeros(1)), self.windows, moves_delay=False)
+        return _better(self._judged(prompt, moves_delay=False), found)
+
+    def _nonlinear(self, best: Candidate, least_gain: float = -np.inf) -> Candidate:
+        """A form must promise the `least_gain` in log-likelihood."""
+        room = min(MOST_TERMS, self.windows.is_real.sum() // STEPS_PER_TERM)
+        failures = 0
+        for drift, gain in DEGREES:
+            plain = best.final.model
+            gain = max(gain, plain.form.gain_degree)
+            form = replace(plain.form, drift_degree=drift, gain_degree=gain)
+            if not plain.form.count < form.count <= room or failures == PATIENCE:
+                continue
+            model = replace(plain, form=form, weights=_in_form(plain, form))
+            promised = estimator.regressed(model, self.windows)[1]
+            if promised < least_gain and plain.form.count == plain.form.linear_count:
+                continue
+            if best.final is not best.estimate and estimator.is_small(model):
+                own = self._for_free_runs(model, moves_delay=False)
+            elif promised > _price(plain, model):
+                own = self._judged(estimated(model, self.windows, False), moves_delay=False)
+            else:
+                continue
+            best = _better(best, own)
+            failures = 0 if best is own else failures + 1
+        return best
+
+    def _judged(self, estimate: Estimate, moves_delay: bool) -> Candidate:
+        model = estimate.model
+        filtered = follow(model, self.windows)
+        surprises = np.where(np.abs(filtered.errors) > EXACT, filtered.surprises, 0)[:, 0].clip(-4, 4)
+        surprises[: 1 + model.hidden] = 0
+        changes = np.nan_to_num(np.diff(self._log.actions[self.windows.rows], axis=0, prepend=np.nan))
+        # Under feedback the actions tell of the noise, and a free run would learn the controller.
+        has_feedback = _are_related(surprises, _news(changes[..., : self._actions]), range(1))
+        is_complete = not _are_related(surprises, np.dstack([surprises, changes]), range(1, 20))
+        if not self._run_length:
+            growth = model.form.rates(model.weights[0]).real.max() * self.windows.usual_interval
+            length = np.clip(GROWTH / max(growth, 1e-9), FEWEST_RUN, LONGEST_RUN)
+            self._run_length = int(min(length, 3 * SHORT_RUN) if has_feedback else length)
+
+        found = self._run(estimate, estimate)
+        strays = (found.runs.squares > STRAYING * np.square(model.noise[0]) + EXACT**2).any()
+        if strays and not has_feedback and estimator.is_small(model):
+            own = self._for_free_runs(model, moves_delay)
+            if _pays(found, own, LEAST_REFINEMENT):
+                return own._replace(estimate=estimate)
+        return found._replace(is_complete=is_complete)
+
+    def _for_free_runs(self, model: Models, moves_delay: bool) -> Candidate:
+        long = Windows.of(self._log, self._run_length + WARM_UP, self._stride).at_most(MOST_ROWS)
+        calm = estimator.for_free_runs(model, long, moves_delay)
+        noisy = estimator.noise_of(replace(calm.model, log_noise=model.log_noise, shocks=model.shocks), self.windows)
+        return self._run(noisy, noisy._replace(without_folds=calm.without_folds))
+
+    def _run(self, estimate: Estimate, final: Estimate) -> Candidate:
+        short, long = (self._free_runs(final, x) for x in (min(SHORT_RUN, self._run_length), self._run_length))
+        errors = (short.by_fold * long.by_fold**2) ** (1 / 3) + EXACT**2
+        return Candidate(estimate, final, long, errors)
+
+    def _free_runs(self, estimate: Estimate, length: int) -> Runs:
+        usual = int(np.median(self.windows.is_real.sum(axis=0)))
+        shown = int(np.clip(usual // 4, 1, WARM_UP * (MOST_HIDDEN // 2 if self._hidden is None else self._hidden) + 1))
+        windows = Windows.of(self._log, shown + length, self._stride, by_fold=True).at_most(MOST_ROWS)
+        is_free = np.isfinite(windows.readings).cumsum(axis=0) > shown
+        noise = {name: getattr(estimate.model, name) for name in ("log_noise", "shocks")}
+        errors = follow(replace(estimate.without_folds, **noise), windows, withheld=is_free).errors
+        own = errors[:, windows.folds[0], np.arange(windows.rows.shape[1])]
+        return Runs(windows, np.where(is_free, own.clip(-LARGEST_ERROR, LARGEST_ERROR), np.nan))
+
+
+def _price(plain: Models, rich: Models) -> float:
+    """The log-likelihood that the richer one must gain."""
+    further = rich.form.count - plain.form.count + rich.hidden - plain.hidden
+    return LEAST_EVIDENCE + WEIGHT_PRICE * further * plain.log_noise.size
+
+
+def _better(plain: Candidate, rich: Candidate) -> Candidate:
+    price = _price(plain.estimate.model, rich.estimate.model)
+    is_likelier = plain.estimate.loss - rich.estimate.loss > price
+    return rich if _pays(plain, rich, LEAST_GAIN if is_likelier else SURE_GAIN) else plain
+
+
+def _pays(plain: Candidate, rich: Candidate, share: float) -> bool:
+    """By this share of the error, and not by the luck of a fold or two."""
+    gains = np.log(plain.errors / rich.errors)
+    is_steady = np.nanmean(gains) > STEADY * np.nanstd(gains)
+    return bool(rich.error < (1 - share) * plain.error and is_steady)
+
+
+def _in_form(model: Models, form: Form) -> Array:
+    """A single model's weights, for a form with further terms."""
+    old, n = model.form, len(form.centre)
+    m = len(form.action_centre)
+    weights = np.zeros((form.count, n))
+    ends = [replace(own, gain_degree=0).count for own in (old, form)]
+    weights[: ends[0]] = model.weights[0, : ends[0]]
+    each = (old.count - ends[0]) // m
+    weights[ends[1] :].reshape(m, -1, n)[:, :each] = model.weights[0, ends[0] :].reshape(m, each, n)
+    return weights[None]
+
+
+def _news(changes: Array) -> Array:
+    """What the last few of the actions' (rows, windows, m) changes do not foretell."""
+    earlier = np.dstack([np.roll(changes, lag, axis=0) for lag in range(1, 5)])
+    flat = earlier.reshape(-1, earlier.shape[2])
+    return np.asarray(changes - earlier @ np.linalg.lstsq(flat, changes.reshape(len(flat), -1))[0])
+
+
+def _are_related(later: Array, earlier: Array, lags: range) -> bool:
+    """Whether any columns of two (rows, windows, columns) arrays correlate, over these lags."""
+    squares = []
+    for lag in (lag for lag in lags if lag < len(later)):
+        first = later[lag:].reshape(-1, later.shape[2])
+        second = earlier[: len(earlier) - lag].reshape(len(first), -1)
+        squares.append(np.square(first.T @ second) / (np.square(first).T @ np.square(second) + 1e-300))
+    return bool((scipy.stats.chi2.sf(np.sum(squares, axis=0), len(squares)) < BY_CHANCE).any())
+
+
+def _stride(log: Log, form: Form) -> int:
+    usual_length = np.median(np.diff(log.stretches))
+    most = min(len(log.states) / FEWEST_THINNED, usual_length / (2 * SHORT_RUN))
+
+    def moves(lag: int) -> Array:
+        changes = log.states[lag:] - log.states[:-lag]
+        return np.asarray(np.nanmean(np.square(changes[:: 1 + len(changes) // MOST_ROWS] / form.size), axis=0))
+
+    stride = 1
+    while 2 * stride <= most and (moves(2 * stride * ROWS_PER_MOVE) - moves(1)).max() < 0.25:
+        stride *= 2
+    return stride

@@ -1,0 +1,131 @@
+"""Cells that cannot be what the plant did. A rule may make a cell a suspect, but a model judges it.
+
+Suspects are kept from the first model, which they could ruin. The filter then follows the whole log,
+and refuses whatever surprises it too much.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple, Self
+
+import numpy as np
+import scipy
+
+from custom_envs.checks import Array
+from custom_envs.fitting.kalman import Models, follow
+from custom_envs.fitting.log import Flags, Log
+from custom_envs.fitting.windows import Windows
+
+FAR = 2  # a suspect lies beyond the usual range of its column by so many times that range
+STUCK = 1e-6  # or it is in a run of equal readings that the usual share of repeats makes so rare
+GATE = 6  # standard deviations
+NORMAL_HIGH, NORMAL_RATIO = 1.645, 2.44  # a normal error's 90% quantile, and that over its median
+LEAST_ERROR = 0.03  # of a reading's spread: a smaller error is harmless
+USUAL_CHANGES = 2  # and so is one within so many of its large changes from row to row
+WINDOW = 1000
+PASSES = 30  # of the filter; each finds the next jumps
+ANSWER = 10  # rows beyond the dead time, within which the plant answers an action
+BRIEF = 2  # rows: a refused run of no more is bad, however it ends, and so few actions are bridged
+ALONG_A_COLUMN = [[0, 1, 0]] * 3
+
+
+class Faults(NamedTuple):
+    readings: Flags  # (rows, d)
+    actions: Flags  # (rows, m)
+    jumps: Flags  # (rows,): the state has jumped to this row, and goes on from there
+
+    @classmethod
+    def suspected(cls, log: Log) -> Self:
+        is_far = _is_far(log.states)
+        readings = is_far | _is_stuck(np.where(is_far, np.nan, log.states))
+        return cls(readings, _is_far(log.actions), np.zeros(len(readings), bool))
+
+    def left_out_of(self, log: Log) -> Log:
+        """Across bad actions the last good one holds, if they are few or the next is the same."""
+        actions = log.actions.copy()
+        is_cut = np.roll(self.jumps, -1)
+        is_lost = np.zeros(len(actions), bool)
+        for rows, column in _runs(self.actions):
+            good = [row for row in (rows.start - 1, rows.stop) if 0 <= row < len(actions)]
+            actions[rows, column] = actions[good[0], column]
+            is_lost[rows] |= rows.stop - rows.start > BRIEF and bool(np.ptp(actions[good, column]))
+        is_unread = self.readings | (is_lost & np.roll(is_lost, 1))[:, None]
+        states = np.where(is_unread, np.nan, log.states)
+        intervals = np.where(is_cut | is_lost, 0, log.intervals)
+        return replace(log, states=states, actions=actions, intervals=intervals)
+
+
+def judged(model: Models, log: Log, suspects: Faults, fitted: Log) -> Faults:
+    """`fitted` is the log as the model was fitted to it."""
+    surprises, errors, _ = _surprises(model, fitted, None, None)
+    median, high = np.nanquantile(surprises, [0.5, 0.9], axis=0) + 1e-300
+    # A model that is only roughly right has heavy tails, which must not pass for faults.
+    heaviness = np.maximum(high / median / NORMAL_RATIO, 1) ** 2
+    changes = np.abs(np.diff(fitted.states, axis=0)) / model.form.size[: len(median)]
+    harmless = np.fmax(LEAST_ERROR, USUAL_CHANGES * np.nanquantile(changes, 0.9, axis=0))
+    least = harmless * np.nanmedian(surprises / errors, axis=0)
+    gate = np.maximum(GATE * np.maximum(high / NORMAL_HIGH, 1) * heaviness, least)
+
+    actions = suspects.actions.copy()
+    if actions.any():
+        as_logged = suspects._replace(actions=np.zeros_like(actions)).left_out_of(log)
+        is_wild = (_surprises(model, as_logged, None, None)[0] > gate).any(axis=1)
+        reach = ANSWER + round(model.delay[0] / log.usual_interval)
+        for rows, column in _runs(suspects.actions):
+            answer = slice(rows.start + 1, rows.stop + reach)
+            is_seen = log.intervals[rows.start : answer.stop - ANSWER].all()
+            actions[rows, column] = is_wild[answer].any() or not is_seen
+
+    jumps = suspects.jumps.copy()
+    for _ in range(PASSES):
+        faults = Faults(np.zeros_like(suspects.readings), actions, jumps)
+        surprises, _, is_used = _surprises(model, faults.left_out_of(log), suspects.readings, gate)
+        is_refused = ~is_used & ~np.isnan(surprises)
+        known_jumps = jumps.sum()
+        for rows, column in _runs(is_refused):
+            own = surprises[rows, column] / gate[column]
+            ends_abruptly = own[-1] > 2 and is_used[rows.stop : rows.stop + 1, column].any()
+            if suspects.readings[rows, column].any():
+                faults.readings[rows, column] = own.max() > 1
+            elif len(own) <= BRIEF or ends_abruptly:
+                faults.readings[rows, column] = True
+            else:
+                jumps[rows.start] = True
+        if jumps.sum() == known_jumps:
+            break
+    return faults
+
+
+def _surprises(
+    model: Models, log: Log, withheld: Flags | None, gate: Array | None
+) -> tuple[Array, Array, Flags]:
+    """For each reading: its error in deviations, the same in spreads, and whether it was used."""
+    windows = Windows.of(log, WINDOW)
+    filtered = follow(model, windows, None if withheld is None else withheld[windows.rows], gate)
+    parts = np.abs(filtered.surprises), np.abs(filtered.errors), filtered.is_used
+    surprises, errors, is_used = (own[:, 0].swapaxes(0, 1)[windows.is_real.T] for own in parts)
+    return surprises, errors, is_used
+
+
+def _runs(flags: Flags) -> list[tuple[slice, int]]:
+    """The rows and the column of each run of them."""
+    boxes = scipy.ndimage.find_objects(scipy.ndimage.label(flags, ALONG_A_COLUMN)[0])
+    return [(rows, columns.start) for rows, columns in boxes]
+
+
+def _is_far(values: Array) -> Flags:
+    low, high = np.nanquantile(values, [0.04, 0.96], axis=0)
+    reach = np.where(high > low, FAR * (high - low), np.inf)
+    return np.asarray((values < low - reach) | (values > high + reach))
+
+
+def _is_stuck(readings: Array) -> Flags:
+    """A reading that rests at an end of its range is taken for a limit of the plant."""
+    is_repeat = np.diff(readings, axis=0, prepend=np.nan) == 0
+    is_stuck = np.zeros_like(is_repeat)
+    begins = is_repeat & ~np.roll(is_repeat, 1, axis=0)
+    chances = np.maximum(begins.sum(axis=0) / (~is_repeat).sum(axis=0), 0.01).clip(max=0.9)
+    ends = np.array([np.nanmin(readings, axis=0), np.nanmax(readings, axis=0)])
+    for rows, column in _runs(is_repeat):
+        is_rare = chances[column] ** (rows.stop - rows.start) < STUCK
+        is_stuck[rows, column] = is_rare and readings[rows.start, column] not in ends[:, column]
+    return is_stuck
