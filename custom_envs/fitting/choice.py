@@ -17,7 +17,7 @@ from custom_envs.fitting.first_guess import first_guess, guessed_delay, with_a_l
 from custom_envs.fitting.form import Form
 from custom_envs.fitting.kalman import Models, follow
 from custom_envs.fitting.log import Log
-from custom_envs.fitting.windows import FOLDS, Windows
+from custom_envs.fitting.windows import FOLDS, Windows, usual
 
 MOST_HIDDEN = 6
 DEGREES = (2, 0), (2, 1), (3, 0), (3, 2), (5, 0), (5, 2)  # of the drift, and of the gain
@@ -38,6 +38,7 @@ LEAST_REFINEMENT = 0.1  # likewise, for fitting the free runs themselves
 ROWS_PER_MOVE = 15  # a log with more, while a reading moves by half its spread, is thinned
 FEWEST_THINNED = 500
 EXACT = 1e-4  # of a reading's spread: a smaller error is none
+NEWS_LAGS = 3
 BY_CHANCE = 1e-3  # a correlation that is rarer is real
 
 
@@ -55,7 +56,7 @@ class Runs(NamedTuple):
     @property
     def horizon(self) -> float:
         is_free = np.isfinite(self.errors[1:]).any(axis=2)
-        return float(np.median((self.windows.intervals * is_free).sum(axis=0)))
+        return float(usual((self.windows.intervals * is_free).sum(axis=0)))
 
     @property
     def by_fold(self) -> Array:
@@ -72,6 +73,7 @@ class Candidate(NamedTuple):
     runs: Runs
     errors: Array  # for each fold: of its short and its long runs together
     is_complete: bool = False  # whether its surprises are mere noise
+    has_feedback: bool = False  # whether the actions answer them
 
     @property
     def error(self) -> float:
@@ -90,6 +92,7 @@ class Chooser:
         self._stride = _stride(log, form)
         self.windows = Windows.of(log, WINDOW, self._stride).at_most(MOST_ROWS)
         self._run_length = 0
+        self._news = _news(log, form, actions, from_readings=False)
         # The lags of hidden states look like a dead time, so the guess may be too long.
         longest = guessed_delay(form, self.windows, actions) if delay is None else 0.0
         self._first_delays = sorted({0.0, longest / 2, longest}) if delay is None else [delay]
@@ -109,15 +112,39 @@ class Chooser:
         found = self._nonlinear(linear)
         if best is not plainest and not best.is_complete:  # hidden states may stand in for a bend
             to_match = (plainest.estimate.loss - best.estimate.loss) / 2
-            bent = self._nonlinear(plainest, to_match)
+            bent = self._nonlinear(plainest, to_match if found is linear else -np.inf)
             found = found if bent is plainest else _better(self._with_least_delay(bent), found)
-        return linear, found
+        return linear, self._without_bias(found)
+
+    def _without_bias(self, found: Candidate) -> Candidate:
+        """A controller may have seen more than the log shows. Its actions then betray the state.
+
+        So what is new in each action becomes a further input, which takes that part and is dropped.
+        """
+        model = found.final.model
+        form = model.form
+        if not (found.has_feedback and form.is_linear and estimator.is_small(model)):
+            return found
+        log = self._log
+        news = _news(log, self._form, self._actions, from_readings=True)
+        wider = replace(
+            form,
+            action_centre=np.pad(form.action_centre, (0, self._actions)),
+            action_size=np.pad(form.action_size, (0, self._actions), constant_values=1),
+        )
+        weights = np.pad(model.weights, ((0, 0), (0, self._actions), (0, 0)))
+        windows = replace(self.windows, log=replace(log, actions=np.hstack([log.actions, news])))
+        own = estimated(replace(model, form=wider, weights=weights), windows, bool(model.delay[0]) and self._delay is None)
+        if found.final.loss - own.loss < _price(model, own.model):
+            return found
+        single, folds = (replace(x, form=form, weights=x.weights[:, : form.count]) for x in own[:2])
+        return self._run(found.estimate, Estimate(single, folds, own.loss))
 
     def _has_room(self, hidden: int) -> bool:
         n = len(self._form.centre) + hidden
         terms = self._form.count + hidden
         has_rows = STEPS_PER_TERM * terms * n / len(self._form.centre) <= self.windows.is_real.sum()
-        is_long = np.median(self.windows.is_real.sum(axis=0)) > 2 * WARM_UP * hidden
+        is_long = self.windows.usual_length > 2 * WARM_UP * hidden
         return bool(has_rows and is_long and terms * n <= estimator.MOST_WEIGHTS[0])
 
     def _linear(self, hidden: int, smaller: Models | None) -> Candidate:
@@ -161,8 +188,8 @@ class Chooser:
                 own = self._judged(estimated(model, self.windows, False), moves_delay=False)
             else:
                 continue
+            failures = 0 if own.error < (1 - LEAST_REFINEMENT) * best.error else failures + 1
             best = _better(best, own)
-            failures = 0 if best is own else failures + 1
         return best
 
     def _judged(self, estimate: Estimate, moves_delay: bool) -> Candidate:
@@ -172,7 +199,7 @@ class Chooser:
         surprises[: 1 + model.hidden] = 0
         changes = np.nan_to_num(np.diff(self._log.actions[self.windows.rows], axis=0, prepend=np.nan))
         # Under feedback the actions tell of the noise, and a free run would learn the controller.
-        has_feedback = _are_related(surprises, _news(changes[..., : self._actions]), range(1))
+        has_feedback = _are_related(surprises, self._news[self.windows.rows], range(1))
         is_complete = not _are_related(surprises, np.dstack([surprises, changes]), range(1, 20))
         if not self._run_length:
             growth = model.form.rates(model.weights[0]).real.max() * self.windows.usual_interval
@@ -185,10 +212,11 @@ class Chooser:
             own = self._for_free_runs(model, moves_delay)
             if _pays(found, own, LEAST_REFINEMENT):
                 return own._replace(estimate=estimate)
-        return found._replace(is_complete=is_complete)
+        return found._replace(is_complete=is_complete, has_feedback=has_feedback)
 
     def _for_free_runs(self, model: Models, moves_delay: bool) -> Candidate:
-        long = Windows.of(self._log, self._run_length + WARM_UP, self._stride).at_most(MOST_ROWS)
+        length = self._run_length if model.form.is_linear else min(self._run_length, WINDOW * 3 // 2)
+        long = Windows.of(self._log, length + WARM_UP, self._stride).at_most(MOST_ROWS)
         calm = estimator.for_free_runs(model, long, moves_delay)
         noisy = estimator.noise_of(replace(calm.model, log_noise=model.log_noise, shocks=model.shocks), self.windows)
         return self._run(noisy, noisy._replace(without_folds=calm.without_folds))
@@ -199,8 +227,7 @@ class Chooser:
         return Candidate(estimate, final, long, errors)
 
     def _free_runs(self, estimate: Estimate, length: int) -> Runs:
-        usual = int(np.median(self.windows.is_real.sum(axis=0)))
-        shown = int(np.clip(usual // 4, 1, WARM_UP * (MOST_HIDDEN // 2 if self._hidden is None else self._hidden) + 1))
+        shown = int(np.clip(self.windows.usual_length // 4, 1, WARM_UP * (MOST_HIDDEN // 2 if self._hidden is None else self._hidden) + 1))
         windows = Windows.of(self._log, shown + length, self._stride, by_fold=True).at_most(MOST_ROWS)
         is_free = np.isfinite(windows.readings).cumsum(axis=0) > shown
         noise = {name: getattr(estimate.model, name) for name in ("log_noise", "shocks")}
@@ -240,11 +267,19 @@ def _in_form(model: Models, form: Form) -> Array:
     return weights[None]
 
 
-def _news(changes: Array) -> Array:
-    """What the last few of the actions' (rows, windows, m) changes do not foretell."""
-    earlier = np.dstack([np.roll(changes, lag, axis=0) for lag in range(1, 5)])
-    flat = earlier.reshape(-1, earlier.shape[2])
-    return np.asarray(changes - earlier @ np.linalg.lstsq(flat, changes.reshape(len(flat), -1))[0])
+def _news(log: Log, form: Form, actions: int, from_readings: bool) -> Array:
+    """(rows, actions): what the last few actions do not foretell of each, nor perhaps the readings."""
+    u = ((log.actions - form.action_centre) / form.action_size)[:, :actions]
+    y = (log.states - form.centre) / form.size
+    columns = [np.roll(u, lag, axis=0) for lag in range(1, NEWS_LAGS + 1)]
+    columns += [np.roll(y, lag, axis=0) for lag in range(NEWS_LAGS + 1) if from_readings]
+    known = np.column_stack([np.ones(len(u)), *columns])
+    has_a_past = np.all([np.roll(log.intervals, lag) > 0 for lag in range(1, NEWS_LAGS + 1)], axis=0)
+    (rows,) = np.nonzero(has_a_past & np.isfinite(known).all(axis=1))
+    some = rows[:: 1 + len(rows) // MOST_ROWS]
+    news = np.zeros_like(u)
+    news[rows] = u[rows] - known[rows] @ np.linalg.lstsq(known[some], u[some])[0]
+    return news
 
 
 def _are_related(later: Array, earlier: Array, lags: range) -> bool:
@@ -258,7 +293,7 @@ def _are_related(later: Array, earlier: Array, lags: range) -> bool:
 
 
 def _stride(log: Log, form: Form) -> int:
-    usual_length = np.median(np.diff(log.stretches))
+    usual_length = usual(np.diff(log.stretches)[:, 0])
     most = min(len(log.states) / FEWEST_THINNED, usual_length / (2 * SHORT_RUN))
 
     def moves(lag: int) -> Array:

@@ -103,8 +103,9 @@ def regressed(model: Models, windows: Windows) -> tuple[Array, float]:
     others = np.concat([total - moments, [total]])[:, :count]
     pulls = others[..., count:] - ridge @ np.pad(model.weights[0], ((0, 0), (0, surprises.shape[1])))
     changes, effects = np.split(np.linalg.solve(others[..., :count] + ridge, pulls), [len(form.centre)], 2)
-    gain = np.vdot(effects[-1], pulls[-1, :, len(form.centre) :]) / 2
-    return model.weights + changes, float(gain)
+    explained = np.vecdot(effects[-1].T, pulls[-1, :, len(form.centre) :].T)
+    shares = explained / (total.diagonal()[-len(explained) :] + 1e-300)
+    return model.weights + changes, float(-len(table) / 2 * np.log1p(-shares.clip(0, 0.999)).sum())
 
 
 class _Free(NamedTuple):

@@ -11,20 +11,20 @@ import numpy as np
 import scipy
 
 from custom_envs.checks import Array
-from custom_envs.fitting.kalman import Models, follow
+from custom_envs.fitting.kalman import Gate, Models, follow
 from custom_envs.fitting.log import Flags, Log
 from custom_envs.fitting.windows import Windows
 
-FAR = 2  # a suspect lies beyond the usual range of its column by so many times that range
+FAR = 1  # a suspect lies beyond the usual range of its column by so many times that range
 STUCK = 1e-6  # or it is in a run of equal readings that the usual share of repeats makes so rare
 GATE = 6  # standard deviations
-NORMAL_HIGH, NORMAL_RATIO = 1.645, 2.44  # a normal error's 90% quantile, and that over its median
+NORMAL_QUARTILE = 1.15  # the upper one, of a normal error's size
 LEAST_ERROR = 0.03  # of a reading's spread: a smaller error is harmless
-USUAL_CHANGES = 2  # and so is one within so many of its large changes from row to row
+ABRUPT, NEARBY = 4, 5  # a fault begins with a change of so many times the median of so many others
 WINDOW = 1000
 PASSES = 30  # of the filter; each finds the next jumps
 ANSWER = 10  # rows beyond the dead time, within which the plant answers an action
-BRIEF = 2  # rows: a refused run of no more is bad, however it ends, and so few actions are bridged
+BRIEF = 2  # rows: a refused run of no more is bad, however it ends
 ALONG_A_COLUMN = [[0, 1, 0]] * 3
 
 
@@ -40,14 +40,14 @@ class Faults(NamedTuple):
         return cls(readings, _is_far(log.actions), np.zeros(len(readings), bool))
 
     def left_out_of(self, log: Log) -> Log:
-        """Across bad actions the last good one holds, if they are few or the next is the same."""
+        """Across bad actions the last good one holds if the next is the same. Else the log is cut."""
         actions = log.actions.copy()
         is_cut = np.roll(self.jumps, -1)
         is_lost = np.zeros(len(actions), bool)
         for rows, column in _runs(self.actions):
             good = [row for row in (rows.start - 1, rows.stop) if 0 <= row < len(actions)]
             actions[rows, column] = actions[good[0], column]
-            is_lost[rows] |= rows.stop - rows.start > BRIEF and bool(np.ptp(actions[good, column]))
+            is_lost[rows] |= bool(np.ptp(actions[good, column]))
         is_unread = self.readings | (is_lost & np.roll(is_lost, 1))[:, None]
         states = np.where(is_unread, np.nan, log.states)
         intervals = np.where(is_cut | is_lost, 0, log.intervals)
@@ -57,13 +57,9 @@ class Faults(NamedTuple):
 def judged(model: Models, log: Log, suspects: Faults, fitted: Log) -> Faults:
     """`fitted` is the log as the model was fitted to it."""
     surprises, errors, _ = _surprises(model, fitted, None, None)
-    median, high = np.nanquantile(surprises, [0.5, 0.9], axis=0) + 1e-300
-    # A model that is only roughly right has heavy tails, which must not pass for faults.
-    heaviness = np.maximum(high / median / NORMAL_RATIO, 1) ** 2
-    changes = np.abs(np.diff(fitted.states, axis=0)) / model.form.size[: len(median)]
-    harmless = np.fmax(LEAST_ERROR, USUAL_CHANGES * np.nanquantile(changes, 0.9, axis=0))
-    least = harmless * np.nanmedian(surprises / errors, axis=0)
-    gate = np.maximum(GATE * np.maximum(high / NORMAL_HIGH, 1) * heaviness, least)
+    spread = np.nanquantile(surprises, 0.75, axis=0) / NORMAL_QUARTILE
+    least = LEAST_ERROR * np.nanmedian(surprises / errors, axis=0)
+    gate = np.maximum(GATE * np.maximum(spread, 1), least)
 
     actions = suspects.actions.copy()
     if actions.any():
@@ -75,32 +71,41 @@ def judged(model: Models, log: Log, suspects: Faults, fitted: Log) -> Faults:
             is_seen = log.intervals[rows.start : answer.stop - ANSWER].all()
             actions[rows, column] = is_wild[answer].any() or not is_seen
 
+    changes = np.nan_to_num(np.abs(np.diff(log.states, axis=0, prepend=np.nan)), nan=np.inf)
+    nearby = scipy.ndimage.median_filter(changes, (NEARBY, 1))
+    before, after = (np.roll(nearby, side * (1 + NEARBY // 2), axis=0) for side in (1, -1))
+    is_abrupt = (changes > ABRUPT * before) | np.isinf(before)
     jumps = suspects.jumps.copy()
     for _ in range(PASSES):
         faults = Faults(np.zeros_like(suspects.readings), actions, jumps)
-        surprises, _, is_used = _surprises(model, faults.left_out_of(log), suspects.readings, gate)
-        is_refused = ~is_used & ~np.isnan(surprises)
-        known_jumps = jumps.sum()
-        for rows, column in _runs(is_refused):
+        own_log = faults.left_out_of(log)
+        surprises, errors, is_used = _surprises(model, own_log, suspects.readings, Gate(gate, is_abrupt))
+        is_settled = True
+        for rows, column in _runs(~is_used & ~np.isnan(surprises)):
             own = surprises[rows, column] / gate[column]
-            ends_abruptly = own[-1] > 2 and is_used[rows.stop : rows.stop + 1, column].any()
+            way_back = changes[rows.stop : rows.stop + 1, column] / model.form.size[column]
+            ends_abruptly = (way_back > errors[rows.stop - 1, column] / 2).any()
+            first = rows.start, column
             if suspects.readings[rows, column].any():
                 faults.readings[rows, column] = own.max() > 1
             elif len(own) <= BRIEF or ends_abruptly:
                 faults.readings[rows, column] = True
-            else:
-                jumps[rows.start] = True
-        if jumps.sum() == known_jumps:
+            else:  # the plant has jumped, or has only sped up
+                jumps[rows.start] |= changes[first] > ABRUPT * after[first]
+                is_settled &= not is_abrupt[first]
+                is_abrupt[first] = False
+        if is_settled:
             break
     return faults
 
 
 def _surprises(
-    model: Models, log: Log, withheld: Flags | None, gate: Array | None
+    model: Models, log: Log, withheld: Flags | None, gate: Gate | None
 ) -> tuple[Array, Array, Flags]:
     """For each reading: its error in deviations, the same in spreads, and whether it was used."""
     windows = Windows.of(log, WINDOW)
-    filtered = follow(model, windows, None if withheld is None else withheld[windows.rows], gate)
+    withheld = None if withheld is None else withheld[windows.rows]
+    filtered = follow(model, windows, withheld, gate and gate._replace(may_close=gate.may_close[windows.rows]))
     parts = np.abs(filtered.surprises), np.abs(filtered.errors), filtered.is_used
     surprises, errors, is_used = (own[:, 0].swapaxes(0, 1)[windows.is_real.T] for own in parts)
     return surprises, errors, is_used
@@ -115,7 +120,8 @@ def _runs(flags: Flags) -> list[tuple[slice, int]]:
 def _is_far(values: Array) -> Flags:
     low, high = np.nanquantile(values, [0.04, 0.96], axis=0)
     reach = np.where(high > low, FAR * (high - low), np.inf)
-    return np.asarray((values < low - reach) | (values > high + reach))
+    is_far = (values < low - reach) | (values > high + reach)
+    return np.asarray(is_far | (np.roll(is_far, 1, axis=0) & np.roll(is_far, -1, axis=0)))
 
 
 def _is_stuck(readings: Array) -> Flags:

@@ -12,7 +12,7 @@ import scipy
 
 from custom_envs.checks import Array
 from custom_envs.fitting.form import Form
-from custom_envs.fitting.kalman import Models, exact_steps, follow
+from custom_envs.fitting.kalman import FASTEST, Models, exact_steps, follow
 from custom_envs.fitting.windows import Windows
 
 MOST_LAGS = 12
@@ -20,7 +20,6 @@ ROWS_PER_WEIGHT = 8
 LONGEST_DELAY = 60  # steps
 LAG_PRICE = 4  # in twice the log-likelihood, for each weight
 USUAL_LAG = 5  # steps
-FASTEST = 5  # time constants in a step
 
 
 def guessed_delay(form: Form, windows: Windows, actions: int) -> float:
@@ -100,7 +99,10 @@ def with_a_lag(model: Models, interval: float) -> Models:
 
 
 def with_hidden_states_at_rest(model: Models, windows: Windows) -> Models:
-    """The same linear model, with hidden states that are 0 at rest and have a spread of 1."""
+    """The same linear model, with hidden states that are 0 at rest and have a spread of 1.
+
+    A filter begins each window from that, and the polynomials are taken around it.
+    """
     form = model.form
     n = len(form.centre)
     d = n - model.hidden
@@ -133,8 +135,7 @@ def _widened(form: Form, hidden: int) -> Form:
 
 def _lags(form: Form, windows: Windows, hidden: int) -> int:
     width = len(form.centre) + len(form.action_centre)
-    usual_length = np.median(windows.is_real.sum(axis=0))
-    room = min(windows.is_real.sum() // (ROWS_PER_WEIGHT * width), usual_length // 3, MOST_LAGS)
+    room = min(windows.is_real.sum() // (ROWS_PER_WEIGHT * width), windows.usual_length // 3, MOST_LAGS)
     return int(max(room, 1 + np.ceil(hidden / len(form.centre))))
 
 

@@ -181,7 +181,6 @@ def _as_system(best: Candidate, doubts: Array, log: Log, names: Names) -> Fitted
     dt = float(f"{np.median(windows.intervals[windows.intervals > 0]):.2g}")
     exp_noise = EXPLORATION * form.action_size[:m] * dt**0.5
     defaults = {"dt": dt, "T": dt * int(np.clip(horizon / dt, *EPISODE_STEPS)), "exp_noise": exp_noise.tolist()}
-    others = np.pad([form.action_centre[m:], form.action_size[m:]], ((0, 0), (0, model.hidden)))
     return FittedSystem(
         form=form,
         weights=model.weights[0],
@@ -191,7 +190,7 @@ def _as_system(best: Candidate, doubts: Array, log: Log, names: Names) -> Fitted
         doubts=doubts,
         persistence=np.array([_persistence(log, column) for column in log.actions.T[m:]]),
         settings=settings,
-        logged=Logged.of(log.states, defaults, others),
+        logged=Logged.of(log.states, defaults),
         errors=form.size[:d] * np.sqrt(best.runs.squares),
         constant_errors=_constant_errors(best.runs, form.centre[:d]),
         horizon=horizon,

@@ -50,7 +50,6 @@ def _migrated(content: Content) -> Content:
     if content["format_version"] == 1:
         form = content["form"]
         form["angles"] = []
-        content["logged"]["others"] = [[], []]
         content |= {"delay": 0, "persistence": [], "constant_errors": form["size"]}
         content["sensor_noise"] = [0] * len(form["centre"])
         content["doubts"] = [0] * len(form["action_centre"])
@@ -90,7 +89,6 @@ def _checked(content: Content) -> Content:
         "logged": {
             **arrays(logged, "axes", d, 2 * d),
             **arrays(logged, "extent", 2, 2 * d),
-            **arrays(logged, "others", 2, n - d + k),
             "defaults": {key: logged["defaults"][key] for key in ("dt", "T", "exp_noise")},
         },
         "sample": np.array(content["sample"], float).reshape(-1, 1 + 2 * d),

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any, Self
 
@@ -23,6 +23,7 @@ from custom_envs.sde import constant
 MOST_DRAWN = 8  # states
 LEAST_DOUBT = 0.1  # of an action's effect, from which the env is uncertain in it
 LOUD = 0.05  # of a reading's spread: a noise from which an env with nothing else hidden has sensors
+NEAR_THE_USUAL = 1e-4  # the pull that chooses among several states of rest
 LITTLE_BETTER = 0.7  # of a constant's error
 
 
@@ -34,21 +35,21 @@ class Logged:
         axes: (d, 2 d): the named states' coordinates, and the principal axes of their readings.
         extent: (2, 2 d): the least and the most that the log reaches along each.
         defaults: A `dt`, a `T` and an `exp_noise` that suit the plant's units.
-        others: The mean and the spread with which the states after the named ones start.
+        complete: From a keyword and its value for the named states, that for the whole state.
     """
 
     axes: Array
     extent: Array
     defaults: dict[str, Any]
-    others: Array
+    complete: Callable[[str, list[Any]], list[Any]] | None = None
 
     @classmethod
-    def of(cls, readings: Array, defaults: dict[str, Any], others: Array) -> Self:
+    def of(cls, readings: Array, defaults: dict[str, Any]) -> Self:
         states = np.where(np.isnan(readings), np.nanmean(readings, axis=0), readings)
         principal = np.linalg.eigh(np.atleast_2d(np.corrcoef(states.T)))[1]
         axes = np.hstack([np.eye(states.shape[1]), principal / states.std(axis=0)[:, None]])
         places = states @ axes
-        return cls(axes, np.array([places.min(axis=0), places.max(axis=0)]), defaults, others)
+        return cls(axes, np.array([places.min(axis=0), places.max(axis=0)]), defaults)
 
     def contains(self, states: Array) -> NDArray[np.bool_]:
         """Which of the N rows, which begin with the named states, lie among the logged ones."""
@@ -58,11 +59,11 @@ class Logged:
     def completed(self, settings: dict[str, Any]) -> dict[str, Any]:
         """An env's `settings` with their defaults. A start or a limit may be for the named states."""
         settings = self.defaults | settings
-        none = [None] * self.others.shape[1]
-        others = {"x0_mean": self.others[0], "x0_std": self.others[1], "state_min": none, "state_max": none}
-        for name in (name for name in others if none and settings.get(name) is not None):
-            if (given := np.array(settings[name], object)).shape in ((), (len(self.axes),)):
-                settings[name] = [*np.resize(given, len(self.axes)), *others[name]]
+        d = len(self.axes)
+        for name in ("x0_mean", "x0_std", "state_min", "state_max"):
+            given = np.array(settings.get(name), object)
+            if self.complete and settings.get(name) is not None and given.shape in ((), (d,)):
+                settings[name] = self.complete(name, [*np.resize(given, d)])
         return settings
 
 
@@ -130,7 +131,7 @@ class FittedSystem:
             "state_dim": len(self._sigma),
             "action_dim": len(self.doubts),
             **self.settings,
-            "logged": self.logged,
+            "logged": replace(self.logged, complete=self._for_the_whole_state),
         }
         if self.form.angles:
             keywords["periods"] = np.insert(self.form.periods, d, self.persistence * np.inf)
@@ -268,11 +269,37 @@ class FittedSystem:
     def _control_matrix_with(self, s: Array, gains: Array) -> Array:
         return self.control_matrix(s) * gains[:, None]
 
+    def _for_the_whole_state(self, keyword: str, named: list[Any]) -> list[Any]:
+        """The disturbances start as they varied in the log, and the hidden states at rest."""
+        usual = self.form.action_centre[len(self.doubts) :]
+        if keyword == "x0_mean":
+            rest = self._at_rest(checks.real_array(keyword, named), usual)
+            return [*named, *usual, *rest[len(named) :]]
+        if keyword == "x0_std":
+            return [*named, *self.form.action_size[len(self.doubts) :], *[0] * self.hidden]
+        return named + [None] * (len(usual) + self.hidden)
+
+    def _at_rest(self, named: Array, disturbances: Array) -> Array:
+        """The form's state that moves least, with these named states and any actions."""
+        if not self.hidden:
+            return named
+        form = self.form
+        m = len(self.doubts)
+        rate = np.abs(self.weights).max()
+
+        def velocity(free: Array) -> Array:
+            actions = form.action_centre[:m] + form.action_size[:m] * free[self.hidden :]
+            terms = form.terms(np.append(named, free[: self.hidden]), np.append(actions, disturbances))
+            return np.append(terms @ self.weights / rate, NEAR_THE_USUAL * free)
+
+        found = scipy.optimize.least_squares(velocity, np.zeros(self.hidden + m))
+        return np.append(named, found.x[: self.hidden])
+
     def _estimated(self, times: Array, actions: Array, readings: Array) -> Array:
         """The form's states at the times of these first readings."""
         count = len(readings)
         if count == 1 or not self.sensor_noise.all():
-            return np.pad(readings, ((0, 0), (0, self.hidden)))
+            return np.array([self._at_rest(own, actions[0, len(self.doubts) :]) for own in readings])
         form = self.form
         intervals = np.append(np.diff(times[:count]), 0)
         log = Log(readings, actions[:count], intervals, np.arange(count) == 0, np.zeros((count, 2), int))

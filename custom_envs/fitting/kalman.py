@@ -18,6 +18,8 @@ from custom_envs.fitting.windows import Windows
 FIRST_VARIANCE = 4.0  # of each coordinate, before a window's first reading
 LEAST_NOISE = 1e-5  # of a reading, so that a log without noise has a likelihood
 PIECES = 4  # of a step within which the action changes
+FASTEST = 5  # time constants in a step: a log cannot show a faster mode
+WARY = 5  # rows after a refusal, in which a gate may close again
 SHORT = 1 / 16  # time constants, over which a series of four terms is exact
 
 
@@ -83,14 +85,21 @@ class Filtered(NamedTuple):
         return np.asarray(self.errors / np.sqrt(self.variances))
 
 
+class Gate(NamedTuple):
+    """It closes on a reading that is too far off, and opens again for one that is not."""
+
+    deviations: Array  # (d,)
+    may_close: Flags  # for each reading
+
+
 def follow(
     models: Models,
     windows: Windows,
     withheld: Flags | None = None,
-    gate: Array | None = None,
+    gate: Gate | None = None,
     record: bool = False,
 ) -> Filtered:
-    """Readings that are `withheld`, or more than `gate` deviations off, do not correct the filter.
+    """Readings that are `withheld`, or that the `gate` shuts out, do not correct the filter.
 
     If the noise has one variant and the weights many, all use the first one's gains.
     """
@@ -110,6 +119,7 @@ def follow(
     errors = np.empty((rows, *x.shape[:2], d))
     variances = np.empty((rows, *P.shape[:2], d))
     is_used = np.tile(is_offered[:, None], (1, len(sensors), 1, 1))
+    last_refusals = np.full(is_used.shape[1:], -np.inf)
     predicted, corrected = np.empty((2, rows * record, *x.shape))
     for row in range(rows):
         x, P = advance(x, P, row - 1) if row else (x, P)
@@ -120,7 +130,11 @@ def follow(
                 error -= turns[i] * np.round(error / turns[i])
             variance = np.abs(P[..., i, i]) + sensors[:, i]
             if gate is not None:
-                is_used[row, ..., i] &= np.square(error) <= gate[i] ** 2 * variance
+                may_refuse = gate.may_close[row, :, i] | (row <= last_refusals[..., i] + WARY)
+                is_far = np.square(error) > gate.deviations[i] ** 2 * variance
+                is_refused = is_used[row, ..., i] & may_refuse & is_far
+                is_used[row, ..., i] &= ~is_refused
+                last_refusals[is_refused, i] = row
             gain = P[..., i] * (is_used[row, ..., i] / variance)[..., None]
             x = x + gain * error[..., None]
             P = P - gain[..., None] * P[..., None, i, :]
@@ -138,7 +152,8 @@ class _Step:
     def __init__(self, models: Models, windows: Windows) -> None:
         form = models.form
         self._models = models
-        self._fastest = np.abs(form.rates(models.weights[0])).max()
+        fastest = np.abs(form.rates(models.weights[0])).max()
+        self._fastest = min(fastest, FASTEST / windows.usual_interval)
         self._pieces = PIECES if models.delay.any() or windows.skips_rows else 1
         if not form.is_linear:  # each piece then costs as much as a step
             self._pieces = min(self._pieces, 1 + int(PIECES * self._fastest * windows.usual_interval))

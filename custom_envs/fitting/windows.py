@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,11 @@ from custom_envs.fitting.log import Flags, Log
 
 FOLDS = 6  # consecutive parts of the log, each of which is held out in turn
 RESOLUTION = 0.004  # intervals that differ by a smaller share count as equal
+
+
+def usual(lengths: NDArray[Any]) -> Any:
+    """The length of the piece in which a usual row lies, so that many scraps count for little."""
+    return np.quantile(lengths, 0.5, weights=lengths, method="inverted_cdf")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,9 +43,14 @@ class Windows:
 
     def at_most(self, rows: int) -> Self:
         """Windows from all over the log, with about so many rows in all."""
-        count = self.rows.shape[1]
+        useful = self.rows[:, self.is_real[1]]
+        count = useful.shape[1]
         wanted = min(math.ceil(count * rows / self.is_real.sum()), count)
-        return replace(self, rows=self.rows[:, np.arange(wanted) * count // wanted])
+        return replace(self, rows=useful[:, np.arange(wanted) * count // wanted])
+
+    @property
+    def usual_length(self) -> int:
+        return int(usual(self.is_real.sum(axis=0)))
 
     @cached_property
     def is_real(self) -> Flags:

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import integrate, linalg
+from scipy import integrate, linalg, signal
 
 import ct_ac_linearized
 import ct_core
@@ -85,7 +85,6 @@ def test_a_linear_plant_is_found_in_any_units_also_if_it_needs_feedback(seed, d,
     assert np.linalg.norm(sigma, axis=1) == pytest.approx(0.2, rel=0.15)
 
 
-@pytest.mark.filterwarnings("ignore:the log is cut")
 def test_sensor_noise_is_neither_a_bias_nor_the_plants_noise():
     plant = Plant(4, 1, sigma=0.05)
     fit = fit_system(plant.log(40, episodes=300, feedback=True, sensor=0.2), **plant.columns)
@@ -155,10 +154,158 @@ def test_an_action_whose_effect_drowns_in_the_noise_is_named():
         fit_system(plant.log(100, steps=0.01), **plant.columns)
 
 
-def test_an_angle_that_wraps_is_named(plant, log):
-    turning = (np.arange(len(log)) * 7.0) % 360
-    with pytest.raises(ValueError, match="'s1' looks like an angle"):
-        fit_system(log.assign(s1=turning), **plant.columns)
+def stepped(A, B, times, actions, delay=0.0):
+    """The exact states of dx = (A x + B u) dt from rest, where the first action has long held."""
+    d, joint = len(A), np.pad(np.hstack([A, B]), ((0, len(B[0])), (0, 0)))
+    moments = np.union1d(times, (times + delay).clip(max=times[-1]))
+    held = actions[((times + delay).searchsorted(moments, "right") - 1).clip(0)]
+    x = [np.linalg.solve(A, -np.dot(B, actions[0]))]
+    for span, u in zip(np.diff(moments), held, strict=False):
+        x.append(linalg.expm(joint * span)[:d] @ np.append(x[-1], u))
+    return np.array(x)[moments.searchsorted(times)]
+
+
+RIG = np.array([[-1 / 40, 1 / 40], [1 / 80, -1 / 80 - 1 / 100]]), np.array([[0.01], [0]])
+
+
+def rig(seed=0, rows=600, delay=0.0):
+    """A jacket heats a tank. The time constants are 23.8 and 165 s, and the tank's gain is 0.5."""
+    rng = np.random.default_rng(seed)
+    times = rng.uniform(1.5, 2.5, rows).cumsum()
+    power = rng.uniform(0, 100, (rows // 30, 1)).repeat(30, axis=0)
+    readings = 20 + stepped(*RIG, times, power, delay) + rng.normal(0, 0.1, (rows, 2))
+    return pd.DataFrame(readings, columns=["jacket", "tank"]).assign(t=times, u=power[:, 0])
+
+
+def rates_of(fit):
+    states = fit.keywords["state_dim"]
+    return np.sort_complex(np.linalg.eigvals(fit.drift(np.eye(states)) - fit.drift(0 * np.eye(states))))
+
+
+def assert_is_the_rig(fit):
+    assert rates_of(fit) == pytest.approx(np.sort(np.linalg.eigvals(RIG[0])), rel=0.05)
+    cold, hot = (fit.simulate([0, 3000], [u, u], 30)[-1, -1] for u in (0, 100))
+    assert (cold, hot - cold) == pytest.approx((20, 50), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("A", "B"), [([[-3.0]], [[3.0]]), ([[0, 1], [-0.617, -0.0785]], [[0], [0.617]])]
+)
+def test_a_coarse_log_without_noise_gives_the_plant_itself(A, B):
+    times, u = np.arange(300.0), np.random.default_rng(0).normal(size=(60, 1)).repeat(5, axis=0)
+    names = ["p", "v"][: len(A)]
+    log = pd.DataFrame(stepped(A, B, times, u), columns=names).assign(u=u[:, 0])
+    fit = fit_system(log, time=1, states=names, actions="u")
+    assert (fit.hidden, fit.delay, "measured" in fit.keywords) == (0, 0, False)
+    assert rates_of(fit) == pytest.approx(np.sort_complex(np.linalg.eigvals(A)), rel=1e-3)
+
+
+@pytest.mark.slow
+def test_one_sensor_shows_a_hidden_state_and_a_dead_time(tmp_path):
+    fit = fit_system(rig(rows=1500, delay=31), time="t", states="tank", actions="u")
+    assert (fit.hidden, fit.delay) == (1, pytest.approx(31, rel=0.05))
+    assert fit.sensor_noise == pytest.approx([0.1], rel=0.1)
+    assert_is_the_rig(fit)
+
+    fit.save(tmp_path / "fit.json")
+    fit, new = load_fit(tmp_path / "fit.json"), rig(1, delay=31)
+    for start, rows in ((new.tank[0], new), (new.tank[100:130], new[100:])):
+        assert np.std(fit.simulate(rows.t, rows.u, start)[:, 0] - rows.tank) < 0.25
+
+    keywords = fit.keywords | {"x0_mean": 40, "x0_std": 0, "state_max": [60], "u_nominal": 40}
+    env = gym.make("ControlAffineSDE-v0", **keywords, reward_rate=lambda s, a: s[:, 0], exp_noise=0)
+    observation, _ = env.reset(seed=0)
+    assert len(observation) == 1 + 6 * 2
+    at_rest = [env.step([40.0])[4]["state"][0] for _ in range(env.unwrapped.steps)]
+    assert at_rest == pytest.approx([40] * len(at_rest), abs=0.3)
+
+
+@pytest.mark.parametrize(
+    ("rows", "column", "value", "named"),
+    [
+        ([300, 301, 400, 403], "tank", -127, "rows 300 to 301, 400, 403"),
+        ([0], "tank", -9999, "row 0"),
+        ([200], "u", 999, "row 200"),
+        pytest.param(range(400, 600), "tank", 45, "rows 40[01] to 599", marks=pytest.mark.slow),
+        pytest.param(range(100, 112), "jacket", None, "rows 100 to 111", marks=pytest.mark.slow),
+    ],
+)
+def test_bad_cells_are_named_and_leave_no_trace(rows, column, value, named):
+    log = rig()
+    log.loc[rows, column] = log.loc[rows, column] + 3 if value is None else value
+    with pytest.warns(ProblemWarning, match=f"left out '{column}'.* {named}$"):
+        fit = fit_system(log, time="t", states=["jacket", "tank"], actions="u")
+    assert_is_the_rig(fit)
+    assert fit.keywords["u_max"][0] < 100
+    assert fit.keywords["x0_mean"] == pytest.approx(rig().iloc[0, :2], abs=0.5)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::custom_envs.ProblemWarning")
+@pytest.mark.parametrize("seed", range(12))
+def test_two_percent_of_spoiled_cells_cost_at_most_a_fifth_of_the_error(seed):
+    rng = np.random.default_rng(seed)
+    states = ["jacket", "tank"][seed % 2 :]
+    log, new = rig(seed, 900), rig(100 + seed)
+    spoiled, left = log.copy(), 18 * (len(states) + 1)
+    while left:
+        count, column = int(rng.integers(left)) // rng.choice([1, 6]) + 1, rng.choice([*states, "u"])
+        rows = rng.integers(900 - count) + np.arange(count)
+        own = log[column]
+        values = [-9999, np.nan, 1e3 * rng.normal(size=count)]
+        if column != "u":
+            values += [own[rows[0]], own[rows] + own.std(), rng.uniform(20, 70, count), 0]
+        spoiled.loc[rows, column] = values[rng.integers(len(values))]
+        left -= count
+    clean, mended = (fit_system(x, time="t", states=states, actions="u") for x in (log, spoiled))
+    errors = [fit.simulate(new.t, new.u, new[states].iloc[0]) - new[states] for fit in (clean, mended)]
+    assert np.linalg.norm(errors[1]) < 1.2 * np.linalg.norm(errors[0])
+    assert np.linalg.norm(mended.errors) < 1.2 * np.linalg.norm(clean.errors)
+
+
+def test_a_disturbance_is_seen_and_varies_as_it_did():
+    rng = np.random.default_rng(0)
+    weather = 10 + signal.lfilter([3 * np.sqrt(1 - np.exp(-0.2))], [1, -np.exp(-0.1)], rng.normal(size=2000))
+    inputs = np.column_stack([rng.uniform(0, 5, 100).repeat(20), weather])
+    room = stepped([[-0.2]], [[0.4, 0.2]], np.arange(2000.0), inputs)[:, 0]
+    log = pd.DataFrame({"room": rng.normal(room, 0.02), "u": inputs[:, 0], "outside": weather})
+    fit = fit_system(log, time=1, states="room", actions="u", disturbances="outside")
+    assert fit.simulate(np.arange(2000), inputs, room[:1])[:, 0] == pytest.approx(room, abs=0.05)
+
+    keywords = fit.keywords | {"reward_rate": lambda s, a: s[:, 0], "exp_noise": 0}
+    envs = gym.make_vec("ControlAffineSDE-v0", 4000, **keywords)
+    first = envs.reset(seed=0)[0][:, 1]
+    later = [envs.step(np.zeros((4000, 1)))[0][:, 1] for _ in range(10)][-1]
+    assert (later.mean(), later.std()) == pytest.approx((weather.mean(), weather.std()), rel=0.05)
+    assert np.corrcoef(first, later)[0, 1] == pytest.approx(np.exp(-1), abs=0.1)
+
+
+@pytest.mark.slow
+def test_a_pendulum_that_goes_over_the_top_has_an_angle():
+    rng = np.random.default_rng(0)
+    u, states = rng.uniform(-8, 8, 40).repeat(20), [np.zeros(2)]
+    for a in u[:-1]:
+        rate = lambda s, _, a=a: [s[1], a - 5 * np.sin(s[0]) - s[1]]  # noqa: E731
+        states.append(integrate.odeint(rate, states[-1], [0, 0.05])[-1])
+    angle, speed = rng.normal(states, 0.01).T
+    log = pd.DataFrame({"angle": np.degrees(angle) % 360, "speed": speed, "u": u})
+    fit = fit_system(log, time=0.05, states=["angle", "speed"], actions="u")
+    assert fit.keywords["periods"].tolist() == [360, np.inf]
+    expected = [[np.degrees(2), -5 - 2], [0, 5]]
+    assert fit.drift([[90, 2], [270 + 720, 0]]) == pytest.approx(np.array(expected), rel=0.03, abs=1)
+
+
+@pytest.mark.slow
+def test_a_fit_says_what_the_log_leaves_in_doubt():
+    plant = Plant(8, 1, sigma=1)
+    fit = fit_system(plant.log(400, steps=0.7 / plant.B.item()), **plant.columns)
+    assert "little better" in repr(fit)
+    assert "The effect of 'a0' is in doubt" in repr(fit)
+    ((low, high),) = fit.keywords["uncertain"].values()
+    true = plant.B * plant.size / plant.push / plant.clock
+    assert low < true / fit.control_matrix(plant.origin[None]) < high
+    env = gym.make("ControlAffineSDE-v0", **fit.keywords, reward_rate=lambda s, a: s[:, 0])
+    assert "uncertain parameters" in env.unwrapped.simulator.features
 
 
 def stamped(log, form):
@@ -215,7 +362,7 @@ def test_several_files_gaps_and_resets_are_cuts(plant, log, fit, tmp_path):
     faulty.loc[150, "s1"] = np.nan
     with pytest.warns(ProblemWarning) as caught:
         mended = fit_system(faulty, **plant.columns)
-    assert re.search(r"left out 1 rows.*row 150.*2 jumps", str([own.message for own in caught]))
+    assert re.search(r"cells of 1 rows.*row 150.*left out .*s0.*row 100", str([own.message for own in caught]))
     assert plant.error_of(mended) < 1.5 * plant.error_of(fit)
 
 
@@ -263,7 +410,7 @@ def test_a_saved_fit_is_the_same_and_a_damaged_one_is_named(fit, log, tmp_path):
     assert repr(loaded) == repr(fit)
     assert loaded.plot().axes[1].get_ylabel() == "s1"
     content = json.loads(file.read_text())
-    for change, message in (({"weights": [[1]]}, "weights"), ({"format_version": 2}, "upgrade")):
+    for change, message in (({"weights": [[1]]}, "weights"), ({"format_version": 3}, "upgrade")):
         file.write_text(json.dumps(content | change))
         with pytest.raises(ValueError, match=message):
             load_fit(file)
