@@ -13,7 +13,12 @@ from custom_envs.checks import Array
 from custom_envs.fitting import estimator
 from custom_envs.fitting.estimator import Estimate, estimated
 from custom_envs.fitting.evidence import STEPS_PER_TERM
-from custom_envs.fitting.first_guess import first_guess, guessed_delay, with_a_lag, with_hidden_states_at_rest
+from custom_envs.fitting.first_guess import (
+    first_guess,
+    guessed_delay,
+    with_a_lag,
+    with_hidden_states_at_rest,
+)
 from custom_envs.fitting.form import Form
 from custom_envs.fitting.kalman import Models, follow
 from custom_envs.fitting.log import Log
@@ -83,7 +88,9 @@ class Candidate(NamedTuple):
 class Chooser:
     """`hidden` and `delay` are the user's, or None. `form` is linear, in the named states alone."""
 
-    def __init__(self, log: Log, form: Form, actions: int, hidden: int | None, delay: float | None) -> None:
+    def __init__(
+        self, log: Log, form: Form, actions: int, hidden: int | None, delay: float | None
+    ) -> None:
         self._log = log
         self._form = form
         self._actions = actions
@@ -134,7 +141,11 @@ class Chooser:
         )
         weights = np.pad(model.weights, ((0, 0), (0, self._actions), (0, 0)))
         windows = replace(self.windows, log=replace(log, actions=np.hstack([log.actions, news])))
-        own = estimated(replace(model, form=wider, weights=weights), windows, bool(model.delay[0]) and self._delay is None)
+        own = estimated(
+            replace(model, form=wider, weights=weights),
+            windows,
+            bool(model.delay[0]) and self._delay is None,
+        )
         if found.final.loss - own.loss < _price(model, own.model):
             return found
         single, folds = (replace(x, form=form, weights=x.weights[:, : form.count]) for x in own[:2])
@@ -149,7 +160,10 @@ class Chooser:
 
     def _linear(self, hidden: int, smaller: Models | None) -> Candidate:
         is_free = self._delay is None
-        guesses = [first_guess(self._form, self.windows, self._actions, hidden, x) for x in self._first_delays]
+        guesses = [
+            first_guess(self._form, self.windows, self._actions, hidden, x)
+            for x in self._first_delays
+        ]
         guesses += [with_a_lag(smaller, self.windows.usual_interval)] if smaller else []
         if len(guesses) > 1:
             briefly = [estimated(own, self.windows, is_free, iterations=3) for own in guesses]
@@ -172,32 +186,44 @@ class Chooser:
         """A form must promise the `least_gain` in log-likelihood."""
         room = min(MOST_TERMS, self.windows.is_real.sum() // STEPS_PER_TERM)
         failures = 0
+        most_promised = 0.0
         for drift, gain in DEGREES:
-            plain = best.final.model
+            plain = best.estimate.model
             gain = max(gain, plain.form.gain_degree)
             form = replace(plain.form, drift_degree=drift, gain_degree=gain)
-            if not plain.form.count < form.count <= room or failures == PATIENCE:
+            if not plain.form.count < form.count <= room:
                 continue
-            model = replace(plain, form=form, weights=_in_form(plain, form))
+            model = _in_form(plain, form)
             promised = estimator.regressed(model, self.windows)[1]
-            if promised < least_gain and plain.form.count == plain.form.linear_count:
+            price = _price(plain, model)
+            if promised < least_gain or (failures >= PATIENCE and promised < 2 * most_promised):
                 continue
-            if best.final is not best.estimate and estimator.is_small(model):
-                own = self._for_free_runs(model, moves_delay=False)
-            elif promised > _price(plain, model):
+            if promised > price:
                 own = self._judged(estimated(model, self.windows, False), moves_delay=False)
+            elif (
+                best.final is not best.estimate
+                and estimator.is_small(model)
+                and failures < PATIENCE
+            ):
+                own = self._for_free_runs(_in_form(best.final.model, form), moves_delay=False)
             else:
                 continue
+            most_promised = max(promised, most_promised)
             failures = 0 if own.error < (1 - LEAST_REFINEMENT) * best.error else failures + 1
-            best = _better(best, own)
+            if _better(best, own) is own:
+                best, least_gain, most_promised = own, -np.inf, 0.0
         return best
 
     def _judged(self, estimate: Estimate, moves_delay: bool) -> Candidate:
         model = estimate.model
         filtered = follow(model, self.windows)
-        surprises = np.where(np.abs(filtered.errors) > EXACT, filtered.surprises, 0)[:, 0].clip(-4, 4)
+        surprises = np.where(np.abs(filtered.errors) > EXACT, filtered.surprises, 0)[:, 0].clip(
+            -4, 4
+        )
         surprises[: 1 + model.hidden] = 0
-        changes = np.nan_to_num(np.diff(self._log.actions[self.windows.rows], axis=0, prepend=np.nan))
+        changes = np.nan_to_num(
+            np.diff(self._log.actions[self.windows.rows], axis=0, prepend=np.nan)
+        )
         # Under feedback the actions tell of the noise, and a free run would learn the controller.
         has_feedback = _are_related(surprises, self._news[self.windows.rows], range(1))
         is_complete = not _are_related(surprises, np.dstack([surprises, changes]), range(1, 20))
@@ -215,20 +241,34 @@ class Chooser:
         return found._replace(is_complete=is_complete, has_feedback=has_feedback)
 
     def _for_free_runs(self, model: Models, moves_delay: bool) -> Candidate:
-        length = self._run_length if model.form.is_linear else min(self._run_length, WINDOW * 3 // 2)
+        length = (
+            self._run_length if model.form.is_linear else min(self._run_length, WINDOW * 3 // 2)
+        )
         long = Windows.of(self._log, length + WARM_UP, self._stride).at_most(MOST_ROWS)
         calm = estimator.for_free_runs(model, long, moves_delay)
-        noisy = estimator.noise_of(replace(calm.model, log_noise=model.log_noise, shocks=model.shocks), self.windows)
+        noisy = estimator.noise_of(
+            replace(calm.model, log_noise=model.log_noise, shocks=model.shocks), self.windows
+        )
         return self._run(noisy, noisy._replace(without_folds=calm.without_folds))
 
     def _run(self, estimate: Estimate, final: Estimate) -> Candidate:
-        short, long = (self._free_runs(final, x) for x in (min(SHORT_RUN, self._run_length), self._run_length))
+        short, long = (
+            self._free_runs(final, x) for x in (min(SHORT_RUN, self._run_length), self._run_length)
+        )
         errors = (short.by_fold * long.by_fold**2) ** (1 / 3) + EXACT**2
         return Candidate(estimate, final, long, errors)
 
     def _free_runs(self, estimate: Estimate, length: int) -> Runs:
-        shown = int(np.clip(self.windows.usual_length // 4, 1, WARM_UP * (MOST_HIDDEN // 2 if self._hidden is None else self._hidden) + 1))
-        windows = Windows.of(self._log, shown + length, self._stride, by_fold=True).at_most(MOST_ROWS)
+        shown = int(
+            np.clip(
+                self.windows.usual_length // 4,
+                1,
+                WARM_UP * (MOST_HIDDEN // 2 if self._hidden is None else self._hidden) + 1,
+            )
+        )
+        windows = Windows.of(self._log, shown + length, self._stride, by_fold=True).at_most(
+            MOST_ROWS
+        )
         is_free = np.isfinite(windows.readings).cumsum(axis=0) > shown
         noise = {name: getattr(estimate.model, name) for name in ("log_noise", "shocks")}
         errors = follow(replace(estimate.without_folds, **noise), windows, withheld=is_free).errors
@@ -250,13 +290,13 @@ def _better(plain: Candidate, rich: Candidate) -> Candidate:
 
 def _pays(plain: Candidate, rich: Candidate, share: float) -> bool:
     """By this share of the error, and not by the luck of a fold or two."""
-    gains = np.log(plain.errors / rich.errors)
+    gains = (plain.errors - rich.errors) / (plain.errors + rich.errors + plain.error)
     is_steady = np.nanmean(gains) > STEADY * np.nanstd(gains)
     return bool(rich.error < (1 - share) * plain.error and is_steady)
 
 
-def _in_form(model: Models, form: Form) -> Array:
-    """A single model's weights, for a form with further terms."""
+def _in_form(model: Models, form: Form) -> Models:
+    """The same single model, in a form with further terms."""
     old, n = model.form, len(form.centre)
     m = len(form.action_centre)
     weights = np.zeros((form.count, n))
@@ -264,7 +304,7 @@ def _in_form(model: Models, form: Form) -> Array:
     weights[: ends[0]] = model.weights[0, : ends[0]]
     each = (old.count - ends[0]) // m
     weights[ends[1] :].reshape(m, -1, n)[:, :each] = model.weights[0, ends[0] :].reshape(m, each, n)
-    return weights[None]
+    return replace(model, form=form, weights=weights[None])
 
 
 def _news(log: Log, form: Form, actions: int, from_readings: bool) -> Array:
@@ -274,7 +314,9 @@ def _news(log: Log, form: Form, actions: int, from_readings: bool) -> Array:
     columns = [np.roll(u, lag, axis=0) for lag in range(1, NEWS_LAGS + 1)]
     columns += [np.roll(y, lag, axis=0) for lag in range(NEWS_LAGS + 1) if from_readings]
     known = np.column_stack([np.ones(len(u)), *columns])
-    has_a_past = np.all([np.roll(log.intervals, lag) > 0 for lag in range(1, NEWS_LAGS + 1)], axis=0)
+    has_a_past = np.all(
+        [np.roll(log.intervals, lag) > 0 for lag in range(1, NEWS_LAGS + 1)], axis=0
+    )
     (rows,) = np.nonzero(has_a_past & np.isfinite(known).all(axis=1))
     some = rows[:: 1 + len(rows) // MOST_ROWS]
     news = np.zeros_like(u)
@@ -288,7 +330,9 @@ def _are_related(later: Array, earlier: Array, lags: range) -> bool:
     for lag in (lag for lag in lags if lag < len(later)):
         first = later[lag:].reshape(-1, later.shape[2])
         second = earlier[: len(earlier) - lag].reshape(len(first), -1)
-        squares.append(np.square(first.T @ second) / (np.square(first).T @ np.square(second) + 1e-300))
+        squares.append(
+            np.square(first.T @ second) / (np.square(first).T @ np.square(second) + 1e-300)
+        )
     return bool((scipy.stats.chi2.sf(np.sum(squares, axis=0), len(squares)) < BY_CHANCE).any())
 
 
@@ -298,7 +342,9 @@ def _stride(log: Log, form: Form) -> int:
 
     def moves(lag: int) -> Array:
         changes = log.states[lag:] - log.states[:-lag]
-        return np.asarray(np.nanmean(np.square(changes[:: 1 + len(changes) // MOST_ROWS] / form.size), axis=0))
+        return np.asarray(
+            np.nanmean(np.square(changes[:: 1 + len(changes) // MOST_ROWS] / form.size), axis=0)
+        )
 
     stride = 1
     while 2 * stride <= most and (moves(2 * stride * ROWS_PER_MOVE) - moves(1)).max() < 0.25:

@@ -23,7 +23,7 @@ LEAST_ERROR = 0.03  # of a reading's spread: a smaller error is harmless
 ABRUPT, NEARBY = 4, 5  # a fault begins with a change of so many times the median of so many others
 WINDOW = 1000
 PASSES = 30  # of the filter; each finds the next jumps
-ANSWER = 10  # rows beyond the dead time, within which the plant answers an action
+ANSWER = 20  # rows beyond the dead time, within which the plant answers an action
 BRIEF = 2  # rows: a refused run of no more is bad, however it ends
 ALONG_A_COLUMN = [[0, 1, 0]] * 3
 
@@ -62,14 +62,15 @@ def judged(model: Models, log: Log, suspects: Faults, fitted: Log) -> Faults:
     gate = np.maximum(GATE * np.maximum(spread, 1), least)
 
     actions = suspects.actions.copy()
-    if actions.any():
+    if actions.any():  # an action stays if the plant's answer fits it better than the one before
         as_logged = suspects._replace(actions=np.zeros_like(actions)).left_out_of(log)
-        is_wild = (_surprises(model, as_logged, None, None)[0] > gate).any(axis=1)
+        as_held = replace(as_logged, actions=suspects.left_out_of(log).actions)
+        ours, theirs = (
+            np.log1p(_surprises(model, x, None, None)[0] ** 2) for x in (as_logged, as_held)
+        )
         reach = ANSWER + round(model.delay[0] / log.usual_interval)
         for rows, column in _runs(suspects.actions):
-            answer = slice(rows.start + 1, rows.stop + reach)
-            is_seen = log.intervals[rows.start : answer.stop - ANSWER].all()
-            actions[rows, column] = is_wild[answer].any() or not is_seen
+            actions[rows, column] = np.nansum((ours - theirs)[rows.start : rows.stop + reach]) >= 0
 
     changes = np.nan_to_num(np.abs(np.diff(log.states, axis=0, prepend=np.nan)), nan=np.inf)
     nearby = scipy.ndimage.median_filter(changes, (NEARBY, 1))
@@ -79,7 +80,9 @@ def judged(model: Models, log: Log, suspects: Faults, fitted: Log) -> Faults:
     for _ in range(PASSES):
         faults = Faults(np.zeros_like(suspects.readings), actions, jumps)
         own_log = faults.left_out_of(log)
-        surprises, errors, is_used = _surprises(model, own_log, suspects.readings, Gate(gate, is_abrupt))
+        surprises, errors, is_used = _surprises(
+            model, own_log, suspects.readings, Gate(gate, is_abrupt)
+        )
         is_settled = True
         for rows, column in _runs(~is_used & ~np.isnan(surprises)):
             own = surprises[rows, column] / gate[column]
@@ -105,7 +108,9 @@ def _surprises(
     """For each reading: its error in deviations, the same in spreads, and whether it was used."""
     windows = Windows.of(log, WINDOW)
     withheld = None if withheld is None else withheld[windows.rows]
-    filtered = follow(model, windows, withheld, gate and gate._replace(may_close=gate.may_close[windows.rows]))
+    filtered = follow(
+        model, windows, withheld, gate and gate._replace(may_close=gate.may_close[windows.rows])
+    )
     parts = np.abs(filtered.surprises), np.abs(filtered.errors), filtered.is_used
     surprises, errors, is_used = (own[:, 0].swapaxes(0, 1)[windows.is_real.T] for own in parts)
     return surprises, errors, is_used

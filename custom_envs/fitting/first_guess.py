@@ -39,7 +39,9 @@ def guessed_delay(form: Form, windows: Windows, actions: int) -> float:
     gram = table.T @ table
     factor = np.linalg.cholesky(gram + 1e-9 * len(y) * np.eye(len(gram)))
     # What is left of each reading, as the actions join the regression from the oldest on.
-    left = np.square(factor[-y.shape[1] :, ::-1]).cumsum(axis=1)[:, y.shape[1] - 1 :: actions][:, :count]
+    left = np.square(factor[-y.shape[1] :, ::-1]).cumsum(axis=1)[:, y.shape[1] - 1 :: actions][
+        :, :count
+    ]
     costs = len(y) * np.log(left).sum(axis=0) - LAG_PRICE * actions * y.shape[1] * np.arange(count)
     return float(costs.argmin() * windows.usual_interval)
 
@@ -53,7 +55,9 @@ def first_guess(form: Form, windows: Windows, actions: int, hidden: int, delay: 
     past, y, u, has_next = _histories(form, windows, delays, lags)
     weights, trust = _robust_fit(np.column_stack([past, np.ones(len(past))]), y)
     width = past.shape[1] // lags
-    forecasts = [past[:, : past.shape[1] - k * width] @ weights[k * width : -1] for k in range(lags)]
+    forecasts = [
+        past[:, : past.shape[1] - k * width] @ weights[k * width : -1] for k in range(lags)
+    ]
     x = forecasts[0] + weights[-1]
     surprises = y - x
     if hidden:
@@ -81,9 +85,13 @@ def first_guess(form: Form, windows: Windows, actions: int, hidden: int, delay: 
     surprises *= trust
     jolts = surprises @ step[-d:]
     noise = np.log(surprises.std(axis=0) / 2 + 1e-6)
-    model = Models(wider, actions, weights[None], np.array([delay]), noise[None], np.zeros((1, n, n)))
+    model = Models(
+        wider, actions, weights[None], np.array([delay]), noise[None], np.zeros((1, n, n))
+    )
     covariance = jolts.T @ jolts / len(jolts)
-    return model.with_covariance((covariance + np.diag(covariance.diagonal() + 1e-12)) / (3 * interval))
+    return model.with_covariance(
+        (covariance + np.diag(covariance.diagonal() + 1e-12)) / (3 * interval)
+    )
 
 
 def with_a_lag(model: Models, interval: float) -> Models:
@@ -111,7 +119,9 @@ def with_hidden_states_at_rest(model: Models, windows: Windows) -> Models:
     free = np.vstack([weights[1 + d : 1 + n], weights[1 + form.width :][: model.actions]])
     given = np.vstack([weights[0], model.slopes[0].T[:d]])
     rest = -scipy.linalg.lstsq(free.T, given.T, cond=1e-4)[0][: model.hidden]
-    x = follow(model, windows, record=True).corrected[model.hidden :, 0][windows.is_real[model.hidden :]]
+    x = follow(model, windows, record=True).corrected[model.hidden :, 0][
+        windows.is_real[model.hidden :]
+    ]
     hidden = x[:, d:] - rest[:, 0] - x[:, :d] @ rest[:, 1:].T
     moments = hidden.T @ hidden / len(hidden)
     root = np.linalg.cholesky(moments + (1e-6 * moments.trace() + 1e-100) * np.eye(model.hidden))
@@ -125,7 +135,9 @@ def with_hidden_states_at_rest(model: Models, windows: Windows) -> Models:
     low, high = np.quantile(np.linalg.solve(root, hidden.T), [0.002, 0.998], axis=1)
     form = replace(form, low=np.append(form.low[:d], low), high=np.append(form.high[:d], high))
     sigma = inverse @ model.sigma[0]
-    return replace(model, form=form, weights=(changed @ inverse.T)[None]).with_covariance(sigma @ sigma.T)
+    return replace(model, form=form, weights=(changed @ inverse.T)[None]).with_covariance(
+        sigma @ sigma.T
+    )
 
 
 def _widened(form: Form, hidden: int) -> Form:
@@ -135,7 +147,9 @@ def _widened(form: Form, hidden: int) -> Form:
 
 def _lags(form: Form, windows: Windows, hidden: int) -> int:
     width = len(form.centre) + len(form.action_centre)
-    room = min(windows.is_real.sum() // (ROWS_PER_WEIGHT * width), windows.usual_length // 3, MOST_LAGS)
+    room = min(
+        windows.is_real.sum() // (ROWS_PER_WEIGHT * width), windows.usual_length // 3, MOST_LAGS
+    )
     return int(max(room, 1 + np.ceil(hidden / len(form.centre))))
 
 

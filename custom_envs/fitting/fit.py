@@ -141,15 +141,21 @@ def _linear_form(log: Log, names: Names, hidden: int | None, delay: float | None
 
 
 def _warn_of(faults: Faults, log: Log, names: Names, labels: list[str]) -> None:
-    columns = zip([*names.states, *names.actions], [*faults.readings.T, *faults.actions.T], strict=True)
-    findings = {f"left out {name!r}, which the model cannot explain, in": own for name, own in columns}
+    columns = zip(
+        [*names.states, *names.actions], [*faults.readings.T, *faults.actions.T], strict=True
+    )
+    findings = {
+        f"left out {name!r}, which the model cannot explain, in": own for name, own in columns
+    }
     findings["cut where the state jumps, at"] = faults.jumps
     for finding, flags in findings.items():
         for place, label in enumerate(labels):
             if len(rows := np.sort(log.numbers[flags & (log.numbers[:, 0] == place), 1])):
                 runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
                 spans = [f"{x[0]} to {x[-1]}" if len(x) > 1 else f"{x[0]}" for x in runs]
-                text = ", ".join(spans[:NAMED_RUNS]) + f", ... ({len(rows):,} in all)" * (len(spans) > NAMED_RUNS)
+                text = ", ".join(spans[:NAMED_RUNS]) + f", ... ({len(rows):,} in all)" * (
+                    len(spans) > NAMED_RUNS
+                )
                 text = f"{label}: {finding} row{'s' * (len(rows) > 1)} {text}"
                 warnings.warn(text, ProblemWarning, stacklevel=3)
 
@@ -174,13 +180,21 @@ def _as_system(best: Candidate, doubts: Array, log: Log, names: Names) -> Fitted
         "u_nominal": form.action_centre[:m].tolist(),
         "x0_mean": np.mean(starts, axis=1).tolist(),
         "x0_std": np.std(starts, axis=1).tolist(),
-        "state_names": [*names.states, *names.actions[m:], *(f"hidden {x + 1}" for x in range(model.hidden))],
+        "state_names": [
+            *names.states,
+            *names.actions[m:],
+            *(f"hidden {x + 1}" for x in range(model.hidden)),
+        ],
         "action_names": names.actions[:m],
     }
     # An episode of the env is like a free run.
     dt = float(f"{np.median(windows.intervals[windows.intervals > 0]):.2g}")
     exp_noise = EXPLORATION * form.action_size[:m] * dt**0.5
-    defaults = {"dt": dt, "T": dt * int(np.clip(horizon / dt, *EPISODE_STEPS)), "exp_noise": exp_noise.tolist()}
+    defaults = {
+        "dt": dt,
+        "T": dt * int(np.clip(horizon / dt, *EPISODE_STEPS)),
+        "exp_noise": exp_noise.tolist(),
+    }
     return FittedSystem(
         form=form,
         weights=model.weights[0],

@@ -73,7 +73,10 @@ def _checked(content: Content) -> Content:
         drift_degree=checks.integer("drift_degree", stored["drift_degree"], 1, 9),
         gain_degree=checks.integer("gain_degree", stored["gain_degree"], 0, 9),
         angles=tuple(
-            (checks.integer("an angle", index, 0, d - 1), checks.number("a period", period, positive=True))
+            (
+                checks.integer("an angle", index, 0, d - 1),
+                checks.number("a period", period, positive=True),
+            )
             for index, period in stored["angles"]
         ),
     )

@@ -77,7 +77,9 @@ class _WithGains:
         self.__signature__ = inspect.Signature([inspect.Parameter(x, kind) for x in ("s", *names)])
 
     def __call__(self, s: Array, **gains: Array) -> Array:
-        return self._function(s, np.column_stack([gains.get(x, np.ones(len(s))) for x in self._names]))
+        return self._function(
+            s, np.column_stack([gains.get(x, np.ones(len(s))) for x in self._names])
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -137,11 +139,17 @@ class FittedSystem:
             keywords["periods"] = np.insert(self.form.periods, d, self.persistence * np.inf)
         if self.hidden or self.delay or (self.sensor_noise > LOUD * self.form.size[:d]).any():
             noise = np.pad(self.sensor_noise, (0, len(self.persistence))).tolist()
-            keywords |= {"measured": list(range(len(noise))), "sensor_noise": noise, "delay": self.delay}
+            keywords |= {
+                "measured": list(range(len(noise))),
+                "sensor_noise": noise,
+                "delay": self.delay,
+            }
         if (self.doubts > LEAST_DOUBT).any():
             names = [f"gain_{index}" for index in range(len(self.doubts))]
             reaches = dict(zip(names, (2 * self.doubts).tolist(), strict=True))
-            keywords["uncertain"] = {x: (1 - r, 1 + r) for x, r in reaches.items() if r > 2 * LEAST_DOUBT}
+            keywords["uncertain"] = {
+                x: (1 - r, 1 + r) for x, r in reaches.items() if r > 2 * LEAST_DOUBT
+            }
             keywords["drift"] = _WithGains(self._drift_with, names)
             keywords["control_matrix"] = _WithGains(self._control_matrix_with, names)
         return keywords
@@ -231,7 +239,9 @@ class FittedSystem:
             parts = [f"drift of degree {form.drift_degree}, gain of degree {form.gain_degree}"]
         parts += [f"{self.hidden} hidden state{'s' * (self.hidden > 1)}"] * bool(self.hidden)
         parts += [f"a delay of {self.delay:.3g}"] * bool(self.delay)
-        lines = [f"FittedSystem({', '.join(parts)}). RMS errors in free runs of {self.horizon:.3g}:"]
+        lines = [
+            f"FittedSystem({', '.join(parts)}). RMS errors in free runs of {self.horizon:.3g}:"
+        ]
         names = self.settings["state_names"]
         for name, ours, theirs in zip(names, self.errors, self.constant_errors, strict=False):
             verdict = ". The model is little better than that" * bool(ours > LITTLE_BETTER * theirs)
@@ -289,7 +299,9 @@ class FittedSystem:
 
         def velocity(free: Array) -> Array:
             actions = form.action_centre[:m] + form.action_size[:m] * free[self.hidden :]
-            terms = form.terms(np.append(named, free[: self.hidden]), np.append(actions, disturbances))
+            terms = form.terms(
+                np.append(named, free[: self.hidden]), np.append(actions, disturbances)
+            )
             return np.append(terms @ self.weights / rate, NEAR_THE_USUAL * free)
 
         found = scipy.optimize.least_squares(velocity, np.zeros(self.hidden + m))
@@ -299,13 +311,24 @@ class FittedSystem:
         """The form's states at the times of these first readings."""
         count = len(readings)
         if count == 1 or not self.sensor_noise.all():
-            return np.array([self._at_rest(own, actions[0, len(self.doubts) :]) for own in readings])
+            return np.array(
+                [self._at_rest(own, actions[0, len(self.doubts) :]) for own in readings]
+            )
         form = self.form
         intervals = np.append(np.diff(times[:count]), 0)
-        log = Log(readings, actions[:count], intervals, np.arange(count) == 0, np.zeros((count, 2), int))
+        log = Log(
+            readings, actions[:count], intervals, np.arange(count) == 0, np.zeros((count, 2), int)
+        )
         noise = np.log(self.sensor_noise / form.size[: len(self.errors)])
         sigma = self.sigma / form.size[:, None]
-        model = Models(form, len(self.doubts), self.weights[None], np.array([self.delay]), noise[None], sigma[None])
+        model = Models(
+            form,
+            len(self.doubts),
+            self.weights[None],
+            np.array([self.delay]),
+            noise[None],
+            sigma[None],
+        )
         windows = Windows(log, np.arange(count)[:, None])
         x = follow(model.with_covariance(sigma @ sigma.T), windows, record=True).corrected[:, 0, 0]
         return np.asarray(form.centre + form.size * x)

@@ -89,7 +89,9 @@ class Form:
         """The eigenvalues of the linear part."""
         return np.linalg.eigvals(weights[1 : 1 + len(self.centre)]).astype(complex)
 
-    def step(self, weights: Array, state: Array, action: Array, length: Array, rate: float) -> Array:
+    def step(
+        self, weights: Array, state: Array, action: Array, length: Array, rate: float
+    ) -> Array:
         """From (..., N, d) states, for (..., N) lengths of time. `rate` is the fastest mode's."""
         action = np.broadcast_to(action, (*state.shape[:-1], action.shape[-1]))
         substeps = min(1 + int(rate * length.max() / LONGEST_STEP), MOST_SUBSTEPS)

@@ -68,7 +68,9 @@ class Models:
         floor = 1e-6 * covariance.diagonal() + 1e-12 * covariance.trace() + 1e-100
         sigma = np.linalg.cholesky(covariance + np.diag(floor))
         sizes = sigma.diagonal()
-        return replace(self, shocks=(np.tril(sigma / sizes[:, None], -1) + np.diag(np.log(sizes)))[None])
+        return replace(
+            self, shocks=(np.tril(sigma / sizes[:, None], -1) + np.diag(np.log(sizes)))[None]
+        )
 
 
 class Filtered(NamedTuple):
@@ -156,10 +158,14 @@ class _Step:
         self._fastest = min(fastest, FASTEST / windows.usual_interval)
         self._pieces = PIECES if models.delay.any() or windows.skips_rows else 1
         if not form.is_linear:  # each piece then costs as much as a step
-            self._pieces = min(self._pieces, 1 + int(PIECES * self._fastest * windows.usual_interval))
+            self._pieces = min(
+                self._pieces, 1 + int(PIECES * self._fastest * windows.usual_interval)
+            )
         self._lengths = windows.intervals / self._pieces
         delays, self._delay_of = np.unique(models.delay, return_inverse=True)
-        self._actions = np.stack([windows.actions(models.delays(x), self._pieces) for x in delays], 1)
+        self._actions = np.stack(
+            [windows.actions(models.delays(x), self._pieces) for x in delays], 1
+        )
 
         intervals, self._interval_of = windows.distinct_intervals
         gains = len(models.shocks)
@@ -176,7 +182,9 @@ class _Step:
             B = models.weights[:, None, 1 + form.width :].mT
             self._matrices = np.concat([whole, offset, *(own @ B for own in pushes)], axis=-1)
             u = (self._actions - form.action_centre) / form.action_size
-            self._inputs = np.insert(u.reshape(*u.shape[:3], u.shape[3] * u.shape[4]), 0, 1, axis=-1)
+            self._inputs = np.insert(
+                u.reshape(*u.shape[:3], u.shape[3] * u.shape[4]), 0, 1, axis=-1
+            )
 
     def __call__(self, x: Array, P: Array, step: int) -> tuple[Array, Array]:
         form = self._models.form
@@ -188,7 +196,9 @@ class _Step:
             return np.matvec(self._matrices[:, own], np.concat([x, inputs], axis=-1)), P
         state = form.centre + form.size * x
         for action in np.moveaxis(self._actions[step, self._delay_of], 2, 0):
-            state = form.step(self._models.weights, state, action, self._lengths[step], self._fastest)
+            state = form.step(
+                self._models.weights, state, action, self._lengths[step], self._fastest
+            )
         return (state - form.centre) / form.size, P
 
 

@@ -38,7 +38,13 @@ class Log:
 
     @classmethod
     def of(
-        cls, times: Array, states: Array, actions: Array, rows: NDArray[np.intp], source: str, place: int = 0
+        cls,
+        times: Array,
+        states: Array,
+        actions: Array,
+        rows: NDArray[np.intp],
+        source: str,
+        place: int = 0,
     ) -> Self:
         """From one table, whose cells are NaN where they were empty."""
         changes = np.diff(times)

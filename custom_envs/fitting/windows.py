@@ -37,7 +37,9 @@ class Windows:
         counts = -((edges - begins) // -(length * stride))
         places = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
         spans = np.repeat((edges - begins) / counts, counts)
-        firsts, ends = (begins.repeat(counts) + np.round((places + x) * spans).astype(int) for x in (0, 1))
+        firsts, ends = (
+            begins.repeat(counts) + np.round((places + x) * spans).astype(int) for x in (0, 1)
+        )
         offsets = np.arange(0, (ends - firsts).max(), stride)[:, None]
         return cls(log, firsts + np.minimum(offsets, (ends - 1 - firsts) // stride * stride))
 

@@ -93,7 +93,9 @@ class Traits:
         logged = read("logged")
         shows_logged_states = keeps_states
         if ours and is_real and hasattr(logged, "axes"):
-            shows_logged_states &= ours.labels[: len(logged.axes)] == read("state_names")[: len(logged.axes)]
+            shows_logged_states &= (
+                ours.labels[: len(logged.axes)] == read("state_names")[: len(logged.axes)]
+            )
 
         def names(kind: str, count: int, are_valid: bool) -> tuple[str, ...]:
             own: Any = read(f"{kind}_names") if are_valid else None

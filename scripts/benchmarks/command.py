@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import ct_ac_martingale
 from benchmarks import env_suites, learning_suites, log_suite, speed_suites, trials, whole_commands
+from benchmarks.real_logs import real_logs
 from ct_ac_linearized import Args
 from ct_core.support import as_bad_input, print_table, say, waiting
 from ct_studies.output import Rows, require_extra
@@ -36,6 +37,8 @@ Suite = Literal[
     "search",
     "race",
     "logs",
+    "hidden_logs",
+    "real_logs",
     "log_size",
 ]
 
@@ -60,6 +63,7 @@ class Benchmark:
     sensors: the solver and the martingale agent on plants that hide their state;
     unseen: three agents on problems that their defaults were not tuned on;
     logs: policies from systems that are fitted to logs; log_size: a fit's time and memory;
+    hidden_logs: the same for plants that hide states; real_logs: fits beside ARX and SIPPY;
     ablation: those agents without each of their safeguards"""
     width: int | None = None
     """the width, in place of a suite's own"""
@@ -77,6 +81,8 @@ class Benchmark:
     """timed runs of each case, taken in turns; the fastest counts"""
     plants: Path | None = None
     """for research, model and ablation: a folder of .mat files with A, B2 or B, C1 and D12"""
+    logs: Path = Path("logs")
+    """for real_logs: the folder of the four published logs"""
     against: Path | None = None
     """for commands: another checkout of this project, which runs each command too"""
 
@@ -122,6 +128,8 @@ class Benchmark:
             "overhead": env_suites.overhead(self.repeats),
             "backprop": _beside_backprop(),
             "logs": log_suite.logs(self.problems),
+            "hidden_logs": log_suite.hidden_logs(),
+            "real_logs": real_logs(self.logs),
             "log_size": log_suite.log_size(self.repeats),
         }
 

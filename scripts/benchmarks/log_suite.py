@@ -94,7 +94,9 @@ def logs(names: Sequence[str]) -> Rows:
 def true_score(fit: FittedSystem, system: ControlAffineSystem, scorer: Scorer) -> float:
     """Of the solver's policy for the true task on the fitted dynamics."""
     task = ("dt", "T", "beta", "exp_noise", "x0_mean", "x0_std", "u_min", "u_max", "u_nominal")
-    keywords = {key: getattr(system, key) for key in (*task, "reward_rate", "terminal_reward")}
+    keywords = {key: getattr(system, key) for key in task} | {"memory": 0}  # as the true env has
+    keywords["reward_rate"] = lambda s, a: system.reward_rate(s[:, : system.state_dim], a)
+    keywords["terminal_reward"] = lambda s: system.terminal_reward(s[:, : system.state_dim])
     solution = custom_envs.solve(custom_envs.ControlAffineSDEEnv(**fit.keywords | keywords))
     try:
         return scorer.scored(1, 0, 0, solution.policy)["score"] or 0.0
@@ -102,11 +104,11 @@ def true_score(fit: FittedSystem, system: ControlAffineSystem, scorer: Scorer) -
         return -np.inf
 
 
-def hidden_logs(first_seed: int = FIRST_UNSEEN, count: int = 20) -> Rows:
+def hidden_logs() -> Rows:
     """Linear plants that show one or two noisy readings, which should go to a setpoint."""
     yield "seed", "feedback", "hidden", "fit's", "delay", "fit's", "score"
     scores = []
-    for seed in range(first_seed, first_seed + count):
+    for seed in range(FIRST_UNSEEN, FIRST_UNSEEN + 20):
         plant, has_feedback = hidden_plant(seed), bool(seed % 2)
         A, C = np.array(plant["A"]), np.array(plant["measurement"])
         A -= (0 if has_feedback else 0.6) * np.eye(len(A))  # an open loop needs a stable plant
@@ -115,8 +117,12 @@ def hidden_logs(first_seed: int = FIRST_UNSEEN, count: int = 20) -> Rows:
         plant |= {"exp_noise": 0, "memory": 6, "Sigma": plant["Sigma"] / 2}
         fit = _fit_of_readings(plant, has_feedback)
 
-        def reward_rate(s: Array, a: Array, wanted: Array = C @ target, R: float = plant["R"]) -> Array:
-            return np.asarray(-np.square(s[:, : len(wanted)] - wanted).sum(axis=1) - R * np.vecdot(a, a))
+        def reward_rate(
+            s: Array, a: Array, wanted: Array = C @ target, R: float = plant["R"]
+        ) -> Array:
+            return np.asarray(
+                -np.square(s[:, : len(wanted)] - wanted).sum(axis=1) - R * np.vecdot(a, a)
+            )
 
         task = {key: plant[key] for key in ("dt", "T", "exp_noise", "memory", "x0_mean", "x0_std")}
         task |= {"reward_rate": reward_rate, "measured": range(len(C)), "u_nominal": 0}

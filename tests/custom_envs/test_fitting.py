@@ -179,7 +179,9 @@ def rig(seed=0, rows=600, delay=0.0):
 
 def rates_of(fit):
     states = fit.keywords["state_dim"]
-    return np.sort_complex(np.linalg.eigvals(fit.drift(np.eye(states)) - fit.drift(0 * np.eye(states))))
+    return np.sort_complex(
+        np.linalg.eigvals(fit.drift(np.eye(states)) - fit.drift(0 * np.eye(states)))
+    )
 
 
 def assert_is_the_rig(fit):
@@ -249,7 +251,10 @@ def test_two_percent_of_spoiled_cells_cost_at_most_a_fifth_of_the_error(seed):
     log, new = rig(seed, 900), rig(100 + seed)
     spoiled, left = log.copy(), 18 * (len(states) + 1)
     while left:
-        count, column = int(rng.integers(left)) // rng.choice([1, 6]) + 1, rng.choice([*states, "u"])
+        count, column = (
+            int(rng.integers(left)) // rng.choice([1, 6]) + 1,
+            rng.choice([*states, "u"]),
+        )
         rows = rng.integers(900 - count) + np.arange(count)
         own = log[column]
         values = [-9999, np.nan, 1e3 * rng.normal(size=count)]
@@ -258,14 +263,18 @@ def test_two_percent_of_spoiled_cells_cost_at_most_a_fifth_of_the_error(seed):
         spoiled.loc[rows, column] = values[rng.integers(len(values))]
         left -= count
     clean, mended = (fit_system(x, time="t", states=states, actions="u") for x in (log, spoiled))
-    errors = [fit.simulate(new.t, new.u, new[states].iloc[0]) - new[states] for fit in (clean, mended)]
+    errors = [
+        fit.simulate(new.t, new.u, new[states].iloc[0]) - new[states] for fit in (clean, mended)
+    ]
     assert np.linalg.norm(errors[1]) < 1.2 * np.linalg.norm(errors[0])
     assert np.linalg.norm(mended.errors) < 1.2 * np.linalg.norm(clean.errors)
 
 
 def test_a_disturbance_is_seen_and_varies_as_it_did():
     rng = np.random.default_rng(0)
-    weather = 10 + signal.lfilter([3 * np.sqrt(1 - np.exp(-0.2))], [1, -np.exp(-0.1)], rng.normal(size=2000))
+    weather = 10 + signal.lfilter(
+        [3 * np.sqrt(1 - np.exp(-0.2))], [1, -np.exp(-0.1)], rng.normal(size=2000)
+    )
     inputs = np.column_stack([rng.uniform(0, 5, 100).repeat(20), weather])
     room = stepped([[-0.2]], [[0.4, 0.2]], np.arange(2000.0), inputs)[:, 0]
     log = pd.DataFrame({"room": rng.normal(room, 0.02), "u": inputs[:, 0], "outside": weather})
@@ -292,7 +301,9 @@ def test_a_pendulum_that_goes_over_the_top_has_an_angle():
     fit = fit_system(log, time=0.05, states=["angle", "speed"], actions="u")
     assert fit.keywords["periods"].tolist() == [360, np.inf]
     expected = [[np.degrees(2), -5 - 2], [0, 5]]
-    assert fit.drift([[90, 2], [270 + 720, 0]]) == pytest.approx(np.array(expected), rel=0.03, abs=1)
+    assert fit.drift([[90, 2], [270 + 720, 0]]) == pytest.approx(
+        np.array(expected), rel=0.03, abs=1
+    )
 
 
 @pytest.mark.slow
@@ -362,7 +373,9 @@ def test_several_files_gaps_and_resets_are_cuts(plant, log, fit, tmp_path):
     faulty.loc[150, "s1"] = np.nan
     with pytest.warns(ProblemWarning) as caught:
         mended = fit_system(faulty, **plant.columns)
-    assert re.search(r"cells of 1 rows.*row 150.*left out .*s0.*row 100", str([own.message for own in caught]))
+    assert re.search(
+        r"cells of 1 rows.*row 150.*left out .*s0.*row 100", str([own.message for own in caught])
+    )
     assert plant.error_of(mended) < 1.5 * plant.error_of(fit)
 
 

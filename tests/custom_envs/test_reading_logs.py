@@ -255,7 +255,7 @@ def test_an_index_or_a_period_stands_for_the_time(fit_text, is_clean):
 def test_with_a_period_an_empty_row_has_taken_its_time(fit_text):
     log = clean_log()
     log.loc[55, ["level", "pump"]] = np.nan
-    with pytest.warns(ProblemWarning, match="left out 1 rows.*row 57"):
+    with pytest.warns(ProblemWarning, match="empty cells of 1 rows.*row 57"):
         fit = fit_text(log.drop(columns="time").to_csv(index=False), time=2)
     assert fit.drift([[1.0]]) - fit.drift([[0.0]]) == pytest.approx(np.log(0.9) / 2, rel=0.01)
 
