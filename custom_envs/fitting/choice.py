@@ -98,30 +98,33 @@ class Chooser:
         self._delay = delay
         self._stride = _stride(log, form)
         self.windows = Windows.of(log, WINDOW, self._stride).at_most(MOST_ROWS)
-        self._run_length = 0
+        self._run_length = 0  # the first model settles this and the next
+        self._may_refine = True  # by free runs, which is in vain if the plant's noise rules them
         self._news = _news(log, form, actions, from_readings=False)
         # The lags of hidden states look like a dead time, so the guess may be too long.
         longest = guessed_delay(form, self.windows, actions) if delay is None else 0.0
         self._first_delays = sorted({0.0, longest / 2, longest}) if delay is None else [delay]
 
+    def plainest(self) -> Candidate:
+        return self._linear(self._hidden or 0, None)
+
     def best(self) -> tuple[Candidate, Candidate]:
         """The best linear model, and the best of all."""
-        plainest = best = last = self._linear(self._hidden or 0, None)
+        plainest = best = last = self.plainest()
+        # A hidden state can stand in for a bend, so it must explain more than a bend would.
+        model = plainest.estimate.model
+        of_a_bend = max((self._promise(model, form) for form in self._forms(model)), default=0)
         while self._hidden is None and (hidden := last.estimate.model.hidden + 1) <= MOST_HIDDEN:
-            # A dead time may only stand in for a further lag.
+            # Likewise a dead time can stand in for a lag.
             patience = int(best.estimate.model.delay[0] > self.windows.usual_interval)
             patience = patience if best.is_complete else PATIENCE
             if hidden > best.estimate.model.hidden + patience or not self._has_room(hidden):
                 break
             last = self._linear(hidden, last.estimate.model)
-            best = _better(best, last)
+            if plainest.estimate.loss - last.estimate.loss > of_a_bend:
+                best = _better(best, last)
         linear = self._with_least_delay(best)
-        found = self._nonlinear(linear)
-        if best is not plainest and not best.is_complete:  # hidden states may stand in for a bend
-            to_match = (plainest.estimate.loss - best.estimate.loss) / 2
-            bent = self._nonlinear(plainest, to_match if found is linear else -np.inf)
-            found = found if bent is plainest else _better(self._with_least_delay(bent), found)
-        return linear, self._without_bias(found)
+        return linear, self._without_bias(self._nonlinear(linear))
 
     def _without_bias(self, found: Candidate) -> Candidate:
         """A controller may have seen more than the log shows. Its actions then betray the state.
@@ -182,23 +185,25 @@ class Chooser:
         prompt = estimated(replace(model, delay=np.zeros(1)), self.windows, moves_delay=False)
         return _better(self._judged(prompt, moves_delay=False), found)
 
-    def _nonlinear(self, best: Candidate, least_gain: float = -np.inf) -> Candidate:
-        """A form must promise the `least_gain` in log-likelihood."""
+    def _forms(self, model: Models) -> list[Form]:
         room = min(MOST_TERMS, self.windows.is_real.sum() // STEPS_PER_TERM)
+        forms = (replace(model.form, drift_degree=x, gain_degree=y) for x, y in DEGREES)
+        return [form for form in forms if form.count <= room]
+
+    def _promise(self, plain: Models, form: Form) -> float:
+        """The log-likelihood that a richer form should gain, beyond its price."""
+        model = _in_form(plain, form)
+        return estimator.regressed(model, self.windows)[1] - _price(plain, model)
+
+    def _nonlinear(self, best: Candidate) -> Candidate:
         failures = 0
         most_promised = 0.0
-        for drift, gain in DEGREES:
+        for form in self._forms(best.estimate.model):
             plain = best.estimate.model
-            gain = max(gain, plain.form.gain_degree)
-            form = replace(plain.form, drift_degree=drift, gain_degree=gain)
-            if not plain.form.count < form.count <= room:
-                continue
+            form = replace(form, gain_degree=max(form.gain_degree, plain.form.gain_degree))
+            promised = self._promise(plain, form)
             model = _in_form(plain, form)
-            promised = estimator.regressed(model, self.windows)[1]
-            price = _price(plain, model)
-            if promised < least_gain or (failures >= PATIENCE and promised < 2 * most_promised):
-                continue
-            if promised > price:
+            if promised > (2 * most_promised if failures >= PATIENCE else 0):
                 own = self._judged(estimated(model, self.windows, False), moves_delay=False)
             elif (
                 best.final is not best.estimate
@@ -211,7 +216,7 @@ class Chooser:
             most_promised = max(promised, most_promised)
             failures = 0 if own.error < (1 - LEAST_REFINEMENT) * best.error else failures + 1
             if _better(best, own) is own:
-                best, least_gain, most_promised = own, -np.inf, 0.0
+                best, most_promised = own, 0.0
         return best
 
     def _judged(self, estimate: Estimate, moves_delay: bool) -> Candidate:
@@ -227,15 +232,16 @@ class Chooser:
         # Under feedback the actions tell of the noise, and a free run would learn the controller.
         has_feedback = _are_related(surprises, self._news[self.windows.rows], range(1))
         is_complete = not _are_related(surprises, np.dstack([surprises, changes]), range(1, 20))
-        if not self._run_length:
+        if is_first := not self._run_length:
             growth = model.form.rates(model.weights[0]).real.max() * self.windows.usual_interval
             length = np.clip(GROWTH / max(growth, 1e-9), FEWEST_RUN, LONGEST_RUN)
             self._run_length = int(min(length, 3 * SHORT_RUN) if has_feedback else length)
 
         found = self._run(estimate, estimate)
         strays = (found.runs.squares > STRAYING * np.square(model.noise[0]) + EXACT**2).any()
-        if strays and not has_feedback and estimator.is_small(model):
+        if strays and not has_feedback and estimator.is_small(model) and self._may_refine:
             own = self._for_free_runs(model, moves_delay)
+            self._may_refine = own.error < found.error or not is_first
             if _pays(found, own, LEAST_REFINEMENT):
                 return own._replace(estimate=estimate)
         return found._replace(is_complete=is_complete, has_feedback=has_feedback)
@@ -308,7 +314,7 @@ def _in_form(model: Models, form: Form) -> Models:
 
 
 def _news(log: Log, form: Form, actions: int, from_readings: bool) -> Array:
-    """(rows, actions): what the last few actions do not foretell of each, nor perhaps the readings."""
+    """(rows, actions): what the last few actions, and perhaps the readings, do not foretell."""
     u = ((log.actions - form.action_centre) / form.action_size)[:, :actions]
     y = (log.states - form.centre) / form.size
     columns = [np.roll(u, lag, axis=0) for lag in range(1, NEWS_LAGS + 1)]

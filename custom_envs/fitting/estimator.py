@@ -62,7 +62,7 @@ def noise_of(model: Models, windows: Windows) -> Estimate:
 
 
 def for_free_runs(model: Models, windows: Windows, moves_delay: bool) -> Estimate:
-    """As if all the noise were the sensors'. A plant of another form is then followed for longer."""
+    """As if all the noise were the sensors'. A plant of another form is then followed longer."""
     calm = replace(model, shocks=model.shocks - 30 * np.eye(model.shocks.shape[1]))
     misses = np.nanmedian(np.abs(follow(calm, windows).errors), axis=(0, 2))
     calm = replace(calm, log_noise=np.log(2 * misses + 1e-9))
@@ -70,7 +70,7 @@ def for_free_runs(model: Models, windows: Windows, moves_delay: bool) -> Estimat
 
 
 def is_small(model: Models) -> bool:
-    return model.weights[0].size <= MOST_WEIGHTS[not model.form.is_linear]
+    return bool(model.weights[0].size <= MOST_WEIGHTS[not model.form.is_linear])
 
 
 def regressed(model: Models, windows: Windows) -> tuple[Array, float]:

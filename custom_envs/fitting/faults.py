@@ -1,11 +1,11 @@
 """Cells that cannot be what the plant did. A rule may make a cell a suspect, but a model judges it.
 
-Suspects are kept from the first model, which they could ruin. The filter then follows the whole log,
-and refuses whatever surprises it too much.
+Suspects are kept from the first model, which they could ruin. The filter then follows the whole
+log, and refuses whatever surprises it too much.
 """
 
 from dataclasses import replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import scipy
@@ -40,7 +40,7 @@ class Faults(NamedTuple):
         return cls(readings, _is_far(log.actions), np.zeros(len(readings), bool))
 
     def left_out_of(self, log: Log) -> Log:
-        """Across bad actions the last good one holds if the next is the same. Else the log is cut."""
+        """The log is cut at bad actions, unless those before and after them are the same."""
         actions = log.actions.copy()
         is_cut = np.roll(self.jumps, -1)
         is_lost = np.zeros(len(actions), bool)
@@ -111,7 +111,7 @@ def _surprises(
     filtered = follow(
         model, windows, withheld, gate and gate._replace(may_close=gate.may_close[windows.rows])
     )
-    parts = np.abs(filtered.surprises), np.abs(filtered.errors), filtered.is_used
+    parts: Any = np.abs(filtered.surprises), np.abs(filtered.errors), filtered.is_used
     surprises, errors, is_used = (own[:, 0].swapaxes(0, 1)[windows.is_real.T] for own in parts)
     return surprises, errors, is_used
 
@@ -139,4 +139,4 @@ def _is_stuck(readings: Array) -> Flags:
     for rows, column in _runs(is_repeat):
         is_rare = chances[column] ** (rows.stop - rows.start) < STUCK
         is_stuck[rows, column] = is_rare and readings[rows.start, column] not in ends[:, column]
-    return is_stuck
+    return np.asarray(is_stuck)

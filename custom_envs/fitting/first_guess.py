@@ -6,6 +6,7 @@ holds under feedback too. It treats the rows as evenly spaced, which the estimat
 """
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import scipy
@@ -13,6 +14,7 @@ import scipy
 from custom_envs.checks import Array
 from custom_envs.fitting.form import Form
 from custom_envs.fitting.kalman import FASTEST, Models, exact_steps, follow
+from custom_envs.fitting.log import Flags
 from custom_envs.fitting.windows import Windows
 
 MOST_LAGS = 12
@@ -51,7 +53,7 @@ def first_guess(form: Form, windows: Windows, actions: int, hidden: int, delay: 
     d = len(form.centre)
     n = d + hidden
     lags = _lags(form, windows, hidden)
-    delays = delay * (np.arange(len(form.action_centre)) < actions)
+    delays = np.where(np.arange(len(form.action_centre)) < actions, delay, 0.0)
     past, y, u, has_next = _histories(form, windows, delays, lags)
     weights, trust = _robust_fit(np.column_stack([past, np.ones(len(past))]), y)
     width = past.shape[1] // lags
@@ -141,7 +143,9 @@ def with_hidden_states_at_rest(model: Models, windows: Windows) -> Models:
 
 
 def _widened(form: Form, hidden: int) -> Form:
-    zeros = {name: np.pad(getattr(form, name), (0, hidden)) for name in ("centre", "low", "high")}
+    zeros: Any = {
+        name: np.pad(getattr(form, name), (0, hidden)) for name in ("centre", "low", "high")
+    }
     return replace(form, **zeros, size=np.pad(form.size, (0, hidden), constant_values=1))
 
 
@@ -155,7 +159,7 @@ def _lags(form: Form, windows: Windows, hidden: int) -> int:
 
 def _histories(
     form: Form, windows: Windows, delays: Array, lags: int
-) -> tuple[Array, Array, Array, Array]:
+) -> tuple[Array, Array, Array, Flags]:
     """For each row with a whole past: that past with the latest first, its reading and its action.
 
     Also whether the next such row follows it.
@@ -187,4 +191,4 @@ def _robust_fit(inputs: Array, targets: Array) -> tuple[Array, Array]:
         misses = np.abs(targets - inputs @ weights)
         sizes = (misses / (np.quantile(misses, 0.8, axis=0) + 1e-12)).max(axis=1, keepdims=True)
         trust = 1 / np.maximum(sizes / 3, 1)
-    return weights, trust
+    return np.asarray(weights, np.float64), trust

@@ -1,4 +1,4 @@
-"""`fit_system`: read the logs, choose a model, leave out what it refutes, and make a system of it."""
+"""`fit_system`: read the logs, choose a model, and leave out what that model refutes."""
 
 import warnings
 from collections.abc import Sequence
@@ -71,12 +71,17 @@ def fit_system(
     delay = None if delay is None else checks.number("delay", delay)
     whole, labels = _read(logs, time, names, decimal)
 
+    def chooser_for(log: Log) -> Chooser:
+        return Chooser(log, _linear_form(log, names, hidden, delay), len(chosen), hidden, delay)
+
     faults = suspects = Faults.suspected(whole)
     with np.errstate(all="ignore"):
+        if any(map(np.any, suspects)):  # a quick model clears most of the innocent
+            log = suspects.left_out_of(whole)
+            faults = judged(chooser_for(log).plainest().estimate.model, whole, suspects, log)
         for _ in range(ROUNDS):
             log = faults.left_out_of(whole)
-            form = _linear_form(log, names, hidden, delay)
-            linear, best = Chooser(log, form, len(chosen), hidden, delay).best()
+            linear, best = chooser_for(log).best()
             used, faults = faults, judged(best.estimate.model, whole, suspects, log)
             if all(map(np.array_equal, used, faults)):
                 break
@@ -124,7 +129,9 @@ def _linear_form(log: Log, names: Names, hidden: int | None, delay: float | None
     """In the named states. Raises a ValueError unless the log can show such a model."""
     evidence.check_length(log, hidden or 0)
     evidence.check_movement(log, names)
-    if delay and delay >= (longest := np.ptp(log.clock[log.stretches - [0, 1]], axis=1).max()):
+    if delay and delay >= (
+        longest := np.ptp(log.clock[log.stretches - np.arange(2)], axis=1).max()
+    ):
         raise ValueError(f"delay = {delay:g} outlasts the log's longest stretch, of {longest:g}")
     held = log.actions[log.steps]
     form = Form(

@@ -21,7 +21,7 @@ Content = dict[str, Any]
 
 def write(path: str | PathLike[str], fit: Any) -> None:
     content = {"format_version": FORMAT_VERSION, **asdict(fit)}
-    content["sample"] = np.where(np.isnan(fit.sample), None, fit.sample)  # type: ignore[call-overload]
+    content["sample"] = np.where(np.isnan(fit.sample), None, fit.sample)
     file = Path(path).expanduser()
     partial = file.with_name(f"{file.name}.partial")
     try:

@@ -57,7 +57,7 @@ class Logged:
         return np.asarray(((places >= self.extent[0]) & (places <= self.extent[1])).all(axis=1))
 
     def completed(self, settings: dict[str, Any]) -> dict[str, Any]:
-        """An env's `settings` with their defaults. A start or a limit may be for the named states."""
+        """An env's `settings` with defaults. A start or a limit may be for the named states."""
         settings = self.defaults | settings
         d = len(self.axes)
         for name in ("x0_mean", "x0_std", "state_min", "state_max"):
@@ -253,7 +253,7 @@ class FittedSystem:
 
     @property
     def _sigma(self) -> Array:
-        """A disturbance wanders around its mean, with the spread and the persistence that it had."""
+        """A disturbance wanders around its mean, with its logged spread and persistence."""
         spreads = self.form.action_size[len(self.doubts) :]
         both = scipy.linalg.block_diag(self.sigma, np.diag(spreads * np.sqrt(2 / self.persistence)))
         return self._joined(*np.hsplit(both.T, [len(self.sigma)])).T
@@ -337,4 +337,4 @@ class FittedSystem:
 def load_fit(path: str | PathLike[str]) -> FittedSystem:
     """The fit that `FittedSystem.save` wrote. It needs neither the log nor pandas."""
     parts = fit_file.read(path)
-    return FittedSystem(**parts | {"logged": Logged(**parts["logged"])})
+    return FittedSystem(logged=Logged(**parts.pop("logged")), **parts)

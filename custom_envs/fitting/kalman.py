@@ -43,7 +43,7 @@ class Models:
 
     @property
     def hidden(self) -> int:
-        return len(self.form.centre) - self.log_noise.shape[1]
+        return len(self.form.centre) - len(self.log_noise[0])
 
     @property
     def noise(self) -> Array:
@@ -61,7 +61,7 @@ class Models:
         return np.asarray(own * np.isinf(self.form.periods))
 
     def delays(self, delay: float) -> Array:
-        return delay * (np.arange(len(self.form.action_centre)) < self.actions)
+        return np.where(np.arange(len(self.form.action_centre)) < self.actions, delay, 0.0)
 
     def with_covariance(self, covariance: Array) -> Self:
         """For a single variant: the plant's noise per unit of time."""

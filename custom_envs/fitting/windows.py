@@ -29,7 +29,7 @@ class Windows:
 
     @classmethod
     def of(cls, log: Log, length: int, stride: int = 1, by_fold: bool = False) -> Self:
-        """Of up to `length` rows, which are `stride` apart. With `by_fold`, none spans two folds."""
+        """Of up to `length` rows, `stride` apart. With `by_fold`, none spans two folds."""
         edges = log.stretches[:, 1]
         if by_fold:
             edges = np.union1d(edges, -(np.arange(1, FOLDS) * len(log.states) // -FOLDS))

@@ -165,7 +165,10 @@ def sensors() -> Trials:
         "heater": ("Heater-v0", {}),
         "heater/no-limit": ("Heater-v0", {"state_max": None}),
         "cart-pole": ("CartPoleSwingUp-v0", {"measured": [0, 2], "sensor_noise": [0.02, 0.063]}),
-        "quadrotor": ("PlanarQuadrotor-v0", {"measured": [0, 1, 2], "sensor_noise": 0.01}),
+        "quadrotor": (
+            "PlanarQuadrotor-v0",
+            {"measured": [0, 1, 2], "sensor_noise": [0.01, 0.005, 0.01]},
+        ),
     }
     return {
         "linear/solver": Trial("solver", lambda: hidden, {}, [ratio(1.02, 1.1)]),

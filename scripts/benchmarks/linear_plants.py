@@ -31,7 +31,7 @@ def linear_plant(seed: int) -> dict[str, Any]:
 
 
 def hidden_plant(seed: int) -> dict[str, Any]:
-    """Two to six states, one or two noisy sensors and actions, and dead times of up to six steps."""
+    """Two to six states, one or two noisy sensors and actions, and delays of up to six steps."""
     rng = np.random.default_rng(seed)
     d = int(rng.integers(2, 7))
     m = int(rng.integers(1, 3))

@@ -31,11 +31,13 @@ for step in range(900):
     inputs |= dict(time=np.full(n, 5.0 * step), setpoints=target[:, None])
     action, memory = session.run(None, {k: x.astype(np.float32) for k, x in inputs.items()})
     sent.append(action[:, 0])
-    earned -= (step < 800) * 5 * np.exp(-step / 80) * ((sensor - target) ** 2 + 1e-4 * sent[-1] ** 2)
+    cost = (sensor - target) ** 2 + 1e-4 * sent[-1] ** 2
+    earned -= (step < 800) * 5 * np.exp(-step / 80) * cost
     for _ in range(10):
         sensor = sensor + (element - sensor) / 60
-        element = element + (room - element + gain * sent[-4]) / 200 + rng.normal(0, 0.05 / 2**0.5, n)
-print(earned.mean(), earned.std() / n**0.5, np.mean((sensor - second) ** 2) ** 0.5, np.abs(np.diff(sent, axis=0)).max())
+        element += (room - element + gain * sent[-4]) / 200 + rng.normal(0, 0.05 / 2**0.5, n)
+print(earned.mean(), earned.std() / n**0.5)
+print(np.mean((sensor - second) ** 2) ** 0.5, np.abs(np.diff(sent, axis=0)).max())
 assert not {"torch", "ct_core", "custom_envs"} & sys.modules.keys()
 """
 
@@ -67,9 +69,10 @@ def test_a_run_on_any_combination_resumes_to_the_same_bits(seed, tmp_path):
             signal.raise_signal(signal.SIGINT)
         return real(run)
 
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ct_core.Run, "next_update", stopping)
-        train(name, tmp_path / "stopped", **flags)
+        with pytest.raises(KeyboardInterrupt):
+            train(name, tmp_path / "stopped", **flags)
     (stopped,) = ct_core.load_runs(tmp_path / "stopped")
     assert stopped.status == "interrupted"
     agent = import_agent(name)

@@ -11,30 +11,54 @@ import custom_envs
 from benchmarks.linear_plants import hidden_plant
 from custom_envs import evaluate_policy, optimal_control, solve
 
-DOUBLE_INTEGRATOR = dict(A=[[0, 1], [0, 0]], B=[0, 1], Q=1, R=0.1, Sigma=0.3, x0_mean=[1, 0])
-DOUBLE_INTEGRATOR |= dict(x0_std=0.5, dt=0.1, T=6, beta=0, exp_noise=0, u_max=math.inf)
-DOUBLE_INTEGRATOR |= dict(integrator="euler")
+DOUBLE_INTEGRATOR = {
+    "A": [[0, 1], [0, 0]],
+    "B": [0, 1],
+    "Q": 1,
+    "R": 0.1,
+    "Sigma": 0.3,
+    "x0_mean": [1, 0],
+}
+DOUBLE_INTEGRATOR |= {
+    "x0_std": 0.5,
+    "dt": 0.1,
+    "T": 6,
+    "beta": 0,
+    "exp_noise": 0,
+    "u_max": math.inf,
+}
+DOUBLE_INTEGRATOR |= {"integrator": "euler"}
 
 
 def lag(**keywords):
     """x' = -x + a from 0, without noise, at the cost a^2."""
-    usual = dict(A=-1, Q=0, R=1, Sigma=0, x0_mean=0, exp_noise=0, dt=0.5, T=5, integrator="exact")
+    usual = {
+        "A": -1,
+        "Q": 0,
+        "R": 1,
+        "Sigma": 0,
+        "x0_mean": 0,
+        "exp_noise": 0,
+        "dt": 0.5,
+        "T": 5,
+        "integrator": "exact",
+    }
     return gym.make("LQRd-v1", **usual | keywords)
 
 
 def spring(**keywords):
-    usual = dict(
-        drift=lambda s, stiffness=1.0: np.column_stack([s[:, 1], -stiffness * np.sin(s[:, 0])]),
-        control_matrix=[0, 1],
-        diffusion=0.1,
-        reward_rate=lambda s, a, goal=0.0: -((s[:, 0] - goal) ** 2) - 0.1 * a[:, 0] ** 2,
-        x0_mean=[0.5, 0],
-        x0_std=0.1,
-        state_names=["angle (rad)", "speed (rad/s)"],
-        dt=0.1,
-        T=1.5,
-        u_max=3.0,
-    )
+    usual = {
+        "drift": lambda s, stiffness=1.0: np.column_stack([s[:, 1], -stiffness * np.sin(s[:, 0])]),
+        "control_matrix": [0, 1],
+        "diffusion": 0.1,
+        "reward_rate": lambda s, a, goal=0.0: -((s[:, 0] - goal) ** 2) - 0.1 * a[:, 0] ** 2,
+        "x0_mean": [0.5, 0],
+        "x0_std": 0.1,
+        "state_names": ["angle (rad)", "speed (rad/s)"],
+        "dt": 0.1,
+        "T": 1.5,
+        "u_max": 3.0,
+    }
     return usual | keywords
 
 
@@ -103,7 +127,11 @@ def test_the_memory_is_a_bank_of_lags_that_starts_at_rest():
 
 def test_readings_have_their_noise_and_parameters_are_uniform_and_hidden():
     keywords = spring(measured=["speed", 0], sensor_noise=[0.2, 0], memory=0, exp_noise=0)
-    keywords |= dict(uncertain={"stiffness": (1, 3)}, setpoints={"goal": (-1, 0)}, diffusion=0.0)
+    keywords |= {
+        "uncertain": {"stiffness": (1, 3)},
+        "setpoints": {"goal": (-1, 0)},
+        "diffusion": 0.0,
+    }
     envs = gym.make_vec("ControlAffineSDE-v0", 20_000, **keywords, integrator="euler")
     seen, first = envs.reset(seed=0)
     assert seen.shape == (20_000, 3)
@@ -135,7 +163,7 @@ def test_a_matrix_may_name_a_parameter():
 def test_a_broken_limit_is_reported_and_leaves_the_reward_alone():
     _, infos = play(lag(state_max=0.5), [1.0] * 3)
     assert [info["cost"] for info in infos] == [0, 0, 1, 1]
-    keywords = dict(A=0, Sigma=1, T=0.5, x0_mean=0)  # one step, which ends in N(0, 1/2)
+    keywords = {"A": 0, "Sigma": 1, "T": 0.5, "x0_mean": 0}  # one step, which ends in N(0, 1/2)
     free, limited = (
         evaluate_policy(lag(**keywords, state_min=low), lambda s, t: 0 * s, episodes=4000)
         for low in (None, -math.sqrt(0.5))
@@ -252,7 +280,7 @@ def test_the_filter_earns_its_claim(seed):
 
 @pytest.mark.slow
 def test_a_clip_that_binds_leaves_a_best_known_yardstick_below_the_whole_state():
-    keywords = DOUBLE_INTEGRATOR | dict(measured=[0], sensor_noise=0.1, u_max=0.7, T=3)
+    keywords = DOUBLE_INTEGRATOR | {"measured": [0], "sensor_noise": 0.1, "u_max": 0.7, "T": 3}
     oracle = optimal_control(gym.make("LQRd-v1", **keywords))
     assert oracle.kind == "best_known"
     assert oracle.expected_return < oracle.whole_state_return - 0.3
@@ -277,7 +305,7 @@ def test_the_solver_swings_a_pole_up_from_positions_alone():
 @pytest.mark.slow
 @pytest.mark.parametrize("sensors", [{}, {"measured": [0], "sensor_noise": 0.02}])
 def test_the_solver_keeps_a_speed_limit_that_it_would_else_break(sensors):
-    keywords = DOUBLE_INTEGRATOR | sensors | dict(Q=[1, 0], Sigma=0.05, x0_std=0.05, T=3)
+    keywords = DOUBLE_INTEGRATOR | sensors | {"Q": [1, 0], "Sigma": 0.05, "x0_std": 0.05, "T": 3}
     env = gym.make("LQRd-v1", **keywords, state_min=[None, -0.5], risk=0.05)
     free = evaluate_policy(env, optimal_control(gym.make("LQRd-v1", **keywords)).policy)
     solution = solve(env, effort=0.3)
