@@ -16,6 +16,7 @@ import ct_ac_martingale
 import ct_ac_model_based
 import ct_q_learning
 import ct_td3
+import custom_envs
 from benchmarks.command import Benchmark
 from ct_core.storage import import_agent
 from ct_peers import crossq, ppo, sac
@@ -56,6 +57,7 @@ def run_examples(tmp_path, monkeypatch, capsys):
     [
         ("oracles.md", "-13.93"),
         ("solver.md", "-7"),
+        ("real_plants.md", "(26,)"),
         ("results.md", "Saved in runs/LQRd-v1"),
         ("peers.md", "Saved in runs/both/LQRd-v1__A2C"),
     ],
@@ -91,9 +93,27 @@ def test_the_way_from_a_log_to_a_controller(ticks):
         else:
             exec(block, names)
     gym.registry.pop("Rig-v0")
-    assert names["fit"].is_linear
+    assert (names["fit"].is_linear, names["fit"].hidden) == (True, 1)
+    assert names["fit"].delay == pytest.approx(10, abs=2)  # a row's time
     assert names["fit"].errors.max() < 0.3
     assert names["heat"].ravel() == pytest.approx([97, 0], abs=10)
+
+
+@pytest.mark.slow
+def test_the_heater_of_the_page_is_the_built_in_one_and_its_file_runs(ticks, capsys):
+    page = (ROOT / "docs/heater.md").read_text()
+    plant, running, tuned = re.findall(r"```python\n(.*?)```", page, re.S)
+    Path("heater.py").write_text(plant)
+    solving = "--env-id", "heater.py:MyHeater-v0", "--effort", 0.05, "--no-yardstick"
+    assert ticks("solve", *solving, "--env-kwargs", '{"state_max": null}')[0] == 0
+    assert ticks("export", "runs", "--out", "heater.onnx")[0] == 0
+    exec(running + tuned, names := {})
+    assert names["power"].item() == pytest.approx(75)
+
+    envs = [gym.make(env_id) for env_id in ("MyHeater-v0", "Heater-v0")]
+    gym.registry.pop("MyHeater-v0")
+    ours, theirs = (custom_envs.evaluate_policy(env, names["PI"](), episodes=20) for env in envs)
+    assert ours.returns == pytest.approx(theirs.returns)
 
 
 def test_the_table_of_the_papers_results_names_tests_that_exist():

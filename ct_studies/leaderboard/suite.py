@@ -7,7 +7,7 @@ from ct_peers.zoo import PUBLISHED
 from ct_studies.problems import FIRST_UNSEEN, PROBLEMS, Flags, random_system
 from custom_envs import BUILT_IN_SYSTEMS
 
-VERSION = 2
+VERSION = 3
 
 Part = Literal["family", "unseen", "gymnasium"]
 Race = Literal["time", "episodes"]  # what the agents have an equal share of

@@ -17,7 +17,7 @@ from custom_envs.fitting.windows import FOLDS, Windows
 FREEDOM = 10.0  # of Student's law for the errors
 TAIL_WEIGHT = 12.6  # in place of FREEDOM + 1, so that normal errors get their own variance
 ITERATIONS = 25
-SETTLED = 0.1, 5e-5  # a step that gains less, in all and for each reading, is the last
+SETTLED = 0.02, 3e-5  # a step that gains less, in all and for each reading, is the last
 DAMPINGS = np.array([0.01, 1, 1, 100])  # of the steps that are tried together, over the last one's
 NOISE_STRIDES = np.array([1, 1, 3, 1])  # likewise: a noise that is far too large falls slowly
 FOLD_DAMPINGS = np.array([1e-7, 1e-5, 1e-3, 0.1])
