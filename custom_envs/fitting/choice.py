@@ -265,13 +265,9 @@ class Chooser:
         return Candidate(estimate, final, long, errors)
 
     def _free_runs(self, estimate: Estimate, length: int) -> Runs:
-        shown = int(
-            np.clip(
-                self.windows.usual_length // 4,
-                1,
-                WARM_UP * (MOST_HIDDEN // 2 if self._hidden is None else self._hidden) + 1,
-            )
-        )
+        hidden = MOST_HIDDEN // 2 if self._hidden is None else self._hidden
+        room = min(self.windows.usual_length, len(self._log.states) // (FOLDS * self._stride))
+        shown = int(np.clip(room // 4, 1, 1 + WARM_UP * hidden))
         windows = Windows.of(self._log, shown + length, self._stride, by_fold=True).at_most(
             MOST_ROWS
         )

@@ -33,12 +33,14 @@ class Names(NamedTuple):
     actions: Sequence[str]  # with any disturbances last
 
 
-def check_length(log: Log, hidden: int) -> None:
+def check_length(log: Log, hidden: int, names: Names) -> None:
     needed = STEPS_PER_TERM * (1 + 2 * hidden + log.states.shape[1] + log.actions.shape[1])
     between = log.steps[1:][np.diff(log.steps) == 1]
-    if (usable := np.isfinite(log.states[between]).sum(axis=0).min()) < needed:
+    usable = np.isfinite(log.states[between]).sum(axis=0)
+    if usable.min() < needed:
         raise UninformativeLogError(
-            f"the log is not enough: it has {usable} rows between two others of their episode, and "
+            f"the log is not enough: it has {usable.min()} rows with "
+            f"{names.states[usable.argmin()]!r} between two others of their episode, and "
             f"needs {needed}"
         )
 

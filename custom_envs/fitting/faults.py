@@ -17,6 +17,7 @@ from custom_envs.fitting.windows import Windows
 
 FAR = 1  # a suspect lies beyond the usual range of its column by so many times that range
 STUCK = 1e-6  # or it is in a run of equal readings that the usual share of repeats makes so rare
+GLIDE = 0.1  # of a reading's range: the largest change by which it reaches a limit
 GATE = 6  # standard deviations
 NORMAL_QUARTILE = 1.15  # the upper one, of a normal error's size
 LEAST_ERROR = 0.03  # of a reading's spread: a smaller error is harmless
@@ -130,7 +131,7 @@ def _is_far(values: Array) -> Flags:
 
 
 def _is_stuck(readings: Array) -> Flags:
-    """A reading that rests at an end of its range is taken for a limit of the plant."""
+    """A reading that glides to an end of its range and rests there shows a limit of the plant."""
     is_repeat = np.diff(readings, axis=0, prepend=np.nan) == 0
     is_stuck = np.zeros_like(is_repeat)
     begins = is_repeat & ~np.roll(is_repeat, 1, axis=0)
@@ -138,5 +139,8 @@ def _is_stuck(readings: Array) -> Flags:
     ends = np.array([np.nanmin(readings, axis=0), np.nanmax(readings, axis=0)])
     for rows, column in _runs(is_repeat):
         is_rare = chances[column] ** (rows.stop - rows.start) < STUCK
-        is_stuck[rows, column] = is_rare and readings[rows.start, column] not in ends[:, column]
+        around = readings[max(rows.start - 2, 0) : rows.stop + 1, column]
+        glides = not np.ptp(around) > GLIDE * np.ptp(ends[:, column])
+        is_limit = glides and readings[rows.start, column] in ends[:, column]
+        is_stuck[rows.start - (not glides) : rows.stop, column] = is_rare and not is_limit
     return np.asarray(is_stuck)

@@ -127,7 +127,7 @@ def _read(logs: Any, time: str | float, names: Names, decimal: str | None) -> tu
 
 def _linear_form(log: Log, names: Names, hidden: int | None, delay: float | None) -> Form:
     """In the named states. Raises a ValueError unless the log can show such a model."""
-    evidence.check_length(log, hidden or 0)
+    evidence.check_length(log, hidden or 0, names)
     evidence.check_movement(log, names)
     if delay and delay >= (
         longest := np.ptp(log.clock[log.stretches - np.arange(2)], axis=1).max()

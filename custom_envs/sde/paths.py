@@ -13,6 +13,7 @@ from custom_envs.sde.episode import settle
 from custom_envs.sde.errors import DivergenceError
 from custom_envs.sde.settings import LARGEST_START
 from custom_envs.sde.simulator import Simulator
+from custom_envs.sde.wiener import WienerExploration
 
 Rows = slice | NDArray[np.intp]
 ALL: Rows = slice(None)
@@ -42,10 +43,19 @@ class Paths:
         """Go on in another problem, which an assignment to the env has made."""
         if simulator is self._simulator:
             return
+        old, new = (own.part(WienerExploration) for own in (self._simulator, simulator))
+        if old and not new:
+            self._state = np.delete(self._state, slice(old.inner.state_size, old.state_size), 1)
+        elif new and not old:
+            self._state = np.insert(
+                self._state, [new.inner.state_size] * self.system.action_dim, 0, 1
+            )
+        if self._state.shape[1] != simulator.state_size:  # a user's own transform has changed
+            self._state = simulator.start(
+                np.zeros((len(self._state), simulator.normals_per_start)), self.state
+            )
         self._simulator = simulator
         self.system = simulator.system
-        kept = self._state[:, : simulator.state_size]
-        self._state = np.pad(kept, ((0, 0), (0, simulator.state_size - kept.shape[1])))
         if self._normals.shape[2] != simulator.normals_per_step:
             self._normals = np.zeros((*self._normals.shape[:2], simulator.normals_per_step))
             for generator, block in zip(generators, self._normals, strict=True):

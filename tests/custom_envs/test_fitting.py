@@ -229,6 +229,7 @@ def test_one_sensor_shows_a_hidden_state_and_a_dead_time(tmp_path):
         ([0], "tank", -9999, "row 0"),
         ([200], "u", 999, "row 200"),
         pytest.param(range(400, 600), "tank", 45, "rows 40[01] to 599", marks=pytest.mark.slow),
+        pytest.param(range(400, 600), "tank", 85, "rows 400 to 599", marks=pytest.mark.slow),
         pytest.param(range(100, 112), "jacket", None, "rows 100 to 111", marks=pytest.mark.slow),
     ],
 )
@@ -268,6 +269,11 @@ def test_two_percent_of_spoiled_cells_cost_at_most_a_fifth_of_the_error(seed):
     ]
     assert np.linalg.norm(errors[1]) < 1.2 * np.linalg.norm(errors[0])
     assert np.linalg.norm(mended.errors) < 1.2 * np.linalg.norm(clean.errors)
+
+
+def test_the_shortest_log_that_is_taken_has_free_runs():
+    fit = fit_system(rig()[10:55], time="t", states="jacket", actions="u")
+    assert fit.errors < 0.3
 
 
 def test_a_disturbance_is_seen_and_varies_as_it_did():

@@ -217,12 +217,25 @@ def test_every_built_in_env_takes_the_keywords(env_id):
         ({"risk": 0.1}, "risk needs state_min or state_max"),
         ({"state_max": 9, "risk": 5}, "risk is a share"),
         ({"memory": 1.5}, "memory must be an integer"),
-        ({"measurement": np.ones((1000, 2))}, "memory=6 makes an observation of 7,006"),
+        (
+            {"measurement": np.ones((1000, 2)), "memory": 6},
+            "memory=6 makes an observation of 7,006",
+        ),
     ],
 )
 def test_bad_input_names_the_keyword(keywords, message):
     with pytest.raises(ValueError, match=message):
         gym.make("ControlAffineSDE-v0", **spring(**keywords))
+
+
+def test_the_memory_outlasts_a_change_of_the_exploration():
+    seen = []
+    for exploration in ("white", "wiener"):  # without a step before, the Wiener noise is still 0
+        env = lag(x0_mean=2, sensor_noise=0.1, exp_noise=1e-9)
+        env.reset(seed=0)
+        env.unwrapped.exploration = exploration
+        seen.append(env.step([1.0])[0])
+    assert seen[0] == pytest.approx(seen[1])
 
 
 def test_a_keyword_cannot_be_assigned_but_a_subclass_may_have_its_name():

@@ -14,12 +14,14 @@ from custom_envs.sde.simulator import Simulator, Transform, names_of
 from custom_envs.sde.times import Time
 
 USUAL_LAGS = 6
+USUAL_SIZE = 180  # a plant with many sensors needs fewer lags, and the solver could not take them
 MAX_LAGS = 32
 MAX_OBSERVATION = 4096
 
 
 def remembered(inner: Simulator, memory: object) -> Simulator:
-    usual = USUAL_LAGS if inner.features & HIDING else 0
+    fitting = max(USUAL_SIZE // (len(inner.periods) + inner.system.action_dim), 1)
+    usual = min(USUAL_LAGS, fitting) if inner.features & HIDING else 0
     lags = usual if memory is None else checks.integer("memory", memory, 0, MAX_LAGS)
     return Memory(inner, lags) if lags else inner
 
