@@ -16,6 +16,7 @@ and a flag turns each one off. docs/ct_ac_martingale.md has the derivation, and 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Self
 
@@ -727,7 +728,8 @@ def advice(actor: Actor) -> str:
 
 def train(args: Args) -> list[ct_core.Result]:
     """Train `args.num_seeds` seeds as one batch. Returns each one's result."""
-    with ct_core.Run(args, AGENT, networks=NETWORKS, check_env=check_white_noise) as run:
+    check_env = partial(check_white_noise, may_be_silent=args.dither)
+    with ct_core.Run(args, AGENT, networks=NETWORKS, check_env=check_env) as run:
         assert run.args.probes is not None
         if any(len([*network.parameters()]) > 1 for network in (run.actor, run.critic)):
             raise ct_core.BadInputError(ONE_LAYER_ONLY)

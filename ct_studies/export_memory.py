@@ -86,7 +86,9 @@ def closed_loop_returns(
 
     def by_the_file(observations: Array, time: float) -> Any:
         seen = observations.astype(np.float32)
-        setpoints = [seen[:, readings:][:, :count] for (count,) in [*module.inputs.values()][3:]]
+        setpoints = [
+            seen[:, readings : readings + count] for count in module.inputs.get("setpoints", ())
+        ]
         times = np.full(EPISODES, time, np.float32)
         action, memory[:] = runner(seen[:, :readings], memory, times, *setpoints)
         return action

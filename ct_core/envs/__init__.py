@@ -16,33 +16,3 @@ from ct_core.envs.reopening import (
 from ct_core.envs.trusted_code import note_as_named, trust
 from ct_core.envs.white_noise import check_white_noise
 from ct_core.envs.wrappers import check_wrappers
-
-__all__ = [
-    "ChangedProblemError",
-    "EnvBatch",
-    "KnownRewards",
-    "Problem",
-    "action_landmarks",
-    "are_alike",
-    "as_named",
-    "check_known_rewards",
-    "check_limits",
-    "check_room",
-    "check_white_noise",
-    "check_wrappers",
-    "env_source",
-    "fingerprint",
-    "finite_bounds",
-    "first_push",
-    "is_out_of_memory",
-    "make_problem",
-    "note_as_named",
-    "probe",
-    "set_units",
-    "short_name",
-    "stored_problem",
-    "too_large",
-    "trust",
-    "with_a_fresh_step",
-    "with_env_file_read",
-]

@@ -18,30 +18,3 @@ from ct_core.nets.plain_io import Features, PlainArgs, plant_actions
 from ct_core.nets.replay_buffer import ReplayBuffer
 from ct_core.nets.tangent import tangent_kernel
 from ct_core.nets.units import Units
-
-__all__ = [
-    "Backprop",
-    "Builder",
-    "ControllerModule",
-    "Features",
-    "Network",
-    "PerSeed",
-    "PlainArgs",
-    "ReplayBuffer",
-    "Scaled",
-    "State",
-    "StateFunction",
-    "Units",
-    "Weights",
-    "as_function",
-    "batch_policy",
-    "build",
-    "differentiable_reader",
-    "least_squares",
-    "plant_actions",
-    "ratio",
-    "reader",
-    "share_seed",
-    "tangent_kernel",
-    "value_and_slope",
-]

@@ -7,15 +7,3 @@ from ct_core.record.seed_log import SeedLog, as_numbers, is_charted_in_full
 from ct_core.record.supervisor import Supervisor
 from ct_core.record.trainee import Trainee
 from ct_core.record.video import is_filmed
-
-__all__ = [
-    "EventFile",
-    "Policies",
-    "Recorder",
-    "SeedLog",
-    "Supervisor",
-    "Trainee",
-    "as_numbers",
-    "is_charted_in_full",
-    "is_filmed",
-]

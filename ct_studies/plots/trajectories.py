@@ -87,27 +87,24 @@ def _lines(groups: Sequence[Group], agent_file: Path | None) -> Iterator[Line]:
         if problem_key(runs[0]) not in drawn and (oracle := yardsticks.of(runs[0], problem)):
             policies.append((label_of(oracle), label_of(oracle), None, oracle.policy))
         drawn.add(problem_key(runs[0]))
+        times = np.arange(problem.steps, dtype=float) * problem.dt
         for label, caption, seed, policy in policies:
-            line = Line(
-                label, caption, seed, np.arange(problem.steps, dtype=float) * problem.dt, {}
-            )
+            line = Line(label, caption, seed, times, {})
             if problem.traits.features & OF_REAL_PLANTS:
                 yield from _of_a_real_plant(problem, policy, line)
                 continue
             (states,), (actions,) = states_and_actions(problem, policy, 1)
-            traits = problem.traits
+            states = broken_at_wraps(states, problem.traits.periods)
             yield line._replace(
-                curves=_curves(
-                    traits.state_names, traits.periods, states, traits.action_names, actions
-                )
+                curves=_curves(problem, problem.traits.state_names, states, actions)
             )
 
 
 def _curves(
-    names: Sequence[str], periods: Array, states: Array, action_names: Sequence[str], actions: Array
+    problem: Problem, names: Sequence[str], states: Array, actions: Array
 ) -> dict[str, Array]:
-    curves = dict(zip(names, broken_at_wraps(states, periods).T[:MOST_STATES], strict=False))
-    for name, curve in zip(action_names, actions.T[:MOST_ACTIONS], strict=False):
+    curves = dict(zip(names, states.T[:MOST_STATES], strict=False))
+    for name, curve in zip(problem.traits.action_names, actions.T[:MOST_ACTIONS], strict=False):
         curves[f"{name}, the action" if name in curves else name] = curve
     return curves
 
@@ -129,18 +126,14 @@ def _of_a_real_plant(problem: Problem, policy: Policy, line: Line) -> Iterator[L
             actions.append(replay.info.get("action", system.clipped(move.actions))[0])
     line = line._replace(x=line.x[: len(actions)])
     names = names_of("state", system.state_names, system.state_dim)
-    states = np.array(true_states)[: len(actions)]
-    curves = _curves(names, system.periods, states, problem.traits.action_names, np.array(actions))
-    yield line._replace(curves=curves)
+    states = broken_at_wraps(np.array(true_states)[: len(actions)], system.periods)
+    yield line._replace(curves=_curves(problem, names, states, np.array(actions)))
     if line.seed is None:
         return
 
     memory = simulator.part(Memory)
-    seen = [
-        *zip(
-            (memory.inner if memory else simulator).labels, np.transpose(observations), strict=False
-        )
-    ]
+    labels = (memory.inner if memory else simulator).labels
+    seen = list(zip(labels, np.transpose(observations), strict=False))
     count = len(seen) - system.setpoint_count
     readings, setpoints = dict(seen[:count][:MOST_STATES]), dict(seen[count:])
     if len(setpoints) == count:  # then each is drawn with its sensor

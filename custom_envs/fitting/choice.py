@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-import scipy
 
 from custom_envs.checks import Array
 from custom_envs.fitting import estimator
@@ -20,56 +19,28 @@ from custom_envs.fitting.first_guess import (
     with_hidden_states_at_rest,
 )
 from custom_envs.fitting.form import Form
-from custom_envs.fitting.kalman import Models, follow
+from custom_envs.fitting.free_runs import Runs, held_out_runs
+from custom_envs.fitting.kalman import Models
 from custom_envs.fitting.log import Log
-from custom_envs.fitting.windows import FOLDS, Windows, usual
+from custom_envs.fitting.signs import EXACT, Signs, news_of, signs_of
+from custom_envs.fitting.windows import FOLDS, MOST_ROWS, Windows, usual
 
 MOST_HIDDEN = 6
 DEGREES = (2, 0), (2, 1), (3, 0), (3, 2), (5, 0), (5, 2)  # of the drift, and of the gain
 MOST_TERMS = 320
 PATIENCE = 2  # richer models in a row that do not pay, after which no more are tried
-MOST_ROWS = 2**14  # that a model is fitted to, and likewise judged on
 WINDOW = 100  # rows
 LONGEST_RUN, SHORT_RUN, FEWEST_RUN = 300, 10, 4
 WARM_UP = 3  # rows for each hidden state, which a free run is shown first
 GROWTH = 2  # an unstable plant runs for so many time constants, as its errors grow by e in each
-LARGEST_ERROR = 10  # spreads of the reading; a run that is lost counts as this far off
 WEIGHT_PRICE, LEAST_EVIDENCE = 1.5, 4  # in log-likelihood, for each further weight and in all
 LEAST_GAIN = 0.02  # of the held-out squared error
-STEADY = 0.5  # the folds' mean gain, over the spread of their gains
 SURE_GAIN = 0.25  # likewise, for a model that is no likelier
-STRAYING = 4  # times a sensor's variance: free runs with less are as good as they can be
 LEAST_REFINEMENT = 0.1  # likewise, for fitting the free runs themselves
+STEADY = 0.5  # the folds' mean gain, over the spread of their gains
+STRAYING = 4  # times a sensor's variance: free runs with less are as good as they can be
 ROWS_PER_MOVE = 15  # a log with more, while a reading moves by half its spread, is thinned
 FEWEST_THINNED = 500
-EXACT = 1e-4  # of a reading's spread: a smaller error is none
-NEWS_LAGS = 3
-BY_CHANCE = 1e-3  # a correlation that is rarer is real
-
-
-class Runs(NamedTuple):
-    """Free runs, each by the model that was fitted without its fold."""
-
-    windows: Windows
-    errors: Array  # (rows, windows, d), in spreads. NaN for the rows that a run was shown.
-
-    @property
-    def squares(self) -> Array:
-        """The mean squared error of each reading."""
-        return np.asarray(np.nanmean(np.square(self.errors), axis=(0, 1)))
-
-    @property
-    def horizon(self) -> float:
-        is_free = np.isfinite(self.errors[1:]).any(axis=2)
-        return float(usual((self.windows.intervals * is_free).sum(axis=0)))
-
-    @property
-    def by_fold(self) -> Array:
-        """The mean squared error in each fold, or NaN if it has no runs."""
-        folds = self.windows.folds[0]
-        sums = (np.nansum(own, axis=(0, 2)) for own in (self.errors**2, 0 * self.errors + 1))
-        squares, counts = (np.bincount(folds, own, FOLDS) for own in sums)
-        return np.asarray(squares / counts)
 
 
 class Candidate(NamedTuple):
@@ -77,8 +48,11 @@ class Candidate(NamedTuple):
     final: Estimate  # the same, or one that was fitted to its free runs
     runs: Runs
     errors: Array  # for each fold: of its short and its long runs together
-    is_complete: bool = False  # whether its surprises are mere noise
-    has_feedback: bool = False  # whether the actions answer them
+    signs: Signs = Signs()
+
+    @property
+    def is_refined(self) -> bool:
+        return self.final is not self.estimate
 
     @property
     def error(self) -> float:
@@ -97,10 +71,10 @@ class Chooser:
         self._hidden = hidden
         self._delay = delay
         self._stride = _stride(log, form)
-        self.windows = Windows.of(log, WINDOW, self._stride).at_most(MOST_ROWS)
+        self.windows = Windows.of(log, WINDOW, self._stride).at_most()
         self._run_length = 0  # the first model settles this and the next
         self._may_refine = True  # by free runs, which is in vain if the plant's noise rules them
-        self._news = _news(log, form, actions, from_readings=False)
+        self._news = news_of(log, form, actions, from_readings=False)
         # The lags of hidden states look like a dead time, so the guess may be too long.
         longest = guessed_delay(form, self.windows, actions) if delay is None else 0.0
         self._first_delays = sorted({0.0, longest / 2, longest}) if delay is None else [delay]
@@ -117,7 +91,7 @@ class Chooser:
         while self._hidden is None and (hidden := last.estimate.model.hidden + 1) <= MOST_HIDDEN:
             # Likewise a dead time can stand in for a lag.
             patience = int(best.estimate.model.delay[0] > self.windows.usual_interval)
-            patience = patience if best.is_complete else PATIENCE
+            patience = patience if best.signs.is_complete else PATIENCE
             if hidden > best.estimate.model.hidden + patience or not self._has_room(hidden):
                 break
             last = self._linear(hidden, last.estimate.model)
@@ -133,10 +107,10 @@ class Chooser:
         """
         model = found.final.model
         form = model.form
-        if not (found.has_feedback and form.is_linear and estimator.is_small(model)):
+        if not (found.signs.has_feedback and form.is_linear and estimator.is_small(model)):
             return found
         log = self._log
-        news = _news(log, self._form, self._actions, from_readings=True)
+        news = news_of(log, self._form, self._actions, from_readings=True)
         wider = replace(
             form,
             action_centre=np.pad(form.action_centre, (0, self._actions)),
@@ -144,11 +118,8 @@ class Chooser:
         )
         weights = np.pad(model.weights, ((0, 0), (0, self._actions), (0, 0)))
         windows = replace(self.windows, log=replace(log, actions=np.hstack([log.actions, news])))
-        own = estimated(
-            replace(model, form=wider, weights=weights),
-            windows,
-            bool(model.delay[0]) and self._delay is None,
-        )
+        moves_delay = bool(model.delay[0]) and self._delay is None
+        own = estimated(replace(model, form=wider, weights=weights), windows, moves_delay)
         if found.final.loss - own.loss < _price(model, own.model):
             return found
         single, folds = (replace(x, form=form, weights=x.weights[:, : form.count]) for x in own[:2])
@@ -205,11 +176,7 @@ class Chooser:
             model = _in_form(plain, form)
             if promised > (2 * most_promised if failures >= PATIENCE else 0):
                 own = self._judged(estimated(model, self.windows, False), moves_delay=False)
-            elif (
-                best.final is not best.estimate
-                and estimator.is_small(model)
-                and failures < PATIENCE
-            ):
+            elif best.is_refined and estimator.is_small(model) and failures < PATIENCE:
                 own = self._for_free_runs(_in_form(best.final.model, form), moves_delay=False)
             else:
                 continue
@@ -221,61 +188,42 @@ class Chooser:
 
     def _judged(self, estimate: Estimate, moves_delay: bool) -> Candidate:
         model = estimate.model
-        filtered = follow(model, self.windows)
-        surprises = np.where(np.abs(filtered.errors) > EXACT, filtered.surprises, 0)[:, 0].clip(
-            -4, 4
-        )
-        surprises[: 1 + model.hidden] = 0
-        changes = np.nan_to_num(
-            np.diff(self._log.actions[self.windows.rows], axis=0, prepend=np.nan)
-        )
-        # Under feedback the actions tell of the noise, and a free run would learn the controller.
-        has_feedback = _are_related(surprises, self._news[self.windows.rows], range(1))
-        is_complete = not _are_related(surprises, np.dstack([surprises, changes]), range(1, 20))
+        signs = signs_of(model, self.windows, self._news)
         if is_first := not self._run_length:
             growth = model.form.rates(model.weights[0]).real.max() * self.windows.usual_interval
             length = np.clip(GROWTH / max(growth, 1e-9), FEWEST_RUN, LONGEST_RUN)
-            self._run_length = int(min(length, 3 * SHORT_RUN) if has_feedback else length)
+            self._run_length = int(min(length, 3 * SHORT_RUN) if signs.has_feedback else length)
 
         found = self._run(estimate, estimate)
         strays = (found.runs.squares > STRAYING * np.square(model.noise[0]) + EXACT**2).any()
-        if strays and not has_feedback and estimator.is_small(model) and self._may_refine:
+        # Under feedback the actions tell of the noise, and a free run would learn the controller.
+        if strays and not signs.has_feedback and estimator.is_small(model) and self._may_refine:
             own = self._for_free_runs(model, moves_delay)
             self._may_refine = own.error < found.error or not is_first
             if _pays(found, own, LEAST_REFINEMENT):
                 return own._replace(estimate=estimate)
-        return found._replace(is_complete=is_complete, has_feedback=has_feedback)
+        return found._replace(signs=signs)
 
     def _for_free_runs(self, model: Models, moves_delay: bool) -> Candidate:
-        length = (
-            self._run_length if model.form.is_linear else min(self._run_length, WINDOW * 3 // 2)
-        )
-        long = Windows.of(self._log, length + WARM_UP, self._stride).at_most(MOST_ROWS)
+        length = min(self._run_length, LONGEST_RUN if model.form.is_linear else LONGEST_RUN // 2)
+        long = Windows.of(self._log, length + WARM_UP, self._stride).at_most()
         calm = estimator.for_free_runs(model, long, moves_delay)
-        noisy = estimator.noise_of(
-            replace(calm.model, log_noise=model.log_noise, shocks=model.shocks), self.windows
-        )
+        noisy = estimator.noise_of(calm.model.with_noise_of(model), self.windows)
         return self._run(noisy, noisy._replace(without_folds=calm.without_folds))
 
     def _run(self, estimate: Estimate, final: Estimate) -> Candidate:
-        short, long = (
-            self._free_runs(final, x) for x in (min(SHORT_RUN, self._run_length), self._run_length)
-        )
-        errors = (short.by_fold * long.by_fold**2) ** (1 / 3) + EXACT**2
-        return Candidate(estimate, final, long, errors)
-
-    def _free_runs(self, estimate: Estimate, length: int) -> Runs:
         hidden = MOST_HIDDEN // 2 if self._hidden is None else self._hidden
         room = min(self.windows.usual_length, len(self._log.states) // (FOLDS * self._stride))
         shown = int(np.clip(room // 4, 1, 1 + WARM_UP * hidden))
-        windows = Windows.of(self._log, shown + length, self._stride, by_fold=True).at_most(
-            MOST_ROWS
-        )
-        is_free = np.isfinite(windows.readings).cumsum(axis=0) > shown
-        noise = {name: getattr(estimate.model, name) for name in ("log_noise", "shocks")}
-        errors = follow(replace(estimate.without_folds, **noise), windows, withheld=is_free).errors
-        own = errors[:, windows.folds[0], np.arange(windows.rows.shape[1])]
-        return Runs(windows, np.where(is_free, own.clip(-LARGEST_ERROR, LARGEST_ERROR), np.nan))
+
+        def runs_of(length: int) -> Runs:
+            windows = Windows.of(self._log, shown + length, self._stride, by_fold=True)
+            return held_out_runs(final, windows.at_most(), shown)
+
+        short = runs_of(min(SHORT_RUN, self._run_length))
+        long = runs_of(self._run_length)
+        errors = (short.by_fold * long.by_fold**2) ** (1 / 3) + EXACT**2
+        return Candidate(estimate, final, long, errors)
 
 
 def _price(plain: Models, rich: Models) -> float:
@@ -309,44 +257,14 @@ def _in_form(model: Models, form: Form) -> Models:
     return replace(model, form=form, weights=weights[None])
 
 
-def _news(log: Log, form: Form, actions: int, from_readings: bool) -> Array:
-    """(rows, actions): what the last few actions, and perhaps the readings, do not foretell."""
-    u = ((log.actions - form.action_centre) / form.action_size)[:, :actions]
-    y = (log.states - form.centre) / form.size
-    columns = [np.roll(u, lag, axis=0) for lag in range(1, NEWS_LAGS + 1)]
-    columns += [np.roll(y, lag, axis=0) for lag in range(NEWS_LAGS + 1) if from_readings]
-    known = np.column_stack([np.ones(len(u)), *columns])
-    has_a_past = np.all(
-        [np.roll(log.intervals, lag) > 0 for lag in range(1, NEWS_LAGS + 1)], axis=0
-    )
-    (rows,) = np.nonzero(has_a_past & np.isfinite(known).all(axis=1))
-    some = rows[:: 1 + len(rows) // MOST_ROWS]
-    news = np.zeros_like(u)
-    news[rows] = u[rows] - known[rows] @ np.linalg.lstsq(known[some], u[some])[0]
-    return news
-
-
-def _are_related(later: Array, earlier: Array, lags: range) -> bool:
-    """Whether any columns of two (rows, windows, columns) arrays correlate, over these lags."""
-    squares = []
-    for lag in (lag for lag in lags if lag < len(later)):
-        first = later[lag:].reshape(-1, later.shape[2])
-        second = earlier[: len(earlier) - lag].reshape(len(first), -1)
-        squares.append(
-            np.square(first.T @ second) / (np.square(first).T @ np.square(second) + 1e-300)
-        )
-    return bool((scipy.stats.chi2.sf(np.sum(squares, axis=0), len(squares)) < BY_CHANCE).any())
-
-
 def _stride(log: Log, form: Form) -> int:
     usual_length = usual(np.diff(log.stretches)[:, 0])
     most = min(len(log.states) / FEWEST_THINNED, usual_length / (2 * SHORT_RUN))
 
     def moves(lag: int) -> Array:
         changes = log.states[lag:] - log.states[:-lag]
-        return np.asarray(
-            np.nanmean(np.square(changes[:: 1 + len(changes) // MOST_ROWS] / form.size), axis=0)
-        )
+        some = changes[:: 1 + len(changes) // MOST_ROWS] / form.size
+        return np.asarray(np.nanmean(np.square(some), axis=0))
 
     stride = 1
     while 2 * stride <= most and (moves(2 * stride * ROWS_PER_MOVE) - moves(1)).max() < 0.25:

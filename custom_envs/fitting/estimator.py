@@ -101,13 +101,11 @@ def regressed(model: Models, windows: Windows) -> tuple[Array, float]:
     is_nonlinear = np.arange(count) >= form.linear_count
     ridge = np.diag(np.where(is_nonlinear, RIDGE, 1e-12) * total.diagonal()[:count] + 1e-300)
     others = np.concat([total - moments, [total]])[:, :count]
-    pulls = others[..., count:] - ridge @ np.pad(
-        model.weights[0], ((0, 0), (0, surprises.shape[1]))
-    )
-    changes, effects = np.split(
-        np.linalg.solve(others[..., :count] + ridge, pulls), [len(form.centre)], 2
-    )
-    explained = np.vecdot(effects[-1].T, pulls[-1, :, len(form.centre) :].T)
+    n = len(form.centre)
+    present = np.pad(model.weights[0], ((0, 0), (0, surprises.shape[1])))
+    pulls = others[..., count:] - ridge @ present
+    changes, effects = np.dsplit(np.linalg.solve(others[..., :count] + ridge, pulls), [n])
+    explained = np.vecdot(effects[-1].T, pulls[-1, :, n:].T)
     shares = explained / (total.diagonal()[-len(explained) :] + 1e-300)
     return model.weights + changes, float(-len(table) / 2 * np.log1p(-shares.clip(0, 0.999)).sum())
 
@@ -139,15 +137,13 @@ class _Parameters:
     def moved(self, model: Models, moves: Array) -> Models:
         """A variant of a single model for each row of `moves`."""
         parts = {}
-        for (name, mask), own in zip(
-            self._masks.items(), np.hsplit(moves, self._ends[:-1]), strict=True
-        ):
+        each = np.hsplit(moves, self._ends[:-1])
+        for (name, mask), own in zip(self._masks.items(), each, strict=True):
             parts[name] = getattr(model, name).repeat(len(moves), axis=0)
             parts[name][:, mask] += own * self._units.get(name, 1)
         reach = LONGEST_DELAY_MOVE * self._units["delay"]
-        parts["delay"] = parts["delay"].clip(
-            np.maximum(model.delay - reach, 0), model.delay + reach
-        )
+        shortest = np.maximum(model.delay - reach, 0)
+        parts["delay"] = parts["delay"].clip(shortest, model.delay + reach)
         return replace(model, **parts)
 
 
@@ -161,15 +157,12 @@ def scored(model: Models, windows: Windows, free: _Free, iterations: int) -> Est
     for _ in range(iterations):
         loss, slopes, curvatures = _derivatives(model, windows, parameters)
         slope, curvature = slopes.sum(axis=0), curvatures.sum(axis=0)
-        scale = np.diag(
-            curvature.diagonal()
-            + np.where(is_noise, 1, 1e-9 * curvature.diagonal().mean() + 1e-100)
-        )
+        floor = np.where(is_noise, 1, 1e-9 * curvature.diagonal().mean() + 1e-100)
+        scale = np.diag(curvature.diagonal() + floor)
         gain = 0.0
         while gain <= 0 and damping < 1e3:
-            moves = np.linalg.solve(
-                curvature + np.multiply.outer(damping * DAMPINGS, scale), -slope
-            )
+            damped = curvature + np.multiply.outer(damping * DAMPINGS, scale)
+            moves = np.linalg.solve(damped, -slope)
             moves[:, is_noise] = (moves[:, is_noise] * NOISE_STRIDES[:, None]).clip(-2, 2)
             tried = losses(follow(parameters.moved(model, moves), windows)).sum(axis=(1, 2))
             best = int(tried.argmin())
@@ -203,9 +196,7 @@ def _derivatives(
     of_noise = follow(parameters.moved(model, np.vstack([nudges[:1], nudges[first:]])), windows)
     errors, variances = (np.moveaxis(own, 1, 0)[:, is_read] for own in of_noise[:2])
     if parameters.of_dynamics:
-        others = replace(
-            parameters.moved(model, nudges[:first]), log_noise=model.log_noise, shocks=model.shocks
-        )
+        others = parameters.moved(model, nudges[:first]).with_noise_of(model)
         of_dynamics = np.moveaxis(follow(others, windows).errors, 1, 0)[:, is_read]
         errors = np.vstack([errors[:1], of_dynamics[1:] - of_dynamics[0] + errors[0], errors[1:]])
     deviations = np.sqrt(variances[0])

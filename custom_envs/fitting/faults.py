@@ -66,12 +66,11 @@ def judged(model: Models, log: Log, suspects: Faults, fitted: Log) -> Faults:
     if actions.any():  # an action stays if the plant's answer fits it better than the one before
         as_logged = suspects._replace(actions=np.zeros_like(actions)).left_out_of(log)
         as_held = replace(as_logged, actions=suspects.left_out_of(log).actions)
-        ours, theirs = (
-            np.log1p(_surprises(model, x, None, None)[0] ** 2) for x in (as_logged, as_held)
-        )
+        ours, theirs = (_surprises(model, own, None, None)[0] for own in (as_logged, as_held))
+        harm = np.log1p(ours**2) - np.log1p(theirs**2)
         reach = ANSWER + round(model.delay[0] / log.usual_interval)
         for rows, column in _runs(suspects.actions):
-            actions[rows, column] = np.nansum((ours - theirs)[rows.start : rows.stop + reach]) >= 0
+            actions[rows, column] = np.nansum(harm[rows.start : rows.stop + reach]) >= 0
 
     changes = np.nan_to_num(np.abs(np.diff(log.states, axis=0, prepend=np.nan)), nan=np.inf)
     nearby = scipy.ndimage.median_filter(changes, (NEARBY, 1))
@@ -81,9 +80,8 @@ def judged(model: Models, log: Log, suspects: Faults, fitted: Log) -> Faults:
     for _ in range(PASSES):
         faults = Faults(np.zeros_like(suspects.readings), actions, jumps)
         own_log = faults.left_out_of(log)
-        surprises, errors, is_used = _surprises(
-            model, own_log, suspects.readings, Gate(gate, is_abrupt)
-        )
+        own_gate = Gate(gate, is_abrupt)
+        surprises, errors, is_used = _surprises(model, own_log, suspects.readings, own_gate)
         is_settled = True
         for rows, column in _runs(~is_used & ~np.isnan(surprises)):
             own = surprises[rows, column] / gate[column]
@@ -109,9 +107,8 @@ def _surprises(
     """For each reading: its error in deviations, the same in spreads, and whether it was used."""
     windows = Windows.of(log, WINDOW)
     withheld = None if withheld is None else withheld[windows.rows]
-    filtered = follow(
-        model, windows, withheld, gate and gate._replace(may_close=gate.may_close[windows.rows])
-    )
+    gate = None if gate is None else gate._replace(may_close=gate.may_close[windows.rows])
+    filtered = follow(model, windows, withheld, gate)
     parts: Any = np.abs(filtered.surprises), np.abs(filtered.errors), filtered.is_used
     surprises, errors, is_used = (own[:, 0].swapaxes(0, 1)[windows.is_real.T] for own in parts)
     return surprises, errors, is_used

@@ -41,10 +41,10 @@ def guessed_delay(form: Form, windows: Windows, actions: int) -> float:
     gram = table.T @ table
     factor = np.linalg.cholesky(gram + 1e-9 * len(y) * np.eye(len(gram)))
     # What is left of each reading, as the actions join the regression from the oldest on.
-    left = np.square(factor[-y.shape[1] :, ::-1]).cumsum(axis=1)[:, y.shape[1] - 1 :: actions][
-        :, :count
-    ]
-    costs = len(y) * np.log(left).sum(axis=0) - LAG_PRICE * actions * y.shape[1] * np.arange(count)
+    d = y.shape[1]
+    sums = np.square(factor[-d:, ::-1]).cumsum(axis=1)
+    left = sums[:, d - 1 :: actions][:, :count]
+    costs = len(y) * np.log(left).sum(axis=0) - LAG_PRICE * actions * d * np.arange(count)
     return float(costs.argmin() * windows.usual_interval)
 
 
@@ -57,9 +57,8 @@ def first_guess(form: Form, windows: Windows, actions: int, hidden: int, delay: 
     past, y, u, has_next = _histories(form, windows, delays, lags)
     weights, trust = _robust_fit(np.column_stack([past, np.ones(len(past))]), y)
     width = past.shape[1] // lags
-    forecasts = [
-        past[:, : past.shape[1] - k * width] @ weights[k * width : -1] for k in range(lags)
-    ]
+    skipped = range(0, past.shape[1], width)  # the lags that lie in the future of each forecast
+    forecasts = [past[:, : past.shape[1] - k] @ weights[k:-1] for k in skipped]
     x = forecasts[0] + weights[-1]
     surprises = y - x
     if hidden:
@@ -87,13 +86,9 @@ def first_guess(form: Form, windows: Windows, actions: int, hidden: int, delay: 
     surprises *= trust
     jolts = surprises @ step[-d:]
     noise = np.log(surprises.std(axis=0) / 2 + 1e-6)
-    model = Models(
-        wider, actions, weights[None], np.array([delay]), noise[None], np.zeros((1, n, n))
-    )
     covariance = jolts.T @ jolts / len(jolts)
-    return model.with_covariance(
-        (covariance + np.diag(covariance.diagonal() + 1e-12)) / (3 * interval)
-    )
+    covariance += np.diag(covariance.diagonal() + 1e-12)
+    return Models.single(wider, actions, weights, delay, noise, covariance / (3 * interval))
 
 
 def with_a_lag(model: Models, interval: float) -> Models:
@@ -121,9 +116,8 @@ def with_hidden_states_at_rest(model: Models, windows: Windows) -> Models:
     free = np.vstack([weights[1 + d : 1 + n], weights[1 + form.width :][: model.actions]])
     given = np.vstack([weights[0], model.slopes[0].T[:d]])
     rest = -scipy.linalg.lstsq(free.T, given.T, cond=1e-4)[0][: model.hidden]
-    x = follow(model, windows, record=True).corrected[model.hidden :, 0][
-        windows.is_real[model.hidden :]
-    ]
+    settled = slice(model.hidden, None)
+    x = follow(model, windows, record=True).corrected[settled, 0][windows.is_real[settled]]
     hidden = x[:, d:] - rest[:, 0] - x[:, :d] @ rest[:, 1:].T
     moments = hidden.T @ hidden / len(hidden)
     root = np.linalg.cholesky(moments + (1e-6 * moments.trace() + 1e-100) * np.eye(model.hidden))
@@ -137,9 +131,8 @@ def with_hidden_states_at_rest(model: Models, windows: Windows) -> Models:
     low, high = np.quantile(np.linalg.solve(root, hidden.T), [0.002, 0.998], axis=1)
     form = replace(form, low=np.append(form.low[:d], low), high=np.append(form.high[:d], high))
     sigma = inverse @ model.sigma[0]
-    return replace(model, form=form, weights=(changed @ inverse.T)[None]).with_covariance(
-        sigma @ sigma.T
-    )
+    model = replace(model, form=form, weights=(changed @ inverse.T)[None])
+    return model.with_covariance(sigma @ sigma.T)
 
 
 def _widened(form: Form, hidden: int) -> Form:
@@ -151,9 +144,8 @@ def _widened(form: Form, hidden: int) -> Form:
 
 def _lags(form: Form, windows: Windows, hidden: int) -> int:
     width = len(form.centre) + len(form.action_centre)
-    room = min(
-        windows.is_real.sum() // (ROWS_PER_WEIGHT * width), windows.usual_length // 3, MOST_LAGS
-    )
+    by_rows = windows.is_real.sum() // (ROWS_PER_WEIGHT * width)
+    room = min(by_rows, windows.usual_length // 3, MOST_LAGS)
     return int(max(room, 1 + np.ceil(hidden / len(form.centre))))
 
 

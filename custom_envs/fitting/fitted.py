@@ -77,9 +77,8 @@ class _WithGains:
         self.__signature__ = inspect.Signature([inspect.Parameter(x, kind) for x in ("s", *names)])
 
     def __call__(self, s: Array, **gains: Array) -> Array:
-        return self._function(
-            s, np.column_stack([gains.get(x, np.ones(len(s))) for x in self._names])
-        )
+        columns = [gains.get(name, np.ones(len(s))) for name in self._names]
+        return self._function(s, np.column_stack(columns))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -239,9 +238,8 @@ class FittedSystem:
             parts = [f"drift of degree {form.drift_degree}, gain of degree {form.gain_degree}"]
         parts += [f"{self.hidden} hidden state{'s' * (self.hidden > 1)}"] * bool(self.hidden)
         parts += [f"a delay of {self.delay:.3g}"] * bool(self.delay)
-        lines = [
-            f"FittedSystem({', '.join(parts)}). RMS errors in free runs of {self.horizon:.3g}:"
-        ]
+        kind = ", ".join(parts)
+        lines = [f"FittedSystem({kind}). RMS errors in free runs of {self.horizon:.3g}:"]
         names = self.settings["state_names"]
         for name, ours, theirs in zip(names, self.errors, self.constant_errors, strict=False):
             verdict = ". The model is little better than that" * bool(ours > LITTLE_BETTER * theirs)
@@ -299,9 +297,8 @@ class FittedSystem:
 
         def velocity(free: Array) -> Array:
             actions = form.action_centre[:m] + form.action_size[:m] * free[self.hidden :]
-            terms = form.terms(
-                np.append(named, free[: self.hidden]), np.append(actions, disturbances)
-            )
+            state = np.append(named, free[: self.hidden])
+            terms = form.terms(state, np.append(actions, disturbances))
             return np.append(terms @ self.weights / rate, NEAR_THE_USUAL * free)
 
         found = scipy.optimize.least_squares(velocity, np.zeros(self.hidden + m))
@@ -310,27 +307,17 @@ class FittedSystem:
     def _estimated(self, times: Array, actions: Array, readings: Array) -> Array:
         """The form's states at the times of these first readings."""
         count = len(readings)
+        m = len(self.doubts)
         if count == 1 or not self.sensor_noise.all():
-            return np.array(
-                [self._at_rest(own, actions[0, len(self.doubts) :]) for own in readings]
-            )
+            return np.array([self._at_rest(own, actions[0, m:]) for own in readings])
         form = self.form
+        rows = np.arange(count)[:, None]
         intervals = np.append(np.diff(times[:count]), 0)
-        log = Log(
-            readings, actions[:count], intervals, np.arange(count) == 0, np.zeros((count, 2), int)
-        )
+        log = Log(readings, actions[:count], intervals, rows[:, 0] == 0, rows * [0, 1])
         noise = np.log(self.sensor_noise / form.size[: len(self.errors)])
         sigma = self.sigma / form.size[:, None]
-        model = Models(
-            form,
-            len(self.doubts),
-            self.weights[None],
-            np.array([self.delay]),
-            noise[None],
-            sigma[None],
-        )
-        windows = Windows(log, np.arange(count)[:, None])
-        x = follow(model.with_covariance(sigma @ sigma.T), windows, record=True).corrected[:, 0, 0]
+        model = Models.single(form, m, self.weights, self.delay, noise, sigma @ sigma.T)
+        x = follow(model, Windows(log, rows), record=True).corrected[:, 0, 0]
         return np.asarray(form.centre + form.size * x)
 
 

@@ -41,6 +41,14 @@ class Models:
     log_noise: Array
     shocks: Array
 
+    @classmethod
+    def single(
+        cls, form: Form, actions: int, weights: Array, delay: float, log_noise: Array, W: Array
+    ) -> Self:
+        """`W` is the covariance of the plant's noise in a unit of time."""
+        model = cls(form, actions, weights[None], np.array([delay]), log_noise[None], W[None])
+        return model.with_covariance(W)
+
     @property
     def hidden(self) -> int:
         return len(self.form.centre) - len(self.log_noise[0])
@@ -63,14 +71,16 @@ class Models:
     def delays(self, delay: float) -> Array:
         return np.where(np.arange(len(self.form.action_centre)) < self.actions, delay, 0.0)
 
+    def with_noise_of(self, other: "Models") -> Self:
+        return replace(self, log_noise=other.log_noise, shocks=other.shocks)
+
     def with_covariance(self, covariance: Array) -> Self:
         """For a single variant: the plant's noise per unit of time."""
         floor = 1e-6 * covariance.diagonal() + 1e-12 * covariance.trace() + 1e-100
         sigma = np.linalg.cholesky(covariance + np.diag(floor))
         sizes = sigma.diagonal()
-        return replace(
-            self, shocks=(np.tril(sigma / sizes[:, None], -1) + np.diag(np.log(sizes)))[None]
-        )
+        shocks = np.tril(sigma / sizes[:, None], -1) + np.diag(np.log(sizes))
+        return replace(self, shocks=shocks[None])
 
 
 class Filtered(NamedTuple):
@@ -158,14 +168,12 @@ class _Step:
         self._fastest = min(fastest, FASTEST / windows.usual_interval)
         self._pieces = PIECES if models.delay.any() or windows.skips_rows else 1
         if not form.is_linear:  # each piece then costs as much as a step
-            self._pieces = min(
-                self._pieces, 1 + int(PIECES * self._fastest * windows.usual_interval)
-            )
+            needed = 1 + int(PIECES * self._fastest * windows.usual_interval)
+            self._pieces = min(self._pieces, needed)
         self._lengths = windows.intervals / self._pieces
         delays, self._delay_of = np.unique(models.delay, return_inverse=True)
-        self._actions = np.stack(
-            [windows.actions(models.delays(x), self._pieces) for x in delays], 1
-        )
+        each = [windows.actions(models.delays(delay), self._pieces) for delay in delays]
+        self._actions = np.stack(each, axis=1)
 
         intervals, self._interval_of = windows.distinct_intervals
         gains = len(models.shocks)
@@ -182,9 +190,8 @@ class _Step:
             B = models.weights[:, None, 1 + form.width :].mT
             self._matrices = np.concat([whole, offset, *(own @ B for own in pushes)], axis=-1)
             u = (self._actions - form.action_centre) / form.action_size
-            self._inputs = np.insert(
-                u.reshape(*u.shape[:3], u.shape[3] * u.shape[4]), 0, 1, axis=-1
-            )
+            side_by_side = u.reshape(*u.shape[:3], math.prod(u.shape[3:]))
+            self._inputs = np.insert(side_by_side, 0, 1, axis=-1)
 
     def __call__(self, x: Array, P: Array, step: int) -> tuple[Array, Array]:
         form = self._models.form
@@ -195,10 +202,9 @@ class _Step:
             inputs = self._inputs[step, self._delay_of]
             return np.matvec(self._matrices[:, own], np.concat([x, inputs], axis=-1)), P
         state = form.centre + form.size * x
+        lengths = self._lengths[step]
         for action in np.moveaxis(self._actions[step, self._delay_of], 2, 0):
-            state = form.step(
-                self._models.weights, state, action, self._lengths[step], self._fastest
-            )
+            state = form.step(self._models.weights, state, action, lengths, self._fastest)
         return (state - form.centre) / form.size, P
 
 

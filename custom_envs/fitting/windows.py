@@ -12,6 +12,7 @@ from custom_envs.checks import Array
 from custom_envs.fitting.log import Flags, Log
 
 FOLDS = 6  # consecutive parts of the log, each of which is held out in turn
+MOST_ROWS = 2**14  # that a model is fitted to, and likewise judged on
 RESOLUTION = 0.004  # intervals that differ by a smaller share count as equal
 
 
@@ -43,7 +44,7 @@ class Windows:
         offsets = np.arange(0, (ends - firsts).max(), stride)[:, None]
         return cls(log, firsts + np.minimum(offsets, (ends - 1 - firsts) // stride * stride))
 
-    def at_most(self, rows: int) -> Self:
+    def at_most(self, rows: int = MOST_ROWS) -> Self:
         """Windows from all over the log, with about so many rows in all."""
         useful = self.rows[:, self.is_real[1]]
         count = useful.shape[1]

@@ -21,29 +21,3 @@ from custom_envs.interfaces.unwrapping import (
 )
 from custom_envs.interfaces.vector_env import ControlAffineVectorEnv
 from custom_envs.interfaces.wrapping import OF_GYM_MAKE, maker_of, repeats_of, wrappers_of
-
-__all__ = [
-    "OF_GYM_MAKE",
-    "AnyEnv",
-    "ContinuousTime",
-    "ControlAffineEnv",
-    "ControlAffineVectorEnv",
-    "Copies",
-    "Evaluation",
-    "NotPlainError",
-    "Policy",
-    "SameEpisodes",
-    "Traits",
-    "VectorReplay",
-    "discount_rate_of",
-    "evaluate_on_observations",
-    "evaluate_policy",
-    "evaluation_of",
-    "is_plain",
-    "maker_of",
-    "plain_env",
-    "repeats_of",
-    "replay_of",
-    "supported_system",
-    "wrappers_of",
-]

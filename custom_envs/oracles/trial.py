@@ -55,9 +55,9 @@ def play(
     An episode of more than `most_steps` is played in so many longer ones.
     """
     whole = played_for(meter.system, beta, *((3, 4) if tail else (WHOLE_RETURN,)))
-    system = (
-        whole.coarsened(most_steps) if most_steps and meter.simulator.takes_any_clock else whole
-    )
+    system = whole
+    if most_steps and meter.simulator.takes_any_clock:
+        system = whole.coarsened(most_steps)
     simulator = meter.simulator.with_system(system)
     began = meter.seconds
     has_room = count * system.steps * system.state_dim <= MAX_RECORDED

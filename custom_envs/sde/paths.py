@@ -47,13 +47,11 @@ class Paths:
         if old and not new:
             self._state = np.delete(self._state, slice(old.inner.state_size, old.state_size), 1)
         elif new and not old:
-            self._state = np.insert(
-                self._state, [new.inner.state_size] * self.system.action_dim, 0, 1
-            )
+            places = [new.inner.state_size] * self.system.action_dim
+            self._state = np.insert(self._state, places, 0, axis=1)
         if self._state.shape[1] != simulator.state_size:  # a user's own transform has changed
-            self._state = simulator.start(
-                np.zeros((len(self._state), simulator.normals_per_start)), self.state
-            )
+            no_draws = np.zeros((len(self._state), simulator.normals_per_start))
+            self._state = simulator.start(no_draws, self.state)
         self._simulator = simulator
         self.system = simulator.system
         if self._normals.shape[2] != simulator.normals_per_step:

@@ -14,22 +14,3 @@ from custom_envs.solver.policy import Basis, Controller
 from custom_envs.solver.risks import breaches, safest_controller
 from custom_envs.solver.testbed import Testbed, Traces
 from custom_envs.solver.trials import lead_of, tempered
-
-__all__ = [
-    "MAX_EFFORT",
-    "MAX_SIZE",
-    "Basis",
-    "Controller",
-    "Testbed",
-    "Traces",
-    "basis_along",
-    "best_controller",
-    "breaches",
-    "check_size",
-    "lead_of",
-    "make_testbed",
-    "points_of",
-    "safest_controller",
-    "tempered",
-    "zero_action",
-]

@@ -60,9 +60,9 @@ def safest_controller(testbed: Testbed, zero: Controller) -> Controller:
 
     if breaches(testbed, limits, zero).mean() > max(least, aim):
         return safest
-    return (
-        zero if least > aim else race(testbed, [zero, safest], TRIAL_SHARE * testbed.budget.total)
-    )
+    if least > aim:
+        return zero
+    return race(testbed, [zero, safest], TRIAL_SHARE * testbed.budget.total)
 
 
 def breaches(testbed: Testbed, limits: Limits, controller: Controller) -> Mask:

@@ -355,7 +355,10 @@ def test_any_env_with_the_info_keys_trains_as_a_native_one(train, read_metrics, 
     [
         (["--env-kwargs", '{"exploration": "merged"}'], "does not support 'merged exploration'"),
         (["--env-kwargs", '{"exploration": "wiener"}'], "does not support 'wiener exploration'"),
-        (["--exploration-noise", 0], "exp_noise (--exploration-noise) must be above 0"),
+        (
+            ["--exploration-noise", 0, "--no-dither"],
+            "exp_noise (--exploration-noise) must be above 0",
+        ),
         *(
             (["--env-id", "Foreign-v0", "--env-kwargs", f'{{"missing": "{key}"}}'], repr(key))
             for key in ("exploration_noise", "reward_action_gradient")

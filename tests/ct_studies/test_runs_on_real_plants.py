@@ -54,6 +54,12 @@ def test_an_agent_that_needs_the_state_refuses_by_name(name, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_martingale_agent_learns_the_heater_which_has_no_exploration_noise(tmp_path):
+    run = train("ct_ac_martingale", tmp_path, env_id="Heater-v0", episodes=800, yardstick=False)
+    assert run.summary["return"] > run.summary["zero_policy_return"] / 5
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_a_run_on_any_combination_resumes_to_the_same_bits(seed, tmp_path):
     rng = np.random.default_rng(seed)

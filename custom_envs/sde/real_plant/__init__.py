@@ -17,19 +17,6 @@ from custom_envs.sde.simulator import Simulator, Transform
 from custom_envs.sde.system import ControlAffineSystem
 from custom_envs.sde.wiener import WienerExploration
 
-__all__ = [
-    "KEYWORDS",
-    "Delay",
-    "InView",
-    "Limits",
-    "Memory",
-    "RateLimit",
-    "Sensors",
-    "Transformer",
-    "exceeds_risk",
-    "simulator_of",
-]
-
 Transformer = Callable[[Simulator], Simulator]
 
 _OF_SENSORS = "measured", "measurement", "sensor_noise"
