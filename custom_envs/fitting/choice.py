@@ -169,7 +169,7 @@ class Chooser:
     def _nonlinear(self, best: Candidate) -> Candidate:
         failures = 0
         most_promised = 0.0
-        for form in self._forms(best.estimate.model):
+        for form in self._forms(best.estimate.model) if best.error > 2 * EXACT**2 else ():
             plain = best.estimate.model
             form = replace(form, gain_degree=max(form.gain_degree, plain.form.gain_degree))
             promised = self._promise(plain, form)

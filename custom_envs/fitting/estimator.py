@@ -27,6 +27,7 @@ MOST_CORRELATED = 4  # states: with more, the correlations of their noises keep 
 MOST_SLOPES = 2**23  # weights x readings
 MOST_WEIGHTS = 160, 64  # of a linear model and of another, beyond which they are only regressed
 REGRESSIONS = 4
+SHARES = np.array([0, 0.3, 1])  # of a regression's change, which are tried together
 RIDGE = 1e-4  # on a nonlinear term, as a share of its mean square
 
 
@@ -50,10 +51,14 @@ def estimated(
     if is_small(model):
         return scored(model, windows, _Free(True, moves_delay, True), iterations)
     for _ in range(REGRESSIONS):
-        *without_folds, weights = regressed(model, windows)[0]
-        model = replace(model, weights=weights[None])
+        changes = regressed(model, windows)[0]
+        tried = replace(model, weights=model.weights + np.multiply.outer(SHARES, changes[-1]))
+        share = SHARES[losses(follow(tried, windows)).sum(axis=(1, 2)).argmin()]
+        model = replace(model, weights=model.weights + share * changes[-1])
+        if not share:
+            break
     found = noise_of(model, windows)
-    others = replace(found.without_folds, weights=np.array(without_folds))
+    others = replace(found.without_folds, weights=model.weights + changes[:-1] - changes[-1])
     return found._replace(without_folds=others)
 
 
@@ -74,10 +79,10 @@ def is_small(model: Models) -> bool:
 
 
 def regressed(model: Models, windows: Windows) -> tuple[Array, float]:
-    """Better weights, from a regression of the filter's corrections on the terms.
+    """A change of the weights, from a regression of the filter's corrections on the terms.
 
     Those are taken where the filter expected the state, so that they hold none of the step's noise.
-    Gives the weights without each fold and with all, and the log-likelihood that they should gain.
+    Gives the change without each fold and with all, and the log-likelihood that it should gain.
     """
     form = model.form
     filtered = follow(model, windows, record=True)
@@ -93,7 +98,7 @@ def regressed(model: Models, windows: Windows) -> tuple[Array, float]:
     squares = np.square(surprises).mean(axis=1)
     trust = 1 / np.sqrt(1 + squares / (FREEDOM * np.median(squares) + 1e-300))
     table = np.hstack([terms * windows.intervals[is_step, None], corrected - predicted, surprises])
-    table = np.nan_to_num(table * trust[:, None])
+    table = np.nan_to_num(table * trust[:, None]).clip(-1e50, 1e50)
     parts = (table[windows.folds[1:][is_step] == fold] for fold in range(FOLDS))
     moments = np.array([own.T @ own for own in parts])
     total = moments.sum(axis=0)
@@ -107,7 +112,7 @@ def regressed(model: Models, windows: Windows) -> tuple[Array, float]:
     changes, effects = np.dsplit(np.linalg.solve(others[..., :count] + ridge, pulls), [n])
     explained = np.vecdot(effects[-1].T, pulls[-1, :, n:].T)
     shares = explained / (total.diagonal()[-len(explained) :] + 1e-300)
-    return model.weights + changes, float(-len(table) / 2 * np.log1p(-shares.clip(0, 0.999)).sum())
+    return changes, float(-len(table) / 2 * np.log1p(-shares.clip(0, 0.999)).sum())
 
 
 class _Free(NamedTuple):

@@ -313,7 +313,7 @@ class FittedSystem:
         form = self.form
         rows = np.arange(count)[:, None]
         intervals = np.append(np.diff(times[:count]), 0)
-        log = Log(readings, actions[:count], intervals, rows[:, 0] == 0, rows * [0, 1])
+        log = Log(readings, actions[:count], intervals, rows[:, 0] == 0, rows * np.arange(2))
         noise = np.log(self.sensor_noise / form.size[: len(self.errors)])
         sigma = self.sigma / form.size[:, None]
         model = Models.single(form, m, self.weights, self.delay, noise, sigma @ sigma.T)
