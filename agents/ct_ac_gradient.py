@@ -192,6 +192,7 @@ class Critic(WideNetwork):
 
 
 NETWORKS = {"actor": Actor, "critic": Critic}
+FLOW = "gradient"  # the rule that predicts a run: change it if you change the update
 
 
 class Batch(NamedTuple):

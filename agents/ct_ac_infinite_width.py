@@ -191,6 +191,7 @@ class Critic(InfiniteNetwork):
 
 
 NETWORKS = {"actor": Actor, "critic": Critic}
+FLOW = "printed"  # the rule that predicts a run: change it if you change the update
 
 
 class Episode(NamedTuple):

@@ -157,6 +157,7 @@ class Critic(TwoLayerNetwork):
 
 
 NETWORKS = {"actor": Actor, "critic": Critic}
+FLOW = "printed"  # the rule that predicts a run: change it if you change the update
 
 
 class Episode(NamedTuple):

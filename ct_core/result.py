@@ -34,6 +34,7 @@ from ct_core.storage import (
     env_keywords,
     load_function,
     load_network,
+    module_of,
     own_tangent_kernel,
     read_scores,
     read_summary,
@@ -177,6 +178,11 @@ class Result:
     def model(self) -> Any:
         """A model-based run's dynamics: `drift(s)`, `control_matrix(s)` and the matrix `sigma`."""
         return self.network("model")
+
+    @cached_property
+    def flow_rule(self) -> Any:
+        """The `FLOW` of the run's agent file, for `learning_flow`, or None if it has none."""
+        return getattr(module_of(self.folder, self.config["agent"], self.agent), "FLOW", None)
 
     def network(self, name: str) -> nn.Module:
         """Any of the run's networks, as a torch module with its stored weights."""

@@ -1,58 +1,94 @@
-"""The flow that predicts a stored run, from that run's own first functions."""
+"""The flow that predicts a stored run, and how well it does."""
 
 from collections.abc import Callable
+from functools import partial
 
+import numpy as np
 import torch
 
 import ct_theory
 from ct_core import Result
 from ct_core.nets import as_function
-from ct_theory.flow.equations import Rule
 from custom_envs.checks import Array
+from custom_envs.interfaces import SameEpisodes
 
-RULES: dict[str, Rule] = {
-    "ct_ac_linearized": "printed",
-    "ct_ac_infinite_width": "printed",
-    "ct_ac_gradient": "gradient",
-}
+GAP_MOMENTS = 6  # snapshots at which a run is set against its flow
+GAP_EPISODES = 256
+LARGEST_GAP = 0.1  # the built-in agents' mean gaps are below half of that from width 1,024 on
 
 
 def predicted_flow(run: Result) -> ct_theory.Flow:
-    """Under the limit's kernel, at the gradient times of its snapshots.
+    """From the run's own first functions, under the limit's kernel, at its snapshots' times.
 
     Raises a ValueError that says why, if no flow describes the run.
     """
+    flow_of = _solver_for(run)
+    if not run.snapshots or run.snapshots[0].update:
+        raise ValueError("the run has no snapshot of its first policy")
+    first_policy = run.snapshots[0].policy
+    return flow_of(
+        gradient_times=[snapshot.gradient_time for snapshot in run.snapshots],
+        start=lambda states: first_policy(states, 0.0),
+        critic_start=_first_critic(run) if run.flow_rule == "printed" else None,
+    )
+
+
+def predicted_band(run: Result, gradient_times: Array, starts: int) -> Array:
+    """The (2, N) returns between which 90% of the seeds lie, if they train as the run did."""
+    return _solver_for(run)(gradient_times=gradient_times, starts=starts).band(0.9)
+
+
+def _solver_for(run: Result) -> Callable[..., ct_theory.Flow]:
     flags = run.config
-    if flags["agent"] not in RULES:
-        raise ValueError(f"the flow's rules are not that of {flags['agent']}")
+    if run.flow_rule is None:
+        raise ValueError(f"the file of {flags['agent']} names no rule as FLOW")
     if flags.get("scaling") == "mean-field" and flags["network"] == "canonical":
         raise ValueError("under mean-field scaling the kernel moves at any width")
     if flags.get("scaling") == "listing2" or flags.get("time_derivative") == "path":
         raise ValueError("the flow has neither --scaling listing2 nor --time-derivative path")
-    if not run.snapshots or run.snapshots[0].update:
-        raise ValueError("the run has no snapshot of its first policy")
-    first_policy = run.snapshots[0].policy
     problem = run.problem()
-
-    rule = RULES[flags["agent"]]
-    return ct_theory.learning_flow(
+    return partial(
+        ct_theory.learning_flow,
         problem.env,
-        rule=rule,
-        alpha=flags["alpha_actor"],
-        gradient_times=[flags["learning_rate"] * snapshot.update for snapshot in run.snapshots],
-        start=lambda states: first_policy(states, 0.0),
+        rule=run.flow_rule,
+        alpha=flags.get("alpha_actor", 1.0),
         activation=flags.get("activation", "tanh"),
         depth=flags.get("depth", 1),
-        alpha_critic=flags["alpha_critic"],
-        critic_start=_first_critic(run, problem.sizes.state_dim) if rule == "printed" else None,
+        alpha_critic=flags.get("alpha_critic"),
         beta=problem.beta,
+        flags=flags,
     )
 
 
-def _first_critic(run: Result, state_dim: int) -> Callable[[Array], Array]:
+def gap(run: Result, flow: ct_theory.Flow) -> float:
+    """The relative difference in J between the run's policies and the flow's, after the first.
+
+    Both play the same episodes. Raises a ValueError if the run plainly does not follow the flow.
+    """
+    problem = run.problem()
+    episodes = SameEpisodes(problem.env, problem.beta, GAP_EPISODES, 0)
+    last = len(run.snapshots) - 1
+    indices = np.unique(np.linspace(0, last, GAP_MOMENTS + 1)[1:].round().astype(int))
+
+    def earned(policy: Callable[..., Array]) -> float:
+        return float(episodes.evaluate(policy).returns.mean())
+
+    learned = [earned(run.snapshots[index].policy) for index in indices]
+    predicted = [earned(flow.policy(own)) for own in flow.gradient_times[indices]]
+    size = np.abs([learned, predicted]).max(axis=0).sum()
+    share = float(np.abs(np.subtract(learned, predicted)).sum() / (size or 1))
+    if not share <= LARGEST_GAP:
+        raise ValueError(
+            f"its returns are {share:.0%} off those of its agent's FLOW. The network may be too "
+            "narrow, or an edited copy trained it: give that its own FLOW, and pass --agent-file"
+        )
+    return share
+
+
+def _first_critic(run: Result) -> Callable[[Array], Array]:
     """Training moves only the displacements, which start at zero."""
     critic = run.network("critic")
     for displacement in critic.parameters():
         torch.nn.init.zeros_(displacement)
-    value = as_function(critic, state_dim, torch.device("cpu"))
+    value = as_function(critic, run.problem().sizes.state_dim, torch.device("cpu"))
     return lambda x: value(x[:, :-1], x[:, -1])

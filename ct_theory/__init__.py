@@ -4,7 +4,7 @@ The Ito-Taylor expansions are in `ct_theory.ito_taylor`, which alone imports Sym
 """
 
 from ct_theory.episodes import Episode, play
-from ct_theory.flow import Flow, Law, learning_flow
+from ct_theory.flow import Flow, Law, Now, learning_flow
 from ct_theory.generator import value_residual
 from ct_theory.kernels import (
     nngp_kernel,
@@ -26,6 +26,7 @@ __all__ = [
     "LinearizedNetwork",
     "Moments",
     "MultivariateOneStepLaw",
+    "Now",
     "OneStepLaw",
     "PrintedOneStepLaw",
     "Variables",

@@ -24,6 +24,7 @@ from ct_core.storage.loading import (
     load_function,
     load_network,
     load_policy,
+    module_of,
     own_tangent_kernel,
 )
 from ct_core.storage.migrations import former_identity

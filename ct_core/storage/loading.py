@@ -147,13 +147,8 @@ def _build(name: str, run: _Stored, agent: AgentSource) -> tuple[nn.Module, Comm
     path = folder.path
     if name not in (stored := states_in(checkpoint)):
         raise BadInputError(f"{path} holds no {name}; it holds {', '.join(stored) or 'no state'}")
-    if agent is None and checkpoint["agent"] not in _WRITERS:
-        raise BadInputError(
-            f"{path} was trained by {checkpoint['agent']!r}, which is not a built-in agent: "
-            "pass that file as agent_file (--agent-file)"
-        )
     if not isinstance(agent, Blueprint):
-        module = import_agent(checkpoint["agent"] if agent is None else Path(agent))
+        module = module_of(path, checkpoint["agent"], agent)
         agent = Blueprint(module.Args, getattr(module, "NETWORKS", {}))
     if name not in agent.builders:
         raise BadInputError(
@@ -165,6 +160,18 @@ def _build(name: str, run: _Stored, agent: AgentSource) -> tuple[nn.Module, Comm
     network = build(name, builder, args.with_defaults(sizes), sizes, args.seed).cpu()
     restore(checkpoint, {name: network}, path)
     return network, args, sizes
+
+
+def module_of(path: Path, name: str, agent: AgentSource) -> ModuleType:
+    """The agent file of the run in `path`, which an agent of this `name` trained."""
+    if isinstance(agent, Blueprint):
+        return sys.modules[agent.args_class.__module__]
+    if agent is None and name not in _WRITERS:
+        raise BadInputError(
+            f"{path} was trained by {name!r}, which is not a built-in agent: "
+            "pass that file as agent_file (--agent-file)"
+        )
+    return import_agent(name if agent is None else Path(agent))
 
 
 def import_agent(name_or_file: str | Path) -> ModuleType:

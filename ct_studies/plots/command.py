@@ -44,6 +44,8 @@ class Plot:
     """the copy of an agent that trained the runs; the learning curves do not need it"""
     fit: bool = False
     """with a flag as --x: fit each group's slope on log axes, with its interval"""
+    starts: int = 0
+    """on the curves: the band of seeds that the flow predicts from so many starts, at least 19"""
     env_id: str | None = None
     """the env to draw on, as it is now: the runs' own, if its file has changed or moved"""
 
@@ -73,13 +75,17 @@ class Plot:
         is_final = self.figure == "curves" and x not in EFFORTS
         if self.fit and not is_final:
             raise BadInputError("--fit needs a flag as --x, as in --x dt")
+        if self.starts and (is_final or self.figure != "curves" or self.starts < 19):
+            raise BadInputError("--starts is for learning curves, and must be at least 19")
         arranged = arrange(runs, self.group_by, self.panels, along=x if is_final else None)
         line = policies.Slice(self.coordinate, self.component, self.time)
         if is_final:
             figure, table = final_results.draw(arranged, x, self.metric, self.scale, self.fit)
         elif self.figure == "curves":
             with as_bad_input(f"--x {self.x} --metric {self.metric}"):
-                figure, table = learning_curves.draw(arranged, x, self.metric, self.scale)
+                figure, table = learning_curves.draw(
+                    arranged, x, self.metric, self.scale, self.starts
+                )
         elif self.figure == "trajectories":
             figure, table = trajectories.draw(arranged, self.agent_file)
         elif self.figure == "model":

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from ct_studies.intervals import Interval, interquartile_mean
 from ct_studies.plots import style
 from ct_studies.plots.groups import Group
+from ct_studies.prediction import predicted_band
 from custom_envs.checks import Array
 
 POINTS = 256  # a longer curve is averaged over runs of consecutive updates
@@ -57,8 +58,11 @@ def draw(
     x_column: str = "episode",
     metric: str = "discounted_return",
     scale: style.Scale = "auto",
+    starts: int = 0,
 ) -> tuple[Figure, list[Sequence[object]]]:
-    """The figure, and a table of what it shows."""
+    """The figure, and a table of what it shows. With `starts`, it has the flow's band too."""
+    if starts and (metric != "discounted_return" or x_column == "cpu_seconds"):
+        raise ValueError("--starts predicts the discounted return alone, and not by the CPU time")
     figure, panels = style.panels(len(arranged))
     colours = style.colours([group.label for groups in arranged.values() for group in groups])
     rows: list[Sequence[object]] = [
@@ -71,6 +75,10 @@ def draw(
             style.band(axes, x, interval, colours[group.label], label)
             points = zip(*(column.tolist() for column in (x, *interval, diverged)), strict=True)
             rows += [(title, group.label, *row[:-1], len(group.runs), row[-1]) for row in points]
+            if starts and len(x):
+                band = _draw_prediction(axes, group, x, x_column, starts, colours[group.label])
+                name = f"{group.label} predicted 90% of seeds".strip()
+                rows += [(title, name, *row, starts, 0) for row in zip(x, *band, strict=True)]
         if metric in ("discounted_return", "return"):
             _draw_optima(axes, groups, colours)
         style.choose_scale(axes, scale, metric)
@@ -86,6 +94,20 @@ def draw(
         style.finish(axes, title)
     style.caption(figure)
     return figure, rows
+
+
+def _draw_prediction(
+    axes: Axes, group: Group, x: Array, x_column: str, starts: int, colour: Any
+) -> list[Array]:
+    """The seeds' own curves and the band that should hold them, which it returns as columns."""
+    for run in group.runs:
+        axes.plot(*run.series("discounted_return", x_column), color=colour, alpha=0.15, lw=0.5)
+    run = group.runs[0]
+    updates = np.interp(x, *run.series("update", x_column)) - 1  # its episodes come before it
+    low, high = predicted_band(run, (run.args.learning_rate or 0) * updates, starts)
+    axes.plot(x, low, ":", color=colour, label="predicted to hold 90% of the seeds")
+    axes.plot(x, high, ":", color=colour)
+    return [np.full_like(low, np.nan), low, high]
 
 
 def _draw_optima(axes: Axes, groups: Sequence[Group], colours: Mapping[str, Any]) -> None:

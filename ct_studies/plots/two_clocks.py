@@ -19,7 +19,7 @@ from ct_studies.plots import style
 from ct_studies.plots.cuts import cut_through
 from ct_studies.plots.groups import Group
 from ct_studies.plots.policies import POINTS, Slice
-from ct_studies.prediction import predicted_flow
+from ct_studies.prediction import gap, predicted_flow
 from ct_theory import Flow
 from custom_envs import DivergenceError
 from custom_envs.checks import Array
@@ -49,17 +49,21 @@ def draw(arranged: Mapping[str, Sequence[Group]], line: Slice) -> tuple[Figure, 
         if not run.snapshots:
             raise BadInputError(f"{run.folder} has no snapshots: train with --snapshots 21")
     figure = Figure((9.6, 5.8 * len(runs)), dpi=130, layout="constrained")
-    figure.set_label(
+    caption = (
         "Above, the state's distribution within an episode, at several moments of training. Below, "
-        "the policy at those moments, and the return. Dashed lines are the flow's prediction."
+        "the policy at those moments, and the return."
     )
+    has_a_prediction = False
     rows: list[Row] = [("group", "seed", "update", "quantity", "x", "learned", "predicted")]
     parts = figure.subfigures(len(runs), squeeze=False)[:, 0]
     for part, (label, run) in zip(parts, runs.items(), strict=True):
         if label:
             part.suptitle(label, parse_math=False, fontsize=10)
         with as_bad_input(str(run.folder)):
-            rows += [(label, run.args.seed, *row) for row in _Picture(run, line).draw(part)]
+            picture = _Picture(run, line)
+            rows += [(label, run.args.seed, *row) for row in picture.draw(part)]
+        has_a_prediction |= picture.flow is not None
+    figure.set_label(caption + " Dashed lines are the flow's prediction." * has_a_prediction)
     return figure, rows
 
 
@@ -77,9 +81,11 @@ class _Picture:
             states_and_actions(problem, snapshot.policy, episodes)[0]
             for snapshot in self._snapshots
         ]
-        self._flow: Flow | None = None
+        self.flow: Flow | None = None
         try:
-            self._flow = predicted_flow(run)
+            flow = predicted_flow(run)
+            self._gap = gap(run, flow)
+            self.flow = flow
         except (ValueError, DivergenceError) as error:
             say(f"No prediction for {run.folder}: {error}.")
 
@@ -97,8 +103,9 @@ class _Picture:
             Patch(color="0.45", label="middle 50% of the episodes"),
             Patch(color="0.8", label="middle 90%"),
         ]
-        if self._flow is not None:
-            handles.append(Line2D([], [], label="predicted by the flow", **PREDICTED))
+        if self.flow is not None:
+            label = f"predicted by the flow, with a gap of {self._gap:.1%} in J"
+            handles.append(Line2D([], [], label=label, **PREDICTED))
         below.legend(handles=handles, loc="outside lower center", ncols=3, frameon=False)
 
     def _law(self, axes: Axes, index: int) -> Iterator[Row]:
@@ -112,8 +119,8 @@ class _Picture:
             axes.fill_between(times, learned[low], learned[high], color=colour, alpha=opacity, lw=0)
         axes.plot(times, learned[2], color=colour, linewidth=2)
         predicted = np.full_like(learned, np.nan)
-        if self._flow is not None and snapshot.gradient_time is not None:
-            laws = (self._flow.law(snapshot.gradient_time, t) for t in times)
+        if self.flow is not None and snapshot.gradient_time is not None:
+            laws = (self.flow.law(snapshot.gradient_time, t) for t in times)
             predicted = np.transpose([law.quantile(LEVELS, coordinate) for law in laws])
             axes.plot(times, predicted.T, **PREDICTED)
         axes.set_xlabel("time in the episode")
@@ -132,8 +139,8 @@ class _Picture:
         for snapshot, colour in zip(self._snapshots, self._colours, strict=True):
             actions = snapshot.policy(states, line.time)
             predicted = np.full_like(actions, np.nan)
-            if self._flow is not None and snapshot.gradient_time is not None:
-                predicted = self._flow.policy(snapshot.gradient_time)(states)
+            if self.flow is not None and snapshot.gradient_time is not None:
+                predicted = self.flow.policy(snapshot.gradient_time)(states)
             pair = np.clip([actions, predicted], space.low, space.high)[..., line.component]
             axes.plot(x, pair[0], color=colour, linewidth=2.5)
             axes.plot(x, pair[1], **PREDICTED)
@@ -150,9 +157,9 @@ class _Picture:
         x = updates * (rate or 1)
         axes.plot(x, returns, color="0.7", linewidth=0.7)
         predicted = np.full_like(returns, np.nan)
-        if self._flow is not None and len(x):
-            predicted = self._flow.returns_at(x.clip(max=self._flow.gradient_times.max()))
-            predicted[x > self._flow.gradient_times.max()] = np.nan
+        if self.flow is not None and len(x):
+            predicted = self.flow.returns_at(x.clip(max=self.flow.gradient_times.max()))
+            predicted[x > self.flow.gradient_times.max()] = np.nan
             axes.plot(x, predicted, **PREDICTED)
         for snapshot, colour in zip(self._snapshots, self._colours, strict=True):
             axes.axvline(snapshot.update * (rate or 1), color=colour, linewidth=1.5, zorder=0)

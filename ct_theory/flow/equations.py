@@ -8,11 +8,12 @@ For the gradient rule w = dr/da + h' dv/ds, with the policy's true value. For th
 delta = dv/dt + r - beta v, with the critic's v, and the critic moves in the same way.
 
 Interpolating K(x, .) puts that integral on the nodes, so f = start + sum_j K(., node_j) weight_j.
+A user's rule may move the policy in any way, so its change between the nodes is a spline.
 """
 
 import math
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
@@ -22,11 +23,11 @@ from ct_theory.flow.grid import Grid
 from ct_theory.flow.interpolation import Nodes, Spline
 from ct_theory.flow.law import Slab
 from ct_theory.flow.paths import Paths
+from ct_theory.flow.rules import Now, Signal
 from custom_envs import checks
 from custom_envs.checks import Array
 from custom_envs.sde import ControlAffineSystem
 
-Rule = Literal["printed", "gradient"]
 Kernel = Callable[[Array, Array], ArrayLike]
 
 CRITIC_SHARE = 3  # the critic has so many times fewer nodes in the state, as it has some in t too
@@ -80,6 +81,8 @@ class Problem(NamedTuple):
     beta: float
     actor: WideLimit
     critic: WideLimit | None
+    own_rule: Callable[[Now], ArrayLike] | None
+    flags: Mapping[str, Any]
 
     @property
     def times(self) -> Array:
@@ -90,11 +93,15 @@ class Problem(NamedTuple):
         discounts = np.exp(-self.beta * self.times[slab.steps])
         return np.asarray(discounts[:, None] * slab.masses * self.system.dt)
 
+    def expected_return(self, slabs: list[Slab]) -> float:
+        return float(sum(np.vdot(self.occupancy(slab), slab.reward_rates) for slab in slabs))
+
 
 class Equations:
     """The unknowns are the actor's and the critic's values at the nodes, and then their weights.
 
-    No rate depends on the weights. They only give the functions away from the nodes.
+    No rate depends on the weights. They only give the functions away from the nodes. Under a
+    user's rule they gather the plain gradient, and show whether the nodes resolve such a function.
     """
 
     def __init__(
@@ -121,19 +128,51 @@ class Equations:
         except FloatingPointError:
             return np.full_like(unknowns, np.nan)
         if self.problem.critic is None:
-            pushes = [self._gradient_rule(slabs)]
+            pushes = [self._push(slabs, lambda slab: slab.known_slopes)]
         else:
             pushes = self._printed_rule(slabs, critic_values=self._parts(unknowns)[1])
         of_weights = [own.alpha * push for own, push in zip(self._limits, pushes, strict=True)]
-        return _joined([*map(kernel_sum, self._grams, of_weights), *of_weights])
+        of_values = list(map(kernel_sum, self._grams, of_weights))
+        if self.problem.own_rule is not None:
+            of_values = [self._own_rule(slabs, unknowns, gradient=of_values[0])]
+        return _joined([*of_values, *of_weights])
 
-    def _gradient_rule(self, slabs: list[Slab]) -> Array:
+    def _push(self, slabs: list[Slab], signal_of: Callable[[Slab], Array]) -> Array:
+        """The weights on the nodes that stand for a (k, N, m) signal on each slab."""
         moments: Any = 0.0
         for slab in slabs:
-            assert slab.slopes is not None
-            signal = np.einsum("kn,knm->nm", self.problem.occupancy(slab), slab.slopes)
+            signal = np.einsum("kn,knm->nm", self.problem.occupancy(slab), signal_of(slab))
             moments += self.nodes.basis(slab.states).T @ signal
         return self.nodes.shared_out(moments)
+
+    def _own_rule(self, slabs: list[Slab], unknowns: Array, gradient: Array) -> Array:
+        policy = self.policy(unknowns)
+
+        def signal_on(signal: Signal, slab: Slab) -> Array:
+            steps, count, m = slab.known_slopes.shape
+            values = signal(
+                np.tile(slab.states, (steps, 1)),
+                self.problem.times[slab.steps].repeat(count),
+                np.tile(policy(slab.states), (steps, 1)),
+                slab.known_slopes.reshape(-1, m).copy(),
+            )
+            return _of_shape("a signal", values, (steps * count, m)).reshape(steps, count, m)
+
+        def through_kernel(signal: Signal) -> Array:
+            push = self._push(slabs, lambda slab: signal_on(signal, slab))
+            return kernel_sum(self._grams[0], self.problem.actor.alpha * push)
+
+        now = Now(
+            states=self.nodes.points.copy(),
+            actions=self._parts(unknowns)[0].copy(),
+            first_actions=self._starts[0].copy(),
+            gradient=gradient,
+            through_kernel=through_kernel,
+            between=lambda values: self._spline(np.reshape(values, gradient.shape)),
+            flags=self.problem.flags,
+        )
+        assert self.problem.own_rule is not None
+        return _of_shape("the rule", self.problem.own_rule(now), gradient.shape)
 
     def _printed_rule(self, slabs: list[Slab], critic_values: Array) -> list[Array]:
         critic = self._critic_nodes
@@ -156,13 +195,28 @@ class Equations:
 
     def policy(self, unknowns: Array) -> Spline:
         """Quick, and accurate among the nodes."""
-        return Spline(self.nodes, self.nodes.coefficients(self._parts(unknowns)[0]))
+        return self._spline(self._parts(unknowns)[0])
 
     def exact(self, limit: WideLimit, x: Array, unknowns: Array) -> Array:
         """The actor or the critic at any inputs."""
+        if self.problem.own_rule is None:
+            return self._expansion(limit, x, unknowns)
+        return limit.start(x) + self._spline(self._parts(unknowns)[0] - self._starts[0])(x)
+
+    def expansion_and_its_spline(self, states: Array, unknowns: Array) -> tuple[Array, Array]:
+        """The actor's kernel expansion at `states`, and what interpolation makes of it there."""
+        weights = self._parts(unknowns)[len(self._limits)]
+        at_the_nodes = self._starts[0] + kernel_sum(self._grams[0], weights)
+        expansion = self._expansion(self.problem.actor, states, unknowns)
+        return expansion, self._spline(at_the_nodes)(states)
+
+    def _expansion(self, limit: WideLimit, x: Array, unknowns: Array) -> Array:
         index = self._limits.index(limit)
         weights = self._parts(unknowns)[len(self._limits) + index]
         return limit.moved(x, self._points[index], weights)
+
+    def _spline(self, values: Array) -> Spline:
+        return Spline(self.nodes, self.nodes.coefficients(values))
 
     def sizes(self, first_change: Array) -> Array:
         """What counts as large in each unknown. Nothing does in a weight."""
@@ -198,6 +252,13 @@ class _CriticNodes:
     def coefficients(self, values: Array) -> Array:
         """(terms, moments), from the values at `points`."""
         return self.in_state.coefficients(values.reshape(len(self.in_state.points), -1))
+
+
+def _of_shape(source: str, values: ArrayLike, shape: tuple[int, ...]) -> Array:
+    array = np.asarray(values, float)
+    if array.shape != shape:
+        raise ValueError(f"{source} must give shape {shape} here, got {array.shape}")
+    return array
 
 
 def _joined(parts: list[Array]) -> Array:

@@ -4,7 +4,7 @@ The law moves forwards through that matrix, and the value backwards.
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import scipy
@@ -22,6 +22,17 @@ REACH = 4.8  # standard deviations of a step's noise
 # Nodes of the rule for that noise. A mean needs few, but a law would be lumpy with so few.
 FOR_MEANS = 13
 FOR_LAWS = 161
+FOR_THE_START = 4001  # it may be wide, so that a narrow goal lies between fewer nodes
+MAX_FINENESS = 8
+MAX_ENTRIES = 2**23  # in the matrices of a refined grid
+
+
+def finenesses(system: ControlAffineSystem) -> list[int]:
+    """Those that a `Grid` of this system can afford, from the coarsest."""
+    matrices = system.steps if system.functions_of_time else 1
+    entries = 4 * matrices * POINTS * FOR_MEANS
+    refined = [2**power for power in range(1, MAX_FINENESS.bit_length())]
+    return [1, *(own for own in refined if entries * own**2 <= MAX_ENTRIES)]
 
 
 class _Step(NamedTuple):
@@ -36,16 +47,33 @@ class _Step(NamedTuple):
 
 
 class Grid:
-    """It is even in the `Chart` of the `visited` states. A step beyond an end stays there."""
+    """It is even in the `Chart` of the `visited` states. A step beyond an end stays there.
 
-    def __init__(self, system: ControlAffineSystem, beta: float, visited: Array) -> None:
+    `fineness` multiplies its points, and the nodes for a mean over a step's noise.
+    """
+
+    def __init__(
+        self, system: ControlAffineSystem, beta: float, visited: Array, fineness: int
+    ) -> None:
         self._system = system
+        self._beta = beta
+        self._visited = visited
+        self._fineness = fineness
+        self._count = POINTS * fineness
         self._discount = math.exp(-beta * system.dt)
         self._chart = chart = Chart.around(visited)
         ends = np.array([[visited.min() - chart.scale], [visited.max() + chart.scale]])
         low, high = chart.compressed(ends + MARGIN * (ends - chart.centre)).ravel()
-        self._z = np.linspace(low, high, POINTS)
+        self._z = np.linspace(low, high, self._count)
         self._states = chart.states(self._z[:, None])
+        normals, weights = trapezoid_rule(FOR_THE_START, REACH)
+        self._start = Law(system.first_states(normals[:, None]), weights)
+        columns, shares = self._stencils(self._start.states[:, 0])
+        of_columns = weights[:, None] * shares
+        self._first_masses = np.bincount(columns.ravel(), of_columns.ravel(), self._count)
+
+    def finer(self) -> Self:
+        return type(self)(self._system, self._beta, self._visited, 2 * self._fineness)
 
     def covers(self, visited: Array) -> bool:
         """With room for the tails that a sample of states lacks."""
@@ -56,8 +84,8 @@ class Grid:
     def slabs(self, policy: Spline, with_slopes: bool) -> list[Slab]:
         system = self._system
         actions = policy(self._states)
-        steps = self._steps(actions, FOR_MEANS)
-        masses = self._masses(steps, FOR_MEANS)[:-1]
+        steps = self._steps(actions, FOR_MEANS * self._fineness)
+        masses = self._masses(steps)[:-1]
         terminal = _or_zero(at_the_end(system).terminal_reward(self._states))
         reward_rates = np.array([step.reward_rates for step in steps])
         reward_rates[-1] += steps[-1].expected @ terminal / system.dt
@@ -69,9 +97,9 @@ class Grid:
     @np.errstate(all="ignore")
     def laws(self, policy: Spline) -> list[Law]:
         """At the start, and after each step."""
-        masses = self._masses(self._steps(policy(self._states), FOR_LAWS), FOR_LAWS)[1:]
+        masses = self._masses(self._steps(policy(self._states), FOR_LAWS))[1:]
         masses = masses.clip(min=0)  # a cubic dips below 0 beside a narrow peak
-        return [self._start(FOR_LAWS), *(Law(self._states, own / own.sum()) for own in masses)]
+        return [self._start, *(Law(self._states, own / own.sum()) for own in masses)]
 
     def _slopes(self, steps: list[_Step], terminal: Array) -> Array:
         """dr/da + h' dv/ds, of shape (steps, N, m)."""
@@ -84,15 +112,9 @@ class Grid:
             ahead = self._discount * (step.reward_rates * dt + step.expected @ ahead)
         return np.array(slopes[::-1])
 
-    def _start(self, nodes: int) -> Law:
-        normals, weights = trapezoid_rule(nodes, REACH)
-        return Law(self._system.first_states(normals[:, None]), weights)
-
-    def _masses(self, steps: list[_Step], nodes: int) -> Array:
+    def _masses(self, steps: list[_Step]) -> Array:
         """(steps + 1, N)."""
-        start = self._start(nodes)
-        columns, shares = self._stencils(start.states[:, 0])
-        masses = [np.bincount(columns.ravel(), (start.masses[:, None] * shares).ravel(), POINTS)]
+        masses = [self._first_masses]
         for step in steps:
             masses.append(step.onward @ masses[-1])
         return np.array(masses)
@@ -112,14 +134,15 @@ class Grid:
         push = _or_zero(law.push[:, 0])
         mean = law.unforced + (push * actions).sum(axis=1, keepdims=True)
         spread = _or_zero(np.broadcast_to(law.noise[:, 0], mean.shape))
-        normals, weights = trapezoid_rule(nodes, REACH)
+        normals, weights = _staggered_rules(nodes, self._count)
         landings = np.where(np.isfinite(mean), mean, self._states) + spread * normals
         columns, shares = self._stencils(landings)
 
         def matrix(of_nodes: Array) -> "scipy.sparse.csr_array":
             entries = (of_nodes[..., None] * shares).ravel()
-            row_starts = np.arange(POINTS + 1) * columns[0].size
-            return scipy.sparse.csr_array((entries, columns.ravel(), row_starts), (POINTS, POINTS))
+            row_starts = np.arange(self._count + 1) * columns[0].size
+            shape = self._count, self._count
+            return scipy.sparse.csr_array((entries, columns.ravel(), row_starts), shape)
 
         # Stein's identity: E v'(mean + spread z) = E[z v] / spread.
         stein = weights * normals / np.where(spread > 0, spread, np.inf)
@@ -136,8 +159,8 @@ class Grid:
     def _stencils(self, states: Array) -> tuple[Array, Array]:
         """For each of the (...) states, four points of the grid and their shares in a cubic."""
         z = self._chart.compressed(states)
-        place = np.clip((z - self._z[0]) / (self._z[1] - self._z[0]), 0, POINTS - 1)
-        first = np.clip(place.astype(int) - 1, 0, POINTS - 4)
+        place = np.clip((z - self._z[0]) / (self._z[1] - self._z[0]), 0, self._count - 1)
+        first = np.clip(place.astype(int) - 1, 0, self._count - 4)
         x = place - first
         shares = [
             -(x - 1) * (x - 2) * (x - 3) / 6,
@@ -146,6 +169,18 @@ class Grid:
             x * (x - 1) * (x - 2) / 6,
         ]
         return first[..., None] + np.arange(4), np.stack(shares, axis=-1)
+
+
+def _staggered_rules(nodes: int, count: int) -> tuple[Array, Array]:
+    """(count, nodes) normals and weights: for each point a trapezoid rule with its own offset.
+
+    With one rule for all, a law that starts at a point would stay on a lattice.
+    """
+    normals = trapezoid_rule(nodes, REACH)[0]
+    offsets = np.arange(count) * scipy.constants.golden % 1 - 0.5
+    normals = normals + offsets[:, None] * (normals[1] - normals[0])
+    densities = np.exp(-(normals**2) / 2)
+    return normals, densities / densities.sum(axis=1, keepdims=True)
 
 
 def _or_zero(values: Array) -> Array:

@@ -56,3 +56,8 @@ class Slab(NamedTuple):
     masses: Array  # (k, N)
     reward_rates: Array  # (k, N); the last step's includes the terminal reward / dt
     slopes: Array | None  # (k, N, m): dr/da + h' dv/ds, and 0 where the action is clipped
+
+    @property
+    def known_slopes(self) -> Array:
+        assert self.slopes is not None
+        return self.slopes

@@ -60,6 +60,16 @@ class Paths:
             actions.append(action)
         return np.array(states), np.array(actions)
 
+    @np.errstate(all="ignore")
+    def returns(self, policy: Callable[[Array], Array]) -> Array:
+        """The mean discounted return of each pair of paths. It raises as `slabs` does."""
+        states, actions = self._play_to_the_end(policy)
+        returns = sum(
+            self._discount**step * self._reward_rates(step, states, actions) * self._system.dt
+            for step in range(self._system.steps)
+        )
+        return np.asarray(np.reshape(returns, (2, -1)).mean(axis=0))
+
     def laws(self, policy: Spline) -> list[Law]:
         """At the start, and after each step."""
         return [Law(states, self._masses) for states in self.play(policy)[0]]
@@ -68,9 +78,7 @@ class Paths:
     def slabs(self, policy: Spline, with_slopes: bool) -> list[Slab]:
         """Raises a FloatingPointError if a path overflows."""
         system = self._system
-        states, actions = self.play(policy)
-        if not np.isfinite(states[-1]).all():
-            raise FloatingPointError
+        states, actions = self._play_to_the_end(policy)
         terminal_reward = at_the_end(system).terminal_reward
         # The gradient of what follows a step in the next state, discounted to that step.
         ahead = _gradient(terminal_reward, states[-1]) if with_slopes else None
@@ -78,9 +86,7 @@ class Paths:
         for step in reversed(range(system.steps)):
             state = states[step]
             action = system.clipped(actions[step])
-            reward_rates = system.at(system.time_of(step)).reward_rate(state, action)
-            if step == system.steps - 1:
-                reward_rates = reward_rates + terminal_reward(states[-1]) / system.dt
+            reward_rates = self._reward_rates(step, states, actions)
             slopes = None
             if ahead is not None:
                 in_state, in_action = self._step_back(step, state, action, ahead)
@@ -90,6 +96,21 @@ class Paths:
             own_step = slice(step, step + 1)
             slabs.append(Slab(own_step, state, self._masses[None], reward_rates[None], slopes))
         return slabs
+
+    def _play_to_the_end(self, policy: Callable[[Array], Array]) -> tuple[Array, Array]:
+        states, actions = self.play(policy)
+        if not np.isfinite(states[-1]).all():
+            raise FloatingPointError
+        return states, actions
+
+    def _reward_rates(self, step: int, states: Array, actions: Array) -> Array:
+        """Of the paths that `play` gives. The last step's include the terminal reward / dt."""
+        system = self._system
+        now = system.at(system.time_of(step))
+        rates = now.reward_rate(states[step], system.clipped(actions[step]))
+        if step == system.steps - 1:
+            rates = rates + at_the_end(system).terminal_reward(states[-1]) / system.dt
+        return rates
 
     def _step_back(
         self, step: int, state: Array, action: Array, ahead: Array

@@ -1,5 +1,6 @@
 """A solved flow, at any gradient time and any time of the episode."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 
@@ -23,6 +24,7 @@ class Flow:
     Attributes:
         gradient_times: Those that were asked for.
         times: The times within an episode, from 0 to its end, of shape (steps + 1,).
+        returns_of_starts: The `returns` of the flow from each random start.
     """
 
     def __init__(
@@ -38,12 +40,23 @@ class Flow:
         self._episodes = episodes
         self._last_laws: dict[float, list[Law]] = {}
         self.gradient_times = gradient_times
+        self.returns_of_starts: list[Array] = []
         self.times = self._problem.system.dt * np.arange(self._problem.system.steps + 1)
 
     @cached_property
     def returns(self) -> Array:
         """The discounted return J at each of `gradient_times`, with the exploration noise on."""
         return self.returns_at(self.gradient_times)
+
+    def band(self, share: float = 0.9) -> Array:
+        """The lowest and the highest J of the middle `share` of seeds, as (2, gradient times)."""
+        if not 0 < checks.number("share", share) < 1:
+            raise ValueError(f"share must be between 0 and 1, got {share}")
+        # A new draw lies beyond the extremes of n draws with a chance of 2 / (n + 1).
+        if len(self.returns_of_starts) < (fewest := math.ceil(round(2 / (1 - share) - 1, 6))):
+            raise ValueError(f"a band of {share:.0%} needs learning_flow(starts={fewest}) or more")
+        levels = [(1 - share) / 2, (1 + share) / 2]
+        return np.asarray(np.quantile(self.returns_of_starts, levels, axis=0, method="weibull"))
 
     def returns_at(self, gradient_times: ArrayLike) -> Array:
         """J at any other (N,) gradient times."""
@@ -75,7 +88,7 @@ class Flow:
     def critic(self, gradient_time: float) -> Callable[[ArrayLike, ArrayLike], Array]:
         """Algorithm 1's critic as critic(s, t): (N, d) states -> (N,) values."""
         if (learner := self._problem.critic) is None:
-            raise ValueError("the gradient rule's flow has no critic: a baseline does not enter it")
+            raise ValueError("only Algorithm 1's flow has a critic: a baseline does not enter it")
         unknowns = self._unknowns(gradient_time)
 
         def critic(s: ArrayLike, t: ArrayLike) -> Array:
@@ -100,8 +113,7 @@ class Flow:
             slabs = self._episodes.slabs(policy, with_slopes=False)
         except FloatingPointError:
             return -np.inf
-        occupancy = self._problem.occupancy
-        return float(sum(np.vdot(occupancy(slab), slab.reward_rates) for slab in slabs))
+        return self._problem.expected_return(slabs)
 
     def _unknowns(self, gradient_time: float) -> Array:
         last = self.gradient_times.max()

@@ -6,10 +6,10 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pytest
-from scipy import integrate, stats
+from scipy import integrate, sparse, stats
 
 import custom_envs
-from ct_theory import learning_flow, tangent_kernel
+from ct_theory import learning_flow, nngp_kernel, tangent_kernel
 
 DT, STEPS, BETA = 0.1, 6, 0.7
 
@@ -53,15 +53,15 @@ class Plant:
         costs[-1] += 0.5 * np.trace(squares[-1])
         return -np.exp(-BETA * DT * np.arange(STEPS)) @ costs
 
-    def ascent(self, alpha, end, mixing=None):
-        """The gain after gradient ascent on J."""
+    def ascent(self, alpha, end, edit=lambda gain, rate: rate):
+        """The gain after gradient ascent on J, whose rate `edit` may change."""
 
         def rate(_, flat):
             gain = flat.reshape(self.gain.shape)
             nudges = 1e-6 * np.eye(gain.size).reshape(-1, *gain.shape)
             slopes = [(self.J(gain + own) - self.J(gain - own)) / 2e-6 for own in nudges]
             slopes = np.reshape(slopes, gain.shape)
-            return alpha * (slopes if mixing is None else mixing @ slopes).ravel()
+            return edit(gain, alpha * slopes).ravel()
 
         solved = integrate.solve_ivp(rate, (0, end), self.gain.ravel(), rtol=1e-7, atol=1e-9)
         return solved.y[:, -1].reshape(self.gain.shape)
@@ -94,7 +94,51 @@ def test_a_kernel_may_mix_the_actions():
         **{"rule": "gradient", "alpha": 1, "gradient_times": 1, "start": plant.start},
         kernel=lambda x, y: dot(x, y)[..., None, None] * mixing,
     )
-    assert flow.policy(1)([[1.0]]) == pytest.approx(plant.ascent(1, 1, mixing).T, abs=2e-3)
+    gain = plant.ascent(1, 1, lambda _, rate: mixing @ rate)
+    assert flow.policy(1)([[1.0]]) == pytest.approx(gain.T, abs=2e-3)
+
+
+def weight_decay(now):
+    return now.gradient - now.flags["decay"] * (now.actions - now.first_actions)
+
+
+def action_penalty(now):
+    return now.through_kernel(lambda states, times, actions, slopes: slopes - 0.5 * actions)
+
+
+def natural_gradient(now):
+    def damped_fisher(change):
+        shift = now.between(change)
+        return change + now.through_kernel(lambda states, *_: shift(states)).ravel()
+
+    operator = sparse.linalg.LinearOperator((now.gradient.size,) * 2, damped_fisher, dtype=float)
+    return sparse.linalg.gmres(operator, now.gradient.ravel())[0].reshape(now.gradient.shape)
+
+
+@pytest.mark.parametrize("rule", [weight_decay, action_penalty, natural_gradient])
+@pytest.mark.parametrize(
+    ("seed", "d", "m"), [(7, 1, 2), pytest.param(8, 2, 1, marks=pytest.mark.slow)]
+)
+def test_a_users_rule_is_the_same_edit_in_weight_space(rule, seed, d, m):
+    plant, alpha = Plant(seed, d, m), 2
+
+    def edit(gain, rate):
+        squares = [np.outer(mean, mean) + spread for mean, spread in plant.moments(gain)[:-1]]
+        fisher = alpha * DT * np.tensordot(np.exp(-BETA * DT * np.arange(STEPS)), squares, 1)
+        return {
+            weight_decay: rate - 3 * (gain - plant.gain),
+            action_penalty: rate - 0.5 * gain @ fisher,
+            natural_gradient: rate @ np.linalg.inv(np.eye(d) + fisher),
+        }[rule]
+
+    flow = learning_flow(
+        plant.env,
+        **{"rule": rule, "alpha": alpha, "gradient_times": 1, "flags": {"decay": 3}},
+        **{"start": plant.start, "kernel": dot},
+    )
+    gain, tolerance = plant.ascent(alpha, 1, edit), 2e-3 if d == 1 else 0.02
+    assert flow.policy(1)(np.eye(d)) == pytest.approx(gain.T, abs=tolerance)
+    assert np.abs(gain - plant.ascent(alpha, 1)).max() > 2 * tolerance
 
 
 @pytest.mark.parametrize(("seed", "d", "m"), [(5, 1, 1), (6, 2, 2)])
@@ -164,6 +208,20 @@ def test_the_first_rate_is_the_slope_of_simulated_returns(env_id, keywords):
     assert flow.policy(1e-4)(origin) / 1e-4 == pytest.approx((J(0.01) - J(-0.01)) / 0.02, rel=0.06)
 
 
+@pytest.mark.slow
+def test_the_band_at_the_start_is_that_of_the_gaussian_process():
+    # One step from s = 1 earns -a^2 dt, and a = f(1) is normal with the variance N(1, 1).
+    keywords = {"Q": 0, "R": 1, "Sigma": 0, "dt": 0.5, "T": 0.5, "u_max": math.inf}
+    env = gym.make("LQRd-v1", **keywords, A=0, integrator="euler")
+    flow = learning_flow(env, rule="gradient", alpha=0, gradient_times=0, starts=60)
+    squares = np.ravel(flow.returns_of_starts) / (-0.5 * nngp_kernel([[1.0]], [[1.0]], 1).item())
+    assert stats.kstest(squares, stats.chi2(1).cdf).pvalue > 0.05
+    low, high = flow.band(0.5)
+    assert np.mean((low < flow.returns_of_starts) & (flow.returns_of_starts < high)) == 0.5
+    with pytest.raises(ValueError, match="starts=199"):
+        flow.band(0.99)
+
+
 def test_a_noiseless_system_and_many_gradient_times():
     env = gym.make("LQRd-v1", A=0, Q=1, Sigma=0, exp_noise=0, dt=0.5, T=0.5, integrator="euler")
     times = np.linspace(0, 3, 1000)
@@ -193,6 +251,8 @@ def test_the_activation_and_the_depth_choose_the_kernel():
         ("LQRd-v1", {"state_dim": 2}, {"paths": 2**30}, "above the limit"),
         ("LQRd-v1", {}, {"paths": 100}, "power of 2"),
         ("LQRd-v1", {}, {"rule": "natural"}, "rule"),
+        ("LQRd-v1", {}, {"rule": lambda now: now.gradient[:, 0]}, "the rule must give shape"),
+        ("LQRd-v1", {}, {"rule": lambda now: now.through_kernel(lambda *_: 1)}, "a signal must"),
         ("LQRd-v1", {}, {"alpha": math.nan}, "alpha"),
         ("LQRd-v1", {}, {"activation": "gelu"}, "activation"),
         ("LQRd-v1", {}, {"gradient_times": [-1, 2]}, "gradient_times"),
