@@ -10,7 +10,7 @@ from ct_core.envs import Problem
 from ct_studies.export_check import Runner
 from custom_envs import Evaluation, Policy, Simulator, evaluate_policy
 from custom_envs.checks import Array
-from custom_envs.sde.real_plant import Memory, RateLimit
+from custom_envs.sde import Memory, RateLimit
 
 EPISODES = 64
 TOLERANCE = 1e-3  # of the return's size, beyond four standard errors

@@ -14,8 +14,7 @@ import custom_envs
 from ct_core.nets import ControllerModule
 from ct_core.support import as_bad_input, flag, say
 from custom_envs.interfaces import plain_env
-from custom_envs.solution import SUPPORTED, check_solvable
-from custom_envs.solver import MAX_EFFORT
+from custom_envs.solver import MAX_EFFORT, SUPPORTED, check_solvable
 
 NAME = "solver"
 NETWORKS: dict[str, Any] = {"actor": lambda args, sizes: ControllerModule(*sizes)}

@@ -39,10 +39,10 @@ from custom_envs.sde import (
     time_constant,
 )
 from custom_envs.sde.real_plant import InView
-from custom_envs.solution import check_solvable
 from custom_envs.solver import (
     Controller,
     Testbed,
+    check_solvable,
     make_testbed,
     safest_controller,
     zero_action,

@@ -14,7 +14,6 @@ from custom_envs.sde import (
     ControlAffineSystem,
     ProblemWarning,
     Simulator,
-    features,
     guarded,
     time_constant,
 )
@@ -26,7 +25,7 @@ from custom_envs.solver import (
     Controller,
     Testbed,
     breaches,
-    check_size,
+    check_solvable,
     lead_of,
     make_testbed,
     safest_controller,
@@ -34,8 +33,6 @@ from custom_envs.solver import (
 )
 from custom_envs.solver.testbed import OVERFLOW
 
-SUPPORTED = features.OF_PLAIN_NOISE | features.OF_REAL_PLANTS
-SUPPORTED |= {features.CONTROLLED_DIFFUSION, features.MERGED, features.WIENER}
 LAST_TRIAL_SHARE = 0.02  # of the work
 FIRST_LOOK, MOST_PATHS = 16, 1024  # a zero policy that loses all of the first need play no more
 LAST_TRIAL_STEPS = 20_000  # a longer episode is played on a coarser clock
@@ -90,12 +87,6 @@ def solve(
     if system.continuing:
         time_constant(system, beta)
     return _solution(simulator.with_system(guarded(system)), beta, effort, rng, progress)
-
-
-def check_solvable(simulator: Simulator) -> None:
-    """Raise a ValueError that says why the solver does not take a problem."""
-    features.refuse_unsupported(simulator.features, SUPPORTED, "solve")
-    check_size(simulator)
 
 
 @np.errstate(all="ignore")

@@ -13,7 +13,7 @@ import custom_envs
 from ct_core.storage import import_agent
 from ct_theory import episodes
 from ct_theory.flow import solver
-from custom_envs import mixed_copies_env, optimum, solution
+from custom_envs import mixed_copies_env, optimum
 
 PAGE = (Path(__file__).parents[1] / "docs/features.md").read_text()
 AGENTS = ["ct_ac_linearized", "ct_ac_infinite_width", "ct_ac_gradient", "ct_ac_martingale"]
@@ -40,7 +40,7 @@ def test_the_table_is_that_of_the_methods():
     assert table == {
         **{agent: import_agent(agent).Args.supports for agent in AGENTS},
         **{f"learning_flow, {rule} rule": own for rule, own in solver.SUPPORTED.items()},
-        "solve": solution.SUPPORTED,
+        "solve": custom_envs.solver.SUPPORTED,
         "optimal_control": optimum.SUPPORTED,
         "The one-step theory": episodes.SUPPORTED,
         "MixedCopies-v0": mixed_copies_env.SUPPORTED,

@@ -22,7 +22,7 @@ from ct_studies.plots.groups import Group
 from ct_studies.plots.trajectories import Yardsticks, label_of, problem_key
 from custom_envs import Oracle, Policy, checks
 from custom_envs.checks import Array
-from custom_envs.sde.features import HIDING, MEMORY, refuse_unsupported
+from custom_envs.sde import HIDING, MEMORY, refuse_unsupported
 
 POINTS = 201
 EPISODES = 64  # that show which states are visited

@@ -18,12 +18,9 @@ from ct_studies.plots.groups import Group
 from ct_studies.plots.lines import MOST_SEEDS, Line
 from custom_envs import Oracle, Policy
 from custom_envs.checks import Array
-from custom_envs.interfaces import plain_env
-from custom_envs.interfaces.replay import vector_replay_of
+from custom_envs.interfaces import plain_env, vector_replay_of
 from custom_envs.rendering.pictures import broken_at_wraps
-from custom_envs.sde.features import OF_REAL_PLANTS
-from custom_envs.sde.real_plant import Limits, Memory, Sensors
-from custom_envs.sde.simulator import names_of
+from custom_envs.sde import OF_REAL_PLANTS, Limits, Memory, Sensors, names_of
 
 MOST_STATES = 6
 MOST_ACTIONS = 3

@@ -9,7 +9,7 @@ from custom_envs.interfaces.evaluation import (
     evaluate_policy,
     evaluation_of,
 )
-from custom_envs.interfaces.replay import Copies, Policy, VectorReplay, replay_of
+from custom_envs.interfaces.replay import Copies, Policy, VectorReplay, replay_of, vector_replay_of
 from custom_envs.interfaces.single_env import ControlAffineEnv
 from custom_envs.interfaces.traits import Traits
 from custom_envs.interfaces.unwrapping import (

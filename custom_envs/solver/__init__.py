@@ -4,8 +4,9 @@ from custom_envs.solver.derivatives import points_of
 from custom_envs.solver.moves import (
     MAX_EFFORT,
     MAX_SIZE,
+    SUPPORTED,
     best_controller,
-    check_size,
+    check_solvable,
     make_testbed,
     zero_action,
 )

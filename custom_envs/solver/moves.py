@@ -22,6 +22,8 @@ WORK = 16.0  # at effort 1
 PLAN_SHARE, NEWTON_SHARE, SWEEP_SHARE, TRIAL_SHARE = 0.2, 0.15, 0.35, 0.015  # of that, at most
 TEACHER_SHARE, IMITATION_SHARE, PUPIL_SHARE = 0.5, 0.1, 0.4  # likewise, where the state is hidden
 MAX_EFFORT = 1000
+SUPPORTED = features.OF_PLAIN_NOISE | features.OF_REAL_PLANTS
+SUPPORTED |= {features.CONTROLLED_DIFFUSION, features.MERGED, features.WIENER}
 MAX_SIZE = 300  # d + m
 MAX_ENTRIES = 2**22  # steps (d + m)^2, on the finest clock
 FINE_STEPS, COARSE_STEPS = 10_000, 100
@@ -32,7 +34,13 @@ UNEXPLAINED = 0.05  # beyond this, the paths' derivatives disagree enough to try
 EXAGGERATIONS = np.array([1e3, 1e6, 1e9])
 
 
-def check_size(simulator: Simulator) -> None:
+def check_solvable(simulator: Simulator) -> None:
+    """Raise a ValueError that says why the solver does not take a problem."""
+    features.refuse_unsupported(simulator.features, SUPPORTED, "solve")
+    _check_size(simulator)
+
+
+def _check_size(simulator: Simulator) -> None:
     size = simulator.state_size + simulator.system.action_dim
     if size > MAX_SIZE:
         raise ValueError(f"the solver takes up to {MAX_SIZE} states and actions in all, not {size}")
@@ -49,7 +57,7 @@ def make_testbed(
     report: Callable[[float], None] | None = None,
 ) -> Testbed:
     """The problem on the finest clock that the solver affords. `report` gets the share done."""
-    check_size(simulator)
+    _check_size(simulator)
     system = simulator.system
     duration = system.steps * system.dt
     if system.continuing:
