@@ -30,6 +30,7 @@ from custom_envs.sde import ControlAffineSystem
 
 Kernel = Callable[[Array, Array], ArrayLike]
 
+NEGLIGIBLE_ACTION = 1e-4  # as a share of the exploration noise
 CRITIC_SHARE = 3  # the critic has so many times fewer nodes in the state, as it has some in t too
 
 
@@ -225,6 +226,8 @@ class Equations:
             np.full(start.shape, max(np.abs(start).mean(), np.abs(change).mean()) or 1)
             for start, change in zip(self._starts, changes, strict=False)
         ]
+        # Where nothing is to be learned, the change is rounding, which no step could follow.
+        of_values[0] = np.maximum(of_values[0], NEGLIGIBLE_ACTION * self.problem.system.exp_noise)
         return _joined([*of_values, *(np.full(start.shape, np.inf) for start in self._starts)])
 
     def _parts(self, unknowns: Array) -> list[Array]:

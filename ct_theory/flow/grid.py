@@ -179,8 +179,10 @@ def _staggered_rules(nodes: int, count: int) -> tuple[Array, Array]:
     normals = trapezoid_rule(nodes, REACH)[0]
     offsets = np.arange(count) * scipy.constants.golden % 1 - 0.5
     normals = normals + offsets[:, None] * (normals[1] - normals[0])
-    densities = np.exp(-(normals**2) / 2)
-    return normals, densities / densities.sum(axis=1, keepdims=True)
+    weights = np.exp(-(normals**2) / 2)
+    weights /= weights.sum(axis=1, keepdims=True)
+    # With a mean that is not quite 0, Stein's identity would give a constant value a slope.
+    return normals - np.vecdot(weights, normals)[:, None], weights
 
 
 def _or_zero(values: Array) -> Array:

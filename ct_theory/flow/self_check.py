@@ -22,6 +22,7 @@ FINER_GRID_TOLERANCE = 0.005
 PATH_TOLERANCE = 0.25  # of the changes path by path, which show even a few jumps
 # The exploration noise makes J smooth over shifts of the action up to exp_noise / sqrt(T).
 PROBE_SIZE = 0.05
+ROUNDING = 1e-10  # of a return
 
 
 class SelfCheckError(ValueError):
@@ -74,7 +75,10 @@ def _slope_faults(
 
         return moved_policy
 
-    changes = (played.returns(moved(+1)) - played.returns(moved(-1))) / 2
+    raised, lowered = played.returns(moved(+1)), played.returns(moved(-1))
+    changes = (raised - lowered) / 2
+    if max(abs(gains.sum()), np.abs(changes).mean()) <= ROUNDING * np.abs(raised).mean():
+        return
     is_off = _differs(gains.sum(), changes, SLOPE_TOLERANCE)
     if episodes is played:
         of_pairs = len(changes) * gains.reshape(2, -1).sum(axis=0)

@@ -39,6 +39,15 @@ def test_a_narrow_goal_under_a_wide_start():
     assert flow.returns == pytest.approx(np.mean((1 + 2 * variances / 0.2**2) ** -0.5), rel=0.005)
 
 
+@pytest.mark.parametrize("d", [1, 2])
+def test_a_constant_reward_is_not_refused_and_moves_nothing(d):
+    env = system(lambda s: 0 * s + 1e4, d, x0_mean=np.ones(d), x0_std=0.3, beta=0)
+    flow = learning_flow(env, rule="gradient", alpha=1, gradient_times=1, kernel=bell, paths=64)
+    assert flow.returns == pytest.approx(1e4)
+    assert flow.policy(1)(np.ones((1, d))) == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.slow
 def test_a_step_is_solved_for_one_state_and_refused_for_two():
     def flow(d):
         env = system(lambda s: 1.0 * (s > 1.2), d, x0_mean=np.ones(d), x0_std=0)
