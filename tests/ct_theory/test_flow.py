@@ -103,7 +103,7 @@ def weight_decay(now):
 
 
 def action_penalty(now):
-    return now.through_kernel(lambda states, times, actions, slopes: slopes - 0.5 * actions)
+    return now.through_kernel(lambda states, times, actions, slopes: slopes - 2 * actions)
 
 
 def natural_gradient(now):
@@ -127,7 +127,7 @@ def test_a_users_rule_is_the_same_edit_in_weight_space(rule, seed, d, m):
         fisher = alpha * DT * np.tensordot(np.exp(-BETA * DT * np.arange(STEPS)), squares, 1)
         return {
             weight_decay: rate - 3 * (gain - plant.gain),
-            action_penalty: rate - 0.5 * gain @ fisher,
+            action_penalty: rate - 2 * gain @ fisher,
             natural_gradient: rate @ np.linalg.inv(np.eye(d) + fisher),
         }[rule]
 

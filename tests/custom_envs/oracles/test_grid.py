@@ -251,7 +251,7 @@ def test_the_grid_takes_the_envs_own_integrator(step):
         unseen = optimal_control(as_functions(env))
         # Control gains too little here for a sample to confirm the claim, which is still right.
         assert unseen.expected_return == pytest.approx(expected, abs=2 * unseen.grid_error)
-        offer = grid_offer(Meter(as_functions(env).system), 0.1, 10, lambda s, _: 0 * s)
+        offer = grid_offer(Meter(as_functions(env).simulator), 0.1, 10, lambda s, _: 0 * s)
         assert offer.claim == pytest.approx(expected, rel=1e-4)
 
 
