@@ -8,6 +8,7 @@ import torch
 
 import ct_theory
 from ct_core import Result
+from ct_core.envs import Problem
 from ct_core.nets import as_function
 from custom_envs.checks import Array
 from custom_envs.interfaces import SameEpisodes
@@ -22,23 +23,25 @@ def predicted_flow(run: Result) -> ct_theory.Flow:
 
     Raises a ValueError that says why, if no flow describes the run.
     """
-    flow_of = _solver_for(run)
+    problem = run.problem()
+    flow_of = _solver_for(run, problem)
     if not run.snapshots or run.snapshots[0].update:
         raise ValueError("the run has no snapshot of its first policy")
     first_policy = run.snapshots[0].policy
     return flow_of(
         gradient_times=[snapshot.gradient_time for snapshot in run.snapshots],
         start=lambda states: first_policy(states, 0.0),
-        critic_start=_first_critic(run) if run.flow_rule == "printed" else None,
+        critic_start=_first_critic(run, problem) if run.flow_rule == "printed" else None,
     )
 
 
 def predicted_band(run: Result, gradient_times: Array, starts: int) -> Array:
     """The (2, N) returns between which 90% of the seeds lie, if they train as the run did."""
-    return _solver_for(run)(gradient_times=gradient_times, starts=starts).band(0.9)
+    flow_of = _solver_for(run, run.problem())
+    return flow_of(gradient_times=gradient_times, starts=starts).band(0.9)
 
 
-def _solver_for(run: Result) -> Callable[..., ct_theory.Flow]:
+def _solver_for(run: Result, problem: Problem) -> Callable[..., ct_theory.Flow]:
     flags = run.config
     if run.flow_rule is None:
         raise ValueError(f"the file of {flags['agent']} names no rule as FLOW")
@@ -46,7 +49,6 @@ def _solver_for(run: Result) -> Callable[..., ct_theory.Flow]:
         raise ValueError("under mean-field scaling the kernel moves at any width")
     if flags.get("scaling") == "listing2" or flags.get("time_derivative") == "path":
         raise ValueError("the flow has neither --scaling listing2 nor --time-derivative path")
-    problem = run.problem()
     return partial(
         ct_theory.learning_flow,
         problem.env,
@@ -60,12 +62,11 @@ def _solver_for(run: Result) -> Callable[..., ct_theory.Flow]:
     )
 
 
-def gap(run: Result, flow: ct_theory.Flow) -> float:
+def gap(run: Result, problem: Problem, flow: ct_theory.Flow) -> float:
     """The relative difference in J between the run's policies and the flow's, after the first.
 
     Both play the same episodes. Raises a ValueError if the run plainly does not follow the flow.
     """
-    problem = run.problem()
     episodes = SameEpisodes(problem.env, problem.beta, GAP_EPISODES, 0)
     last = len(run.snapshots) - 1
     indices = np.unique(np.linspace(0, last, GAP_MOMENTS + 1)[1:].round().astype(int))
@@ -85,10 +86,10 @@ def gap(run: Result, flow: ct_theory.Flow) -> float:
     return share
 
 
-def _first_critic(run: Result) -> Callable[[Array], Array]:
+def _first_critic(run: Result, problem: Problem) -> Callable[[Array], Array]:
     """Training moves only the displacements, which start at zero."""
     critic = run.network("critic")
     for displacement in critic.parameters():
         torch.nn.init.zeros_(displacement)
-    value = as_function(critic, run.problem().sizes.state_dim, torch.device("cpu"))
+    value = as_function(critic, problem.sizes.state_dim, torch.device("cpu"))
     return lambda x: value(x[:, :-1], x[:, -1])

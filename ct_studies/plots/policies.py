@@ -47,7 +47,6 @@ class Slice:
 
     def states(self, problem: Problem, policy: Policy) -> Array:
         """The line, over the range in which `policy` keeps the state."""
-        self.check(problem)
         paths = states_and_actions(problem, policy, EPISODES)[0]
         is_played = played_steps(paths)
         reached = np.flatnonzero(is_played.any(axis=0))

@@ -84,7 +84,7 @@ class _Picture:
         self.flow: Flow | None = None
         try:
             flow = predicted_flow(run)
-            self._gap = gap(run, flow)
+            self._gap = gap(run, problem, flow)
             self.flow = flow
         except (ValueError, DivergenceError) as error:
             say(f"No prediction for {run.folder}: {error}.")

@@ -26,6 +26,8 @@ FOR_THE_START = 4001  # it may be wide, so that a narrow goal lies between fewer
 MAX_FINENESS = 8
 MAX_ENTRIES = 2**23  # in the matrices of a refined grid
 
+_Rules = tuple[Array, Array]  # the normals and the weights for a step's noise, at each point
+
 
 def finenesses(system: ControlAffineSystem) -> list[int]:
     """Those that a `Grid` of this system can afford, from the coarsest."""
@@ -66,6 +68,7 @@ class Grid:
         low, high = chart.compressed(ends + MARGIN * (ends - chart.centre)).ravel()
         self._z = np.linspace(low, high, self._count)
         self._states = chart.states(self._z[:, None])
+        self._for_means = _staggered_rules(FOR_MEANS * fineness, self._count)
         normals, weights = trapezoid_rule(FOR_THE_START, REACH)
         self._start = Law(system.first_states(normals[:, None]), weights)
         columns, shares = self._stencils(self._start.states[:, 0])
@@ -84,7 +87,7 @@ class Grid:
     def slabs(self, policy: Spline, with_slopes: bool) -> list[Slab]:
         system = self._system
         actions = policy(self._states)
-        steps = self._steps(actions, FOR_MEANS * self._fineness)
+        steps = self._steps(actions, self._for_means)
         masses = self._masses(steps)[:-1]
         terminal = _or_zero(at_the_end(system).terminal_reward(self._states))
         reward_rates = np.array([step.reward_rates for step in steps])
@@ -97,7 +100,8 @@ class Grid:
     @np.errstate(all="ignore")
     def laws(self, policy: Spline) -> list[Law]:
         """At the start, and after each step."""
-        masses = self._masses(self._steps(policy(self._states), FOR_LAWS))[1:]
+        rules = _staggered_rules(FOR_LAWS, self._count)
+        masses = self._masses(self._steps(policy(self._states), rules))[1:]
         masses = masses.clip(min=0)  # a cubic dips below 0 beside a narrow peak
         return [self._start, *(Law(self._states, own / own.sum()) for own in masses)]
 
@@ -119,14 +123,14 @@ class Grid:
             masses.append(step.onward @ masses[-1])
         return np.array(masses)
 
-    def _steps(self, actions: Array, nodes: int) -> list[_Step]:
+    def _steps(self, actions: Array, rules: _Rules) -> list[_Step]:
         system = self._system
         actions = system.clipped(actions)
         if system.functions_of_time:
-            return [self._step(actions, step, nodes) for step in range(system.steps)]
-        return [self._step(actions, 0, nodes)] * system.steps
+            return [self._step(actions, step, rules) for step in range(system.steps)]
+        return [self._step(actions, 0, rules)] * system.steps
 
-    def _step(self, actions: Array, step: int, nodes: int) -> _Step:
+    def _step(self, actions: Array, step: int, rules: _Rules) -> _Step:
         """The grid's margin may leave the system's domain. Nothing happens at such a point."""
         time = self._system.time_of(step)
         now = self._system.at(time)
@@ -134,7 +138,7 @@ class Grid:
         push = _or_zero(law.push[:, 0])
         mean = law.unforced + (push * actions).sum(axis=1, keepdims=True)
         spread = _or_zero(np.broadcast_to(law.noise[:, 0], mean.shape))
-        normals, weights = _staggered_rules(nodes, self._count)
+        normals, weights = rules
         landings = np.where(np.isfinite(mean), mean, self._states) + spread * normals
         columns, shares = self._stencils(landings)
 
@@ -171,7 +175,7 @@ class Grid:
         return first[..., None] + np.arange(4), np.stack(shares, axis=-1)
 
 
-def _staggered_rules(nodes: int, count: int) -> tuple[Array, Array]:
+def _staggered_rules(nodes: int, count: int) -> _Rules:
     """(count, nodes) normals and weights: for each point a trapezoid rule with its own offset.
 
     With one rule for all, a law that starts at a point would stay on a lattice.

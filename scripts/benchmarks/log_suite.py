@@ -94,9 +94,8 @@ def logs(names: Sequence[str]) -> Rows:
 def true_score(fit: FittedSystem, system: ControlAffineSystem, scorer: Scorer) -> float:
     """Of the solver's policy for the true task on the fitted dynamics."""
     task = ("dt", "T", "beta", "exp_noise", "x0_mean", "x0_std", "u_min", "u_max", "u_nominal")
-    keywords: Flags = {key: getattr(system, key) for key in task} | {
-        "memory": 0
-    }  # as the true env has
+    keywords: Flags = {key: getattr(system, key) for key in task}
+    keywords["memory"] = 0  # as the true env has
     keywords["reward_rate"] = lambda s, a: system.reward_rate(s[:, : system.state_dim], a)
     keywords["terminal_reward"] = lambda s: system.terminal_reward(s[:, : system.state_dim])
     solution = custom_envs.solve(custom_envs.ControlAffineSDEEnv(**fit.keywords | keywords))
