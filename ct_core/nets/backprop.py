@@ -1,17 +1,18 @@
 """A plain network's gradients and Adam's step, without autograd.
 
 For two hidden layers of 96 units, autograd and `torch.optim` take longer to keep their books than
-to do the arithmetic. Here all the weights are one vector, and a step takes under half the time.
+to do the arithmetic. Here all the weights are one vector, and the norms, the ReLUs and Adam are
+compiled.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-ADAM_BETAS = 0.9, 0.99
-ADAM_EPSILON = 1e-8
+from ct_core.nets.fused import plain
 
 
 class _Linear:
@@ -34,45 +35,43 @@ class _Linear:
         torch.sum(slopes, dim=0, out=self._bias_gradient)
 
 
-class _ReLU:
-    def forward(self, x: Tensor) -> Tensor:
-        self._y = x.relu_()
-        return self._y
-
-    def backward(self, slopes: Tensor) -> Tensor:
-        masked: Tensor = torch.ops.aten.threshold_backward.default(slopes, self._y, 0)
-        return masked
-
-
-class _LayerNorm:
-    def __init__(self, layer: nn.LayerNorm) -> None:
-        self._shape = layer.normalized_shape
-        self._epsilon = layer.eps
+class _Activation:
+    def __init__(self, shape: plain.Activation) -> None:
+        self._activate = plain.activate(shape)
+        self._pull_back = plain.pull_back(shape)
 
     def forward(self, x: Tensor) -> Tensor:
         self._x = x
-        y, *self._statistics = torch.native_layer_norm(x, self._shape, None, None, self._epsilon)
+        self._gains = x.new_empty(x.shape[0])
+        y = torch.empty_like(x)
+        self._activate(x, self._gains, y)
         return y
 
     def backward(self, slopes: Tensor) -> Tensor:
-        wanted = [True, False, False]  # the slopes in the input, the weight and the bias
-        found: list[Tensor] = torch.ops.aten.native_layer_norm_backward.default(
-            slopes, self._x, self._shape, *self._statistics, None, None, wanted
-        )
-        return found[0]
+        earlier = torch.empty_like(self._x)
+        self._pull_back(self._x, self._gains, slopes, earlier)
+        return earlier
 
 
-def _layer(module: nn.Module) -> _Linear | _ReLU | _LayerNorm:
-    if type(module) is nn.Linear and module.bias is not None:
-        return _Linear(module)
-    if type(module) is nn.ReLU:
-        return _ReLU()
-    if type(module) is nn.LayerNorm and not module.elementwise_affine:
-        return _LayerNorm(module)
-    raise ValueError(
-        f"Backprop cannot take {module}: it knows Linear with a bias, ReLU, and LayerNorm with "
-        "elementwise_affine=False. Train any other network with autograd"
-    )
+def _layers(modules: nn.Sequential) -> Iterator[_Linear | _Activation]:
+    """A norm and the ReLU after it make one layer."""
+    left = list(modules)
+    while left:
+        module = left.pop(0)
+        if type(module) is nn.Linear and module.bias is not None:
+            width = module.out_features
+            yield _Linear(module)
+        elif type(module) is nn.ReLU:
+            yield _Activation(plain.Activation(width, None, has_relu=True))
+        elif type(module) is nn.LayerNorm and not module.elementwise_affine:
+            has_relu = bool(left) and type(left[0]) is nn.ReLU
+            left = left[has_relu:]
+            yield _Activation(plain.Activation(width, module.eps, has_relu))
+        else:
+            raise ValueError(
+                f"Backprop cannot take {module}: it knows Linear with a bias, ReLU, and LayerNorm "
+                "with elementwise_affine=False. Train any other network with autograd"
+            )
 
 
 class Backprop:
@@ -91,12 +90,16 @@ class Backprop:
             raise ValueError(f"Backprop needs a Linear as its first layer, not {layers[0]}")
         parameters = list(layers.parameters())
         self.weights = parameters_to_vector(parameters).detach()
+        if self.weights.dtype != torch.float32 or not self.weights.is_cpu:
+            raise ValueError("Backprop needs weights in float32, on the CPU")
         vector_to_parameters(self.weights, parameters)  # which makes them views of the vector
         self.gradient = torch.zeros_like(self.weights)
         parts = self.gradient.split([parameter.numel() for parameter in parameters])
         for parameter, part in zip(parameters, parts, strict=True):
             parameter.grad = part.view_as(parameter)
-        self._layers = [_layer(module) for module in layers]
+        self._layers = list(_layers(layers))
+        self._adam = plain.adam(len(self.weights))
+        self._factors = torch.zeros(1, 2)
         self._mean = torch.zeros_like(self.weights)
         self._square = torch.zeros_like(self.weights)
         self._steps = 0
@@ -105,27 +108,28 @@ class Backprop:
         """The outputs. The other methods refer to the last call, so leave its tensors unchanged."""
         for layer in self._layers:
             inputs = layer.forward(inputs)
+        self._outputs = inputs
         return inputs
 
     def input_slopes(self, slopes: Tensor) -> Tensor:
         """A loss's slopes in the inputs, from those in the outputs."""
+        slopes = self._checked(slopes)
         for layer in reversed(self._layers):
             slopes = layer.backward(slopes)
         return slopes
 
     def adam_step(self, slopes: Tensor, learning_rate: float) -> None:
         """Descend the loss that has these slopes in the outputs."""
+        slopes = self._checked(slopes)
         for layer in reversed(self._layers):
             if isinstance(layer, _Linear):
                 layer.set_gradient(slopes)
             if layer is not self._layers[0]:
                 slopes = layer.backward(slopes)
         self._steps += 1
-        first, second = ADAM_BETAS
-        self._mean.lerp_(self.gradient, 1 - first)
-        self._square.lerp_(self.gradient * self.gradient, 1 - second)
-        root = self._square.sqrt().div_((1 - second**self._steps) ** 0.5).add_(ADAM_EPSILON)
-        self.weights.addcdiv_(self._mean, root, value=-learning_rate / (1 - first**self._steps))
+        first, second = (1 - beta**self._steps for beta in plain.ADAM_BETAS)
+        self._factors.numpy()[0] = learning_rate / first, 1 / second
+        self._adam(self._factors, self.weights, self.gradient, self._mean, self._square)
 
     def state_dict(self) -> dict[str, Any]:
         return {"vectors": [self.weights, self._mean, self._square], "steps": self._steps}
@@ -134,3 +138,9 @@ class Backprop:
         for own, stored in zip(self.state_dict()["vectors"], state["vectors"], strict=True):
             own.copy_(stored)
         self._steps = state["steps"]
+
+    def _checked(self, slopes: Tensor) -> Tensor:
+        """The kernels read raw memory."""
+        if slopes.shape != self._outputs.shape or slopes.dtype != torch.float32:
+            raise ValueError(f"the slopes must be float32, of shape {tuple(self._outputs.shape)}")
+        return slopes.contiguous()

@@ -14,18 +14,19 @@ from ct_core.nets import Backprop, Features, PlainArgs, ReplayBuffer, plant_acti
 
 def random_network(seed):
     torch.manual_seed(seed)
-    sizes = torch.randint(2, 12, (2 + seed % 3,)).tolist()
+    sizes = torch.randint(3, 100, (2 + seed % 3,)).tolist()
     modules = [nn.Linear(*sizes[:2])]
     for inputs, outputs in itertools.pairwise(sizes[1:]):
-        modules += [nn.LayerNorm(inputs, elementwise_affine=False)] * (seed % 2)
-        modules += [nn.ReLU(), nn.Linear(inputs, outputs)]
-    return nn.Sequential(*modules).double(), sizes
+        norm = nn.LayerNorm(inputs, elementwise_affine=False)
+        modules += [[nn.ReLU()], [norm, nn.ReLU()], [nn.ReLU(), norm], [norm]][seed % 4]
+        modules += [nn.Linear(inputs, outputs)]
+    return nn.Sequential(*modules), sizes
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(9))
 def test_backprop_follows_autograd_and_adam(seed):
     network, sizes = random_network(seed)
-    reference = copy.deepcopy(network)
+    reference = copy.deepcopy(network).double()
     adam = torch.optim.Adam(reference.parameters(), 0.01, betas=(0.9, 0.99))
     trained = Backprop(network)
     for _ in range(5):
@@ -35,10 +36,21 @@ def test_backprop_follows_autograd_and_adam(seed):
         adam.zero_grad()
         ((reference(leaf) - y).square().sum() / 2).backward()
         adam.step()
-        errors = trained(x) - y
-        torch.testing.assert_close(trained.input_slopes(errors), leaf.grad)
+        errors = trained(x.float()) - y.float()
+        slopes = trained.input_slopes(errors).double()
+        torch.testing.assert_close(slopes, leaf.grad, rtol=0, atol=1e-4)
         trained.adam_step(errors, 0.01)
-    torch.testing.assert_close(network.state_dict(), reference.state_dict(), rtol=0, atol=1e-6)
+    expected = reference.float().state_dict()
+    torch.testing.assert_close(network.state_dict(), expected, rtol=0, atol=1e-4)
+
+
+def test_backprop_refuses_what_its_kernels_would_misread():
+    with pytest.raises(ValueError, match="float32"):
+        Backprop(nn.Sequential(nn.Linear(2, 2)).double())
+    trained = Backprop(nn.Sequential(nn.Linear(2, 3), nn.ReLU()))
+    trained(torch.ones(5, 2))
+    with pytest.raises(ValueError, match=r"\(5, 3\)"):
+        trained.adam_step(torch.ones(4, 3), 0.01)
 
 
 @pytest.mark.parametrize("layer", [nn.Tanh(), nn.LayerNorm(2), nn.Linear(2, 2, bias=False)])

@@ -82,6 +82,11 @@ class Value:
     def lanes(self) -> int:
         return getattr(self.llvm.type, "count", 1)
 
+    def sqrt(self) -> "Value":
+        kind = self.llvm.type
+        name = f"llvm.sqrt.v{self.lanes}f32" if self.lanes > 1 else "llvm.sqrt.f32"
+        return Value(_this.code.call(_intrinsic(name, kind, kind), [self.llvm]))
+
     def total(self) -> "Value":
         """The sum of the lanes, by halves."""
         if (half := self.lanes // 2) == 0:
@@ -190,9 +195,7 @@ class Floats:
     def prefetch(self, lanes: int, *index: Index) -> None:
         """Ask for these entries' cache lines. An address beyond the array is harmless."""
         code, bytes_at = _this.code, ir.IntType(8).as_pointer()
-        kind = ir.FunctionType(ir.VoidType(), [bytes_at, _INDEX, _INDEX, _INDEX])
-        name = "llvm.prefetch.p0"
-        function = code.module.globals.get(name) or ir.Function(code.module, kind, name)
+        function = _intrinsic("llvm.prefetch.p0", ir.VoidType(), bytes_at, _INDEX, _INDEX, _INDEX)
         for line in range(0, lanes, 16):
             address = code.bitcast(self.starting(*index[:-1], index[-1] + line).pointer, bytes_at)
             code.call(function, [address, _INDEX(0), _INDEX(2), _INDEX(1)])  # to read, to L2, data
@@ -271,6 +274,11 @@ class _Compiled:
             _this.memory = torch.empty(self._floats, dtype=torch.float32, device="cpu")
         plain = [x.data_ptr() if isinstance(x, Tensor) else x for x in arguments]
         self._run(_this.memory.data_ptr(), seeds.start, len(seeds), *plain)
+
+
+def _intrinsic(name: str, result: Any, *arguments: Any) -> Any:
+    module = _this.code.module
+    return module.globals.get(name) or ir.Function(module, ir.FunctionType(result, arguments), name)
 
 
 def _vector_of(element: Any, lanes: int) -> Any:
