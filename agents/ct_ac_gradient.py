@@ -23,10 +23,12 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 import ct_core
 from ct_core.envs import check_white_noise
+from ct_theory import Now
 from custom_envs.sde.features import OF_PLAIN_NOISE
 
 AGENT = Path(globals().get("__file__", "notebook")).stem  # so a copy has its own name
@@ -192,7 +194,14 @@ class Critic(WideNetwork):
 
 
 NETWORKS = {"actor": Actor, "critic": Critic}
-FLOW = "gradient"  # the rule that predicts a run: change it if you change the update
+
+
+def plain_gradient(now: Now) -> ArrayLike:
+    """d pi / d tau for a wide actor. It predicts a run, so change it if you change the update."""
+    return now.gradient
+
+
+FLOW = plain_gradient
 
 
 class Batch(NamedTuple):

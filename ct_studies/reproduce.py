@@ -7,21 +7,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ct_core.support import (
-    as_bad_input,
-    available_cores,
-    progress_bar,
-    run_on_pool,
-    say,
-    stop_requests,
-    thread_limit,
-)
+from ct_core.support import say, thread_limit
 from ct_studies import output
 from ct_studies.leaderboard.suite import FOR_FEW_EPISODES
+from ct_studies.parts import check_workers, run_parts
 from ct_studies.plots.groups import Group
 from ct_studies.sweep.cell import Cell, load_agent, make_cells
-from ct_studies.time_steps import TIME_STEPS
-from custom_envs import checks
 
 AGENTS = {"ct_ac_linearized": "Algorithm 1", "ct_ac_martingale": "martingale"}
 MIRRORS = {"B = -1": {"B": -1}, "s0 = -1": {"x0_mean": -1}}
@@ -32,6 +23,7 @@ TICK_EPISODES = {
     "ct_ac_model_based": 3,
 }
 PEER_TICK_EPISODES = {"ppo": 240, "sac": 240}
+TIME_STEPS = 0.05, 0.02, 0.005, 0.001
 PAPERS_DT = 0.02
 PUBLISHED = {"A": 1, "x0_mean": 2, "u_max": 5}  # section 7.2 as published; Listing 1 differs
 Layout = dict[str, dict[str, Cell]]  # by panel, then by curve
@@ -50,8 +42,7 @@ class Reproduce:
 
     def run(self) -> bool:
         """Whether every figure was drawn."""
-        with as_bad_input():
-            checks.integer("--workers", 1 if self.workers is None else self.workers, 1, 2**16)
+        check_workers(self.workers)
         output.require_extra("ticks reproduce", "matplotlib", extra="render")
         output.make_folder("--out", self.out / "runs")
         from ct_studies.plots import (
@@ -161,16 +152,11 @@ class Reproduce:
             functools.partial(draw, self.out, self.quick)
             for draw in (_errors, _theory_curve, _lazy)
         ]
-        with stop_requests() as stop, progress_bar(auto_refresh=True) as progress:
-            bar = progress.add_task("parts", total=len(jobs), note="")
-            for job, ending in run_on_pool(jobs, self.workers or available_cores(), stop):
-                if isinstance(job, Cell) and job.state() != "done":
-                    failures.append(f"{job.folder}: {job.error() or ending}")
-                elif ending:
-                    failures.append(f"a figure of the theory: {ending}")
-                progress.advance(bar)
-        if stop.is_set():
-            raise KeyboardInterrupt
+        for job, ending in run_parts(jobs, self.workers):
+            if isinstance(job, Cell) and job.state() != "done":
+                failures.append(f"{job.folder}: {job.error() or ending}")
+            elif ending:
+                failures.append(f"a figure of the theory: {ending}")
         return failures
 
 
@@ -198,7 +184,7 @@ def _errors(out: Path, quick: bool) -> None:
 
     plan = Plan(max_width=4096, num_seeds=4) if quick else Plan(num_seeds=16)
     with thread_limit(1):
-        finding, _ = error_against_width(plan, ["untrained" if quick else "trained"])
+        finding, _ = error_against_width(plan, "untrained" if quick else "trained")
     output.save(out, finding.series, finding.figures)
 
 

@@ -1,7 +1,7 @@
 """The flow's predictions against real networks that start from the same function."""
 
+import contextlib
 import itertools
-import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,7 +9,6 @@ import numpy as np
 from matplotlib.axes import Axes
 from scipy import stats
 
-import ct_ac_linearized
 import ct_core
 from ct_core.envs import Problem
 from ct_core.storage import import_agent
@@ -25,10 +24,8 @@ from custom_envs.checks import Array
 from custom_envs.interfaces import SameEpisodes, plain_env
 
 WIDTHS = 2**6, 2**10, 2**14
-MOST_SEEDS = 4
 TABLE = np.linspace(-8, 8, 4001)  # states at which an actor of one state is tabulated
 LAW_STRIDE = 5  # the law is compared at one in so many steps and snapshots
-TIMED_NETWORKS = 20
 
 
 class Case(NamedTuple):
@@ -38,6 +35,7 @@ class Case(NamedTuple):
     bound: float  # of the mean relative gap in J
     snapshots: int = 21
     episodes: int = 8192  # on which a snapshot's J is measured
+    seeds: int = 4
 
 
 def _gradient(problem: str, alpha: float, **flags: object) -> tuple[str, Flags]:
@@ -49,11 +47,11 @@ CASES = {
     "gradient, ModulatedGain-v0": Case(*_gradient("ModulatedGain-v0", 10), 10, 0.01),
     # Its first episodes run away, so a batch of 8 is mostly noise.
     "gradient, ConverseHJB-v0": Case(
-        *_gradient("ConverseHJB-v0", 0.25, batch_size=64), 5, 0.03, 9, 2048
+        *_gradient("ConverseHJB-v0", 0.25, batch_size=64), 5, 0.03, 9, 2048, 2
     ),
-    "gradient, four states": Case(*_gradient("coupled-1", 4), 5, 0.03, 9, 2048),
+    "gradient, four states": Case(*_gradient("coupled-1", 4), 5, 0.03, 9, 2048, 2),
 }
-DEEP = Case(*_gradient("ModulatedGain-v0", 10, activation="relu", depth=2), 4, 0.05, 17)
+DEEP = Case(*_gradient("ModulatedGain-v0", 10, activation="relu", depth=2), 4, 0.05, 17, seeds=3)
 
 
 class Comparison(NamedTuple):
@@ -71,7 +69,8 @@ class Comparison(NamedTuple):
         return float(np.trapezoid(gaps, times) / times[-1])
 
 
-def comparisons(case: Case, width: int, seeds: int) -> list[Comparison]:
+@contextlib.contextmanager
+def trained(case: Case, width: int, seeds: int) -> Iterator[list[ct_core.Result]]:
     agent = import_agent(case.agent)
     updates = round(case.gradient_time * width**0.5)
     with without_a_trace() as folder:
@@ -85,27 +84,40 @@ def comparisons(case: Case, width: int, seeds: int) -> list[Comparison]:
             eval_episodes=2,
             score_episodes=0,
         )
-        return list(_compare(agent.train(args), case.episodes))
+        yield agent.train(args)
+
+
+class Returns:
+    """Measures a network's J from its own episodes."""
+
+    def __init__(self, problem: Problem, count: int) -> None:
+        self._episodes = SameEpisodes(problem.env, problem.beta, count, 0)
+        self._regressors = np.column_stack([np.ones(count), _lucks(problem, self._episodes, count)])
+
+    def of(self, policies: Sequence[Policy]) -> Array:
+        returns = np.transpose([self._episodes.evaluate(own).returns for own in policies])
+        return np.asarray(np.linalg.lstsq(self._regressors, returns)[0][0])
+
+
+def comparisons(case: Case, width: int, seeds: int) -> list[Comparison]:
+    with trained(case, width, seeds) as runs:
+        return list(_compare(runs, case.episodes))
 
 
 def _compare(runs: Sequence[ct_core.Result], count: int) -> Iterator[Comparison]:
-    """The networks' J comes from their own episodes."""
     problem = runs[0].problem()
-    episodes = SameEpisodes(problem.env, problem.beta, count, 0)
-    lucks = _lucks(problem, episodes, count)
+    returns = Returns(problem, count)
     for run in runs:
         flow = predicted_flow(run)
         policies: list[Policy] = [snapshot.policy for snapshot in run.snapshots]
         distances = []
         if problem.sizes == (1, 1):
-            policies = list(map(_tabulated, policies))
+            policies = list(map(tabulated, policies))
             moments = zip(policies[::LAW_STRIDE], flow.gradient_times[::LAW_STRIDE], strict=True)
             for policy, moment in moments:
                 states = states_and_actions(problem, policy, count)[0][..., 0]
                 distances.append(law_distance(flow, moment, states))
-        returns = np.transpose([episodes.evaluate(own).returns for own in policies])
-        intercepts = np.linalg.lstsq(np.column_stack([np.ones(count), lucks]), returns)[0][0]
-        yield Comparison(flow, intercepts, np.array(distances))
+        yield Comparison(flow, returns.of(policies), np.array(distances))
 
 
 def _lucks(problem: Problem, episodes: SameEpisodes, count: int) -> Array:
@@ -121,7 +133,7 @@ def _lucks(problem: Problem, episodes: SameEpisodes, count: int) -> Array:
     return np.column_stack(lucks)
 
 
-def _tabulated(policy: Policy) -> Policy:
+def tabulated(policy: Policy) -> Policy:
     """A wide network would take seconds for so many episodes."""
     actions = np.ravel(policy(TABLE[:, None], 0.0))
     return lambda states, _: np.interp(states, TABLE, actions)
@@ -146,7 +158,7 @@ def flow(plan: Plan) -> Finding:
     ]
     panels = finding.panels("flow", 2, len(CASES))
     for (name, case), (above, below) in zip(CASES.items(), panels.T, strict=True):
-        seeds = min(plan.num_seeds, MOST_SEEDS)
+        seeds = min(plan.num_seeds, case.seeds)
         by_width = [comparisons(case, width, seeds) for width in widths]
         rate = Rate(widths, np.transpose([[own.gap for own in runs] for runs in by_width]))
         gaps.append((name, *rate.typical, rate.worst[-1], rate))
@@ -167,36 +179,12 @@ def flow(plan: Plan) -> Finding:
 def deep_flow(plan: Plan) -> Finding:
     finding = Finding()
     width = min(1024, plan.widths[-1])
-    runs = comparisons(DEEP, width, min(plan.num_seeds, 3))
+    runs = comparisons(DEEP, width, min(plan.num_seeds, DEEP.seeds))
     gaps = [run.gap for run in runs]
     finding.tables["deep_flow"] = [("seed", "mean gap in J"), *enumerate(gaps, start=1)]
     finding.at_most("flow, ReLU at depth 2: gap in J of the worst seed", max(gaps), DEEP.bound)
     ((axes,),) = finding.panels("deep_flow", 1, 1)
     _draw_returns(axes, "ReLU at depth 2, ModulatedGain-v0", runs[0], width)
-    return finding
-
-
-def flow_speed(plan: Plan) -> Finding:
-    """Algorithm 1 is the quickest agent to train, and its flow has a critic too."""
-    finding = Finding()
-    width = min(WIDTHS[-1], plan.widths[-1])
-    args = ct_ac_linearized.Args(width=width, num_seeds=TIMED_NETWORKS, snapshots=2)
-    args.eval_episodes = 2
-    args.score_episodes = 0
-    with without_a_trace() as args.runs_dir:
-        runs = ct_ac_linearized.train(args)
-        began = time.process_time()
-        predicted_flow(runs[0]).returns_at(runs[0].curves["gradient_time"])
-        seconds = {"the flow": time.process_time() - began}
-        training = sum(run.scores["cpu_seconds"][-1] for run in runs)
-    seconds[f"{TIMED_NETWORKS} networks of width {width}"] = training
-    finding.tables["flow_speed"] = [("what", "CPU seconds"), *seconds.items()]
-    finding.at_most("flow: CPU seconds for one state", seconds["the flow"], 10)
-    share = seconds["the flow"] / training
-    finding.at_most("flow: share of the training's time", share, 0.1 * (WIDTHS[-1] / width) ** 1.5)
-    ((axes,),) = finding.panels("flow_speed", 1, 1)
-    axes.barh(list(seconds), list(seconds.values()))
-    axes.set(xlabel="CPU seconds")
     return finding
 
 

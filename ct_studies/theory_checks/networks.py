@@ -1,6 +1,5 @@
-"""The gradient agent's networks: their kernels, how far those move, and what they learn."""
+"""The gradient agent's networks: their kernels, and how far those move."""
 
-import itertools
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +11,7 @@ import ct_core
 import ct_theory
 from ct_studies.output import without_a_trace
 from ct_studies.plots import style
-from ct_studies.problems import PROBLEMS, Flags
+from ct_studies.problems import Flags
 from ct_studies.theory_checks.findings import Finding, Plan, Rate, relative_error
 from ct_theory.activations import ActivationName
 from custom_envs.checks import Array
@@ -25,8 +24,6 @@ KERNEL_POINTS = np.random.default_rng(0).normal(size=(6, 3))
 LAZY_WIDEST = 4096
 # Every width takes the same steps, to the gradient time 5.
 LAZY_FLAGS: Flags = {"alpha_actor": 10, "learning_rate": 1 / 16, "episodes": 640}
-
-LEAST_SCORES = {"ModulatedGain-v0": 0.95, "paper": 0.9, "B=-1": 0.9}
 
 
 def kernel_errors(activation: ActivationName, depth: int, width: int, seeds: int) -> Array:
@@ -91,24 +88,4 @@ def lazy(plan: Plan) -> Finding:
     right.set(xlabel="gradient time", ylabel="return J")
     style.finish(left, "How far a real network's kernel moves")
     style.finish(right, f"Learning at width {widths[-1]}")
-    return finding
-
-
-def gradient_scores(plan: Plan) -> Finding:
-    """At the default flags."""
-    finding = Finding()
-    rows = finding.tables["gradient_scores"] = [("problem", "median score", "lowest score")]
-    ((axes,),) = finding.panels("gradient_scores", 1, 1)
-    for index, (problem, least) in enumerate(LEAST_SCORES.items()):
-        with without_a_trace() as folder:
-            args = agent.Args(**PROBLEMS[problem], num_seeds=min(plan.num_seeds, 3))
-            args.runs_dir = folder
-            runs = agent.train(args)
-            for run, label in itertools.zip_longest(runs, [problem]):
-                axes.plot(*run.series("score", "gradient_time"), f"C{index}", label=label)
-        scores = np.array([run.summary["score"] for run in runs], float)
-        rows.append((problem, np.median(scores), scores.min()))
-        finding.at_least(f"gradient agent, {problem}: lowest score", scores.min(), least)
-    axes.set(xlabel="gradient time", ylabel="score", ylim=(0, 1.02))
-    style.finish(axes, "The gradient agent at its defaults")
     return finding

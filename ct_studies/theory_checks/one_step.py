@@ -43,14 +43,14 @@ def fresh_noise_errors(predicted: Moments, sampled: Moments) -> Array:
 
 
 def same_noise(plan: Plan) -> Finding:
-    finding, widest = error_against_width(plan, list(STAGES))
+    finding, widest = error_against_width(plan, "trained")
     _along_an_episode(finding, widest)
     _each_misprint(finding, widest)
     return finding
 
 
-def error_against_width(plan: Plan, stages: list[str]) -> tuple[Finding, dict[str, list[RealStep]]]:
-    """Also returns each env's widest networks of the last stage."""
+def error_against_width(plan: Plan, stage: str) -> tuple[Finding, dict[str, list[RealStep]]]:
+    """Also returns each env's widest networks."""
     finding, widest = Finding(), {}
     points = finding.series["error_against_width"] = [
         ("env", "networks", "variable", "width", "corrected law", "printed law")
@@ -65,38 +65,34 @@ def error_against_width(plan: Plan, stages: list[str]) -> tuple[Finding, dict[st
         "printed law",
     )
     rows = finding.tables["same_noise"] = [header]
-    panels = finding.panels("error_against_width", len(stages), 2, sharex=True, sharey=True)
-    for env_id, column in zip(ENV_IDS, panels.T, strict=True):
-        for stage, axes in zip(stages, column, strict=True):
-            errors = []
-            for width in plan.widths:
-                widest[env_id] = steps = real_steps(env_id, width, stage, plan)
-                errors.append(
-                    [
-                        (same_noise_errors(s), same_noise_errors(s, misprints=MISPRINTS))
-                        for s in steps
-                    ]
-                )
-            rates, printed = (
-                [Rate(plan.widths, by_seed) for by_seed in of_law]
-                for of_law in np.transpose(errors, (2, 3, 1, 0))  # law, variable, seed, width
+    (panels,) = finding.panels("error_against_width", 1, 2, sharey=True)
+    for env_id, axes in zip(ENV_IDS, panels, strict=True):
+        errors = []
+        for width in plan.widths:
+            widest[env_id] = steps = real_steps(env_id, width, stage, plan)
+            errors.append(
+                [(same_noise_errors(s), same_noise_errors(s, misprints=MISPRINTS)) for s in steps]
             )
-            for name, label, rate, wrong in zip(NAMES, LABELS, rates, printed, strict=True):
-                figures = rate.typical[-1], rate.worst[-1], wrong.typical[-1]
-                rows.append((env_id, stage, name, rate, *figures))
-                by_width = zip(plan.widths, rate.typical, wrong.typical, strict=True)
-                points += [(env_id, stage, name, *point) for point in by_width]
-                rate.draw(axes, label)
-                axes.plot(plan.widths, wrong.typical, ":", color=axes.lines[-1].get_color())
-            axes.set(title=f"{env_id}, {stage}", xlabel="width n", ylabel="relative error")
-            axes.legend(fontsize=7, title="slope", title_fontsize=7, loc="lower left")
-            axes.label_outer()
-            case = f"same noise, {env_id}, {stage}"
-            finding.between(f"{case}: slopes", [rate.slope for rate in rates], -0.65, -0.35)
-            last = max(rate.typical[-1] for rate in rates)
-            finding.at_most(f"{case}: last errors", last, plan.bound(0.02))
-    panels[0, 0].set_ylim(bottom=panels[0, 0].get_ylim()[0] / 10)  # room for the legends
-    panels[0, 0].figure.set_label(
+        rates, printed = (
+            [Rate(plan.widths, by_seed) for by_seed in of_law]
+            for of_law in np.transpose(errors, (2, 3, 1, 0))  # law, variable, seed, width
+        )
+        for name, label, rate, wrong in zip(NAMES, LABELS, rates, printed, strict=True):
+            figures = rate.typical[-1], rate.worst[-1], wrong.typical[-1]
+            rows.append((env_id, stage, name, rate, *figures))
+            by_width = zip(plan.widths, rate.typical, wrong.typical, strict=True)
+            points += [(env_id, stage, name, *point) for point in by_width]
+            rate.draw(axes, label)
+            axes.plot(plan.widths, wrong.typical, ":", color=axes.lines[-1].get_color())
+        axes.set(title=f"{env_id}, {stage}", xlabel="width n", ylabel="relative error")
+        axes.legend(fontsize=7, title="slope", title_fontsize=7, loc="lower left")
+        axes.label_outer()
+        case = f"same noise, {env_id}, {stage}"
+        finding.between(f"{case}: slopes", [rate.slope for rate in rates], -0.65, -0.35)
+        last = max(rate.typical[-1] for rate in rates)
+        finding.at_most(f"{case}: last errors", last, plan.bound(0.02))
+    panels[0].set_ylim(bottom=panels[0].get_ylim()[0] / 10)  # room for the legends
+    panels[0].figure.set_label(
         "The error of the corrected law (solid) and the printed one (dotted)."
     )
     return finding, widest

@@ -8,7 +8,7 @@ For the gradient rule w = dr/da + h' dv/ds, with the policy's true value. For th
 delta = dv/dt + r - beta v, with the critic's v, and the critic moves in the same way.
 
 Interpolating K(x, .) puts that integral on the nodes, so f = start + sum_j K(., node_j) weight_j.
-A user's rule may move the policy in any way, so its change between the nodes is a spline.
+Any other rule may move the policy in any way. What that sum cannot explain is then a spline.
 """
 
 import math
@@ -76,13 +76,13 @@ def kernel_sum(gram: Array, weights: Array) -> Array:
 
 
 class Problem(NamedTuple):
-    """Only the printed rule has a `critic`. As a baseline, one changes nothing in the mean."""
+    """Only the printed rule has a `critic`, which moves with the actor, and so has no `rule`."""
 
     system: ControlAffineSystem
     beta: float
     actor: WideLimit
     critic: WideLimit | None
-    own_rule: Callable[[Now], ArrayLike] | None
+    rule: Callable[[Now], ArrayLike]
     flags: Mapping[str, Any]
 
     @property
@@ -102,7 +102,7 @@ class Equations:
     """The unknowns are the actor's and the critic's values at the nodes, and then their weights.
 
     No rate depends on the weights. They only give the functions away from the nodes. Under a
-    user's rule they gather the plain gradient, and show whether the nodes resolve such a function.
+    `rule` they gather the plain gradient, and show whether the nodes resolve such a function.
     """
 
     def __init__(
@@ -134,8 +134,8 @@ class Equations:
             pushes = self._printed_rule(slabs, critic_values=self._parts(unknowns)[1])
         of_weights = [own.alpha * push for own, push in zip(self._limits, pushes, strict=True)]
         of_values = list(map(kernel_sum, self._grams, of_weights))
-        if self.problem.own_rule is not None:
-            of_values = [self._own_rule(slabs, unknowns, gradient=of_values[0])]
+        if self.problem.critic is None:
+            of_values = [self._by_the_rule(slabs, unknowns, gradient=of_values[0])]
         return _joined([*of_values, *of_weights])
 
     def _push(self, slabs: list[Slab], signal_of: Callable[[Slab], Array]) -> Array:
@@ -146,7 +146,7 @@ class Equations:
             moments += self.nodes.basis(slab.states).T @ signal
         return self.nodes.shared_out(moments)
 
-    def _own_rule(self, slabs: list[Slab], unknowns: Array, gradient: Array) -> Array:
+    def _by_the_rule(self, slabs: list[Slab], unknowns: Array, gradient: Array) -> Array:
         policy = self.policy(unknowns)
 
         def signal_on(signal: Signal, slab: Slab) -> Array:
@@ -172,8 +172,7 @@ class Equations:
             between=lambda values: self._spline(np.reshape(values, gradient.shape)),
             flags=self.problem.flags,
         )
-        assert self.problem.own_rule is not None
-        return _of_shape("the rule", self.problem.own_rule(now), gradient.shape)
+        return _of_shape("the rule", self.problem.rule(now), gradient.shape)
 
     def _printed_rule(self, slabs: list[Slab], critic_values: Array) -> list[Array]:
         critic = self._critic_nodes
@@ -200,21 +199,24 @@ class Equations:
 
     def exact(self, limit: WideLimit, x: Array, unknowns: Array) -> Array:
         """The actor or the critic at any inputs."""
-        if self.problem.own_rule is None:
-            return self._expansion(limit, x, unknowns)
-        return limit.start(x) + self._spline(self._parts(unknowns)[0] - self._starts[0])(x)
+        index = self._limits.index(limit)
+        parts = self._parts(unknowns)
+        weights = parts[len(self._limits) + index]
+        if self.problem.critic is not None:
+            return limit.moved(x, self._points[index], weights)
+        change = parts[0] - self._starts[0]
+        by_gradient = kernel_sum(self._grams[0], weights)
+        # The least-squares share, which is 1 for the plain gradient and leaves no rest.
+        share = np.vdot(change, by_gradient) / (np.vdot(by_gradient, by_gradient) or 1)
+        rest = self._spline(change - share * by_gradient)
+        return limit.moved(x, self.nodes.points, share * weights) + rest(x)
 
     def expansion_and_its_spline(self, states: Array, unknowns: Array) -> tuple[Array, Array]:
         """The actor's kernel expansion at `states`, and what interpolation makes of it there."""
         weights = self._parts(unknowns)[len(self._limits)]
         at_the_nodes = self._starts[0] + kernel_sum(self._grams[0], weights)
-        expansion = self._expansion(self.problem.actor, states, unknowns)
+        expansion = self.problem.actor.moved(states, self.nodes.points, weights)
         return expansion, self._spline(at_the_nodes)(states)
-
-    def _expansion(self, limit: WideLimit, x: Array, unknowns: Array) -> Array:
-        index = self._limits.index(limit)
-        weights = self._parts(unknowns)[len(self._limits) + index]
-        return limit.moved(x, self._points[index], weights)
 
     def _spline(self, values: Array) -> Spline:
         return Spline(self.nodes, self.nodes.coefficients(values))

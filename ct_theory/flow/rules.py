@@ -36,5 +36,10 @@ class Now:
     flags: Mapping[str, Any]
 
 
+def plain_gradient(now: Now) -> Array:
+    """The rule called "gradient"."""
+    return now.gradient
+
+
 RuleName = Literal["printed", "gradient"]
 Rule = RuleName | Callable[[Now], ArrayLike]

@@ -13,7 +13,7 @@ from ct_theory.activations import ActivationName
 from ct_theory.flow.equations import Equations, Kernel, Problem, WideLimit
 from ct_theory.flow.grid import Grid, finenesses
 from ct_theory.flow.paths import Paths
-from ct_theory.flow.rules import Rule, RuleName
+from ct_theory.flow.rules import Rule, RuleName, plain_gradient
 from ct_theory.flow.self_check import SelfCheckError, check
 from ct_theory.flow.solution import Flow
 from ct_theory.flow.starts import drawn_start
@@ -108,7 +108,8 @@ def learning_flow(
         step = alpha if alpha_critic is None else checks.number("alpha_critic", alpha_critic)
         critic = WideLimit("critic_", 1, critic_start, critic_kernel or limit, step)
     beta = system.beta if beta is None else checks.number("beta", beta)
-    problem = Problem(system, beta, actor, critic, rule if callable(rule) else None, flags or {})
+    function = rule if callable(rule) else plain_gradient
+    problem = Problem(system, beta, actor, critic, function, flags or {})
     flow = _refined(problem, times, paths)
     rng = np.random.default_rng(0)
     d = system.state_dim

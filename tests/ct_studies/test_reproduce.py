@@ -16,7 +16,9 @@ def test_it_draws_every_figure_with_its_table(tmp_path, monkeypatch):
         "_cell",
         lambda *args, **flags: make_cell(*args, **{"dt": 0.25} | flags | tiny),
     )
-    monkeypatch.setattr(reproduce, "run_on_pool", lambda jobs, *_: ((job, job()) for job in jobs))
+    monkeypatch.setattr(
+        "ct_studies.parts.run_on_pool", lambda jobs, *_: ((job, job()) for job in jobs)
+    )
     monkeypatch.setattr(reproduce, "TICK_EPISODES", {"ct_ac_martingale": 8})
     monkeypatch.setattr(reproduce, "PEER_TICK_EPISODES", {"ppo": 8})
     monkeypatch.setattr(networks, "LAZY_FLAGS", networks.LAZY_FLAGS | {"episodes": 16})

@@ -46,7 +46,7 @@ def test_an_edited_copy_gets_its_own_flow_or_none(root, ticks, tmp_path):
     source = (root / "agents/ct_ac_gradient.py").read_text()
     copy = tmp_path / "ct_ac_gradient.py"  # so its runs bear the built-in agent's name
     copy.write_text(
-        source.replace("    return advantage\n", decay).replace('FLOW = "gradient"', rule)
+        source.replace("    return advantage\n", decay).replace("FLOW = plain_gradient", rule)
     )
     agent = import_agent(copy)
     flags = {"env_id": "ModulatedGain-v0", "dt": 0.1, "alpha_actor": 10, "width": 4096}

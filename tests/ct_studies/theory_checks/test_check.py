@@ -50,10 +50,12 @@ def test_the_command_saves_what_it_prints_and_fails_on_a_missed_claim(
     monkeypatch.setattr(orders, "largest_residual", lambda _, dt: dt)
     monkeypatch.setattr(kernel_accuracy, "errors_on_random_pairs", lambda _: np.full((1, 4), 1e-7))
     monkeypatch.setattr(kernel_accuracy, "rule_error", lambda *_: 0.0)
+    monkeypatch.setattr("ct_studies.parts.run_on_pool", lambda jobs, *_: ((j, j()) for j in jobs))
     saved = []
     monkeypatch.setattr("ct_studies.output.save_figure", lambda file, _: saved.append(file.stem))
 
-    assert not CheckTheory(CheckTheory.checks[:8], tmp_path, max_width=1024, num_seeds=2).run()
+    names = "kernels same_noise own_kernel fresh_noise gaussian coupled mean_curves orders"
+    assert not CheckTheory(tuple(names.split()), tmp_path, max_width=1024, num_seeds=2).run()
     cells = [line.split("|")[1:-1] for line in capsys.readouterr().out.splitlines()]
     verdicts = {row[0].strip(): row[2].strip() for row in cells if len(row) == 3}
     assert verdicts["kernels: error against adaptive quadrature <= 1e-08"] == "NO"
@@ -63,6 +65,13 @@ def test_the_command_saves_what_it_prints_and_fails_on_a_missed_claim(
     assert {"error_against_width", "along_an_episode", "theory_curve"} < set(saved)
     with (tmp_path / "coupled_gap.csv").open() as stream:
         assert [row["width"] for row in csv.DictReader(stream)] == ["16", "64", "slope"]
+
+
+@pytest.mark.slow
+def test_the_checks_run_in_other_processes(tmp_path, capsys):
+    assert CheckTheory(("gaussian", "one_path"), tmp_path, max_width=1024, workers=2).run()
+    assert "additive noise: strong order" in capsys.readouterr().out
+    assert {file.stem for file in tmp_path.glob("*.png")} == {"kolmogorov_distance", "one_path"}
 
 
 def test_a_claim_about_nan_is_not_met():

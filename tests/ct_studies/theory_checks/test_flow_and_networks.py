@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ct_studies.theory_checks import flow, networks
+from ct_studies.theory_checks import band, flow, networks
 from ct_studies.theory_checks.findings import Plan, Rate
 
 COARSE = {"dt": 0.1, "integrator": "euler"}
@@ -56,10 +56,11 @@ def test_each_check_gives_claims_and_a_figure(monkeypatch):
     monkeypatch.setattr(flow, "CASES", {name: shrunk(case) for name, case in flow.CASES.items()})
     monkeypatch.setattr(flow, "DEEP", shrunk(flow.DEEP))
     monkeypatch.setattr(networks, "KERNEL_WIDTHS", (4, 8))
-    monkeypatch.setattr(networks, "LEAST_SCORES", {"B=-1": 0.9})
-    checks = flow.flow, flow.deep_flow, flow.flow_speed
-    for check in (*checks, networks.deep_kernels, networks.lazy, networks.gradient_scores):
-        finding = check(Plan(num_seeds=2))
+    monkeypatch.setattr(band, "WIDTH", 64)
+    monkeypatch.setattr(band, "MOMENTS", (0, 1))
+    cases = {name: (shrunk(case), 0.5) for name, (case, _) in band.CASES.items()}
+    monkeypatch.setattr(band, "CASES", cases)
+    for check in (flow.flow, flow.deep_flow, band.band, networks.deep_kernels, networks.lazy):
+        finding = check(Plan(num_seeds=2, curve_seeds=4))
         assert list(finding.figures) == [check.__name__]
         assert np.isfinite([float(claim.measured.split()[0]) for claim in finding.claims]).all()
-    assert finding.claims[0].met

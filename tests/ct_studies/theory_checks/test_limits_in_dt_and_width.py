@@ -1,5 +1,7 @@
 import pytest
 
+import ct_ac_martingale
+import ct_ac_model_based
 from ct_studies.theory_checks import kernel_accuracy, small_ticks
 from ct_studies.theory_checks.findings import Rate
 
@@ -20,7 +22,11 @@ def test_the_limits_kernel_is_accurate_on_the_states_of_a_run(d):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "agent", ["martingale", pytest.param("model-based", marks=pytest.mark.slow)]
+    ("agent", "flags"),
+    [(ct_ac_martingale, {"width": 128, "episodes": 480}), (ct_ac_model_based, {"episodes": 3})],
 )
-def test_an_agent_keeps_its_score_at_a_tenth_of_the_step(agent):
-    assert min(small_ticks.final_scores(agent, dt, 1)[0] for dt in (0.05, 0.005)) > 0.98
+@pytest.mark.parametrize("dt", [0.05, 0.005])
+def test_an_agent_keeps_its_score_at_a_tenth_of_the_step(agent, flags, dt, tmp_path):
+    problem = {"integrator": "euler", "dt": dt, "noise_dt": 0.001}
+    (run,) = agent.train(agent.Args(runs_dir=tmp_path, eval_episodes=200, **problem, **flags))
+    assert run.summary["score"] > 0.98
