@@ -15,7 +15,7 @@ docs/ct_q_learning.md has the details.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -71,6 +71,8 @@ class Args(ct_core.CommonArgs):
 
     exp_name: str = AGENT
     """the name of this experiment, used in the names of its run folders"""
+    keep_best: bool = field(default=True, kw_only=True)
+    """hand back the best policy that the run met, by its own episodes, in place of the last"""
     width: int = 64
     """the units in each of the two hidden layers"""
     learning_rate: float | None = 3e-3

@@ -16,7 +16,7 @@ No step depends on the budget, so a run may be stopped at any time. docs/ct_td3.
 import copy
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -61,6 +61,8 @@ class Args(PlainArgs):
 
     exp_name: str = AGENT
     """the name of this experiment, used in the names of its run folders"""
+    keep_best: bool = field(default=True, kw_only=True)
+    """hand back the best policy that the run met, by its own episodes, in place of the last"""
     width: int = 96
     """the units in each of the two hidden layers"""
     learning_rate: float | None = 1.5e-3

@@ -22,7 +22,7 @@ from ct_core.nets import (
     reader,
     share_seed,
 )
-from ct_core.nets.fused import choose_backend
+from ct_core.nets.fused import attach_kernels, choose_backend
 from ct_core.record import Policies, SeedLog, Trainee
 from ct_core.storage import Checkpoint, Networks, restore, states_in
 from ct_core.support import BadInputError, as_bad_input, stream_seed, torch_seeded
@@ -137,6 +137,12 @@ class SeedBatch(Trainee):
             return policy(s, s.new_tensor(t)).numpy(force=True)
 
         return policies
+
+    def spare_actor(self, log: SeedLog) -> nn.Module:
+        actor: nn.Module = self._initial_networks(log.seed, ["actor"])["actor"]
+        if isinstance(actor, Network) and self.backend == "fused":
+            attach_kernels("actor", actor, self._problem.sizes.state_dim)
+        return actor
 
     def check(self, stored: Checkpoint, folder: Path) -> None:
         restore(stored, self._single, folder)

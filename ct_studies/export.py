@@ -65,7 +65,7 @@ class Export:
             raise BadInputError(
                 f"{self.folder} holds {1 + len(others)} runs: name one, such as {run.folder}"
             )
-        if run.status == "diverged":
+        if run.status == "diverged" and run.summary["return"] is None:
             raise BadInputError(f"{run.folder} has diverged, and has no policy to export")
         problem = run.problem(self.env_id)
         inner = problem.env.unwrapped

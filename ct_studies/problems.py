@@ -10,7 +10,8 @@ from custom_envs import BUILT_IN_SYSTEMS, read_env_file, register_system
 
 Flags = dict[str, Any]
 
-FIRST_UNSEEN = 1000  # no problem seed from here on may be used for tuning
+FIRST_UNSEEN = 1000  # no drawn plant from this seed on may be used for tuning
+FIRST_UNSEEN_SYSTEM = 3000  # the same for RandomSystem-v0, whose earlier seeds have prompted fixes
 
 # ds = a dt + dw until |s| >= 1, at the cost 1 + a^2 / 2. The exploration noise is a part of dw.
 register_system(
@@ -34,6 +35,12 @@ def random_system(seed: int, units: str = "scrambled") -> Flags:
 
 def _linear(**keywords: Any) -> Flags:
     return {"env_kwargs": keywords}
+
+
+def _oscillator(**keywords: Any) -> Flags:
+    """A lightly damped mass on a spring, from a random start."""
+    plant = {"A": [[0, 1], [-4, -0.2]], "B": [0, 1], "Q": [10, 1], "R": 0.1, "u_max": 10}
+    return _linear(**plant, x0_mean=0, x0_std=1, T=3, dt=0.05, **keywords)
 
 
 def _coupled(seed: int) -> Flags:
@@ -62,6 +69,8 @@ PROBLEMS: dict[str, Flags] = {
         **_linear(A=[[0, 1], [0, 0]], B=[0, 1], Q=[100, 1], R=0.01, x0_mean=[1, 0]),
         "horizon": 2.0,
     },
+    "sensor": _oscillator(measured=[0], sensor_noise=0.02),
+    "delay": _oscillator(delay=0.2),
     **{f"coupled-{seed}": _coupled(seed) for seed in range(5)},
     **{env_id: {"env_id": env_id} for env_id in BUILT_IN_SYSTEMS if env_id != "LQRd-v1"},
     # At its defaults, which are "radial", control barely helps.

@@ -122,11 +122,7 @@ class Reproduce:
         if not (has_peers := find_spec("stable_baselines3") is not None):
             say("PPO and SAC are left out: they need the peers extra.")
         steps, seeds = ((0.05, 0.02), 1) if self.quick else (TIME_STEPS, 3)
-        flags: dict[str, Any] = {
-            "noise_dt": min(TIME_STEPS),
-            "num_seeds": seeds,
-            "score_episodes": 0,
-        }
+        flags: dict[str, Any] = {"noise_dt": min(TIME_STEPS), "num_seeds": seeds}
         flags |= {"integrator": "euler"}  # the paper's step at every dt
         return {
             f"{agent}, {episodes} episodes": {

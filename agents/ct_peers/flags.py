@@ -1,7 +1,7 @@
 """The flags that the peers share. Most have Stable-Baselines3's own names."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from ct_core import Sizes
@@ -12,6 +12,8 @@ USUAL_GAMMA = 0.99  # the library's default
 
 @dataclass
 class PeerArgs(PlainArgs):
+    keep_best: bool = field(default=True, kw_only=True)
+    """hand back the best policy that the run met, by its own episodes, in place of the last"""
     threads: int | None = 1
     """the most threads; the networks are small, so more are seldom quicker"""
     width: int = 64

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -68,7 +69,9 @@ def _train_one_seed(
 
         try:
             if recorder.training:
-                recorder.follow(policy)
+                recorder.follow(
+                    policy, partial(Actor.of_class, type(model.policy), args, seen.sizes)
+                )
                 _find_the_actions(actor, recorder)
             if recorder.training:
                 record = RecordRun(policy=policy, recorder=recorder)

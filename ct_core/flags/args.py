@@ -194,6 +194,8 @@ class CommonArgs(_KnowsItsGivenFlags):
     """end a seed's training early, and score it, once it has taken this many CPU seconds"""
     snapshots: int = field(default=0, kw_only=True)
     """keep the actor at so many moments, evenly spaced from the start to the end of training"""
+    keep_best: bool = field(default=False, kw_only=True)
+    """hand back the best policy that the run met, by its own episodes, in place of the last"""
     capture_video: bool = False
     """save a video of each seed's policy after 0, 10, 100, ... updates, and at the end"""
     track: bool = False

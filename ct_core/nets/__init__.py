@@ -1,7 +1,7 @@
 """Networks for a batch of seeds: the linearized layer's interface, and any other module."""
 
 from ct_core.nets.backprop import Backprop
-from ct_core.nets.controller import ControllerModule
+from ct_core.nets.controller import ControllerModule, Held
 from ct_core.nets.least_squares import Weights, least_squares, ratio
 from ct_core.nets.modules import (
     Builder,

@@ -62,3 +62,14 @@ class ControllerModule(nn.Module):
             for offset in (0, 1)
         )
         return earlier + (places - before) * (later - earlier)
+
+
+class Held(nn.Module):
+    """The policy that always takes this action."""
+
+    def __init__(self, action: list[float]) -> None:
+        super().__init__()
+        self.action = nn.Parameter(torch.tensor(action, dtype=torch.float32, device="cpu"))
+
+    def predict(self, states: Tensor, times: Tensor) -> Tensor:
+        return self.action + torch.zeros_like(states[:, :1])

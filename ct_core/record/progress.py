@@ -33,7 +33,10 @@ class Progress:
     def __init__(self, problem: Problem, args: CommonArgs) -> None:
         self._problem = problem
         self._budget = args.episodes or math.inf
-        room = min(USUAL_VALUES // problem.values_per_episode, USUAL_EPISODES)
+        self._keeps_best = args.keep_best
+        room = USUAL_VALUES // problem.values_per_episode
+        if not args.keep_best:  # or a seed's choice would depend on the seeds beside it
+            room = min(room, USUAL_EPISODES)
         room = max(room // args.num_seeds, 1)
         usual = min(EPISODES if is_plain(problem.env) else EPISODES_IF_SLOW, room)
         self._episodes = usual if args.score_episodes is None else args.score_episodes
@@ -43,10 +46,11 @@ class Progress:
         self.close = self._envs.close
 
     def is_due(self, log: SeedLog) -> bool:
-        """A continuing problem never is, as its return takes episodes many times as long."""
-        gap = min((GROWTH - 1) * log.scored_at, self._budget / FEWEST_SCORES)
-        is_wanted = self._episodes > 0 and not self._problem.traits.continuing
-        return is_wanted and log.summary is None and log.episodes >= log.scored_at + max(gap, 1)
+        """A continuing problem's episodes stop at T, so they give no score, but only a nominee."""
+        last = max(log.scored_at, log.best.get("met_at", 0))
+        gap = min((GROWTH - 1) * last, self._budget / FEWEST_SCORES)
+        is_wanted = self._episodes > 0 and (self._keeps_best or not self._problem.traits.continuing)
+        return is_wanted and log.summary is None and log.episodes >= last + max(gap, 1)
 
     def play(self, seeds: list[int], policies: Policies) -> list[Evaluation] | None:
         """Each seed's returns, which are -inf if its episodes overflow."""

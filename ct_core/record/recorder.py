@@ -2,13 +2,14 @@
 
 import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
 
 import gymnasium as gym
 import numpy as np
 import torch
+from torch import nn
 
 from ct_core.envs import EnvBatch, Problem
 from ct_core.flags import ArgsT, CommonArgs
@@ -120,11 +121,13 @@ class Recorder(Generic[ArgsT]):
         self._log.keep(name, thing)
         return thing
 
-    def follow(self, policy: Policy) -> None:
+    def follow(self, policy: Policy, make_actor: Callable[[], nn.Module] | None = None) -> None:
         """Score `policy(s, t)` now and then while the loop improves it, and again at the end.
 
-        Call this just before the loop: the seed's CPU time counts from here.
+        Call this just before the loop: the seed's CPU time counts from here. `--keep-best` loads
+        an earlier policy into a copy of the kept "actor", or else into what `make_actor` builds.
         """
+        self._loop.make_spare = make_actor
         self._loop.policy = policy
         self._supervisor.take_snapshots()
         self._supervisor.start_cpu_clock()
@@ -174,8 +177,8 @@ class Recorder(Generic[ArgsT]):
             self._loop.policy = policy
             self._is_finished = True
             (self._result,) = self._supervisor.finish()
-            if policy is not None:
-                vars(self._result)["policy"] = policy
+            if self._loop.policy is not None:
+                vars(self._result)["policy"] = self._loop.policy
         return self._result
 
     def _returns(self, rewards: Iterable[Any]) -> tuple[int, dict[str, float]]:

@@ -44,6 +44,8 @@ class SeedLog:
         earlier_seconds: The training time of the commands before this one.
         cpu_seconds: This seed's share of the CPU time that its batches have trained for.
         scored_at: The episodes at the last score in scores.csv.
+        best: What `Keeper` knows of the best policy so far. Its checkpoints hold that too.
+        has_chosen: Whether its checkpoint names another policy than the last.
         kept: All that its checkpoints hold besides the networks, by name.
         stored_names: What the checkpoint from which it was resumed holds.
     """
@@ -55,6 +57,8 @@ class SeedLog:
         self.seed: int = config["seed"]
         self.update = self.episodes = self.env_steps = self.scored_at = 0
         self.earlier_seconds = self.cpu_seconds = 0.0
+        self.best: dict[str, Any] = {}
+        self.has_chosen = False
         self.kept: dict[str, Any] = {}
         self.stored_names: set[str] = set()
         self._resumed_at = 0
@@ -80,6 +84,8 @@ class SeedLog:
         """
         self._resumed_at = update = checkpoint["update"]
         self.stored_names = set(states_in(checkpoint))
+        self.best = checkpoint.get("best", {})
+        self.has_chosen = "chosen" in checkpoint
         self._lines = self.folder.read_metrics(update)
         self._columns = dict.fromkeys(self._lines[0].split(",") if self._lines else ())
         stored = read_summary(self.folder)
@@ -184,6 +190,20 @@ class SeedLog:
             if self._has_new_points:
                 write_scores(self.folder, self._points)
                 self._has_new_points = False
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        self.record_point()
+        self.flush(sync=True)  # first, so that metrics.csv is never behind the checkpoint
+        self.folder.write_checkpoint(checkpoint | ({"best": self.best} if self.best else {}))
+        self.has_chosen = False
+
+    def hand_back(self, chosen: dict[str, Any] | None) -> None:
+        """Name in the checkpoint the policy that is to be loaded, or None for the last."""
+        if chosen is not None or self.has_chosen:
+            checkpoint = self.folder.read_checkpoint()
+            checkpoint.pop("chosen", None)
+            self.folder.write_checkpoint(checkpoint | ({"chosen": chosen} if chosen else {}))
+        self.has_chosen = chosen is not None
 
     def conclude(self, summary: Summary) -> None:
         if self.update:

@@ -2,12 +2,9 @@
 
 import math
 
-from torch import nn
-
 from ct_core.flags import CommonArgs, Sizes
 from ct_core.record.seed_log import SeedLog
 from ct_core.record.trainee import Trainee
-from ct_core.storage import has_finite_weights, make_checkpoint
 from ct_core.support import BadInputError
 
 
@@ -30,11 +27,7 @@ class Snapshots:
     def take_if_due(self, log: SeedLog) -> None:
         if log.summary is not None or (due := self._due(log)) <= self._taken[log]:
             return
-        actor = (self._trainee.networks_of(log) | log.kept).get("actor")
-        if not isinstance(actor, nn.Module):
-            raise BadInputError(f'--snapshots: {self._agent} keeps no torch module as "actor"')
-        if has_finite_weights(actor):
-            stored = make_checkpoint(self._agent, self._sizes, log.update, {"actor": actor}, {})
+        if stored := self._trainee.actor_alone(log, self._agent, self._sizes, "--snapshots"):
             log.folder.write_snapshot(stored)
         self._taken[log] = due
 

@@ -14,6 +14,7 @@ from ct_core.envs import Problem, is_out_of_memory, too_large
 from ct_core.flags import ArgsT
 from ct_core.record import startup
 from ct_core.record.judge import Judge
+from ct_core.record.keeper import Choice, Keeper
 from ct_core.record.progress import Progress
 from ct_core.record.report import print_results
 from ct_core.record.seed_log import SeedLog, charts_of
@@ -154,7 +155,9 @@ class Supervisor(Generic[ArgsT, TraineeT]):
             member.cpu_seconds += (cpu_now - self._cpu_clock) / len(members)
         self._cpu_clock = cpu_now
         self.take_snapshots()
-        if any(map(self._scores.is_due, members)) and not self.stop.is_set():
+        # A resumed run must meet the policies that an unbroken one would.
+        may_skip = self.stop.is_set() and not self.args.keep_best
+        if any(map(self._scores.is_due, members)) and not may_skip:
             self._score_members()
         now = wall_time()
         if now >= self._saved_at + self.args.checkpoint_seconds:
@@ -193,6 +196,9 @@ class Supervisor(Generic[ArgsT, TraineeT]):
     def diverge(self, log: SeedLog, reason: str) -> None:
         with self._untimed():
             log.conclude(self._unscored(log, "diverged"))
+            if self.args.keep_best and "checkpoint" in log.best:
+                with contextlib.suppress(DivergenceError, InterruptedError):
+                    self._score_the_choice(log, None, "diverged")
         self._optimizers.forget()
         advice = "A smaller --learning-rate may help." if log.update else ""
         text = f"Seed {log.seed} diverged after {log.update} updates: {reason}. {advice}"
@@ -294,6 +300,7 @@ class Supervisor(Generic[ArgsT, TraineeT]):
             self._judge = Judge(problem, args, self._try_the_env)
             cleanup.callback(self._judge.close)
         self._snapshots = Snapshots(args, agent, problem.sizes, self.trainee)
+        self._keeper = Keeper(agent, problem, self.trainee)
         self._scores = Progress(problem, args)
         cleanup.callback(self._scores.close)
         for caveat in problem.caveats:
@@ -342,12 +349,9 @@ class Supervisor(Generic[ArgsT, TraineeT]):
                 self.diverge(member, "its weights are not finite")
             else:
                 sizes = self.problem.sizes
-                checkpoint = make_checkpoint(
-                    self._agent, sizes, member.update, networks, member.kept
+                member.save(
+                    make_checkpoint(self._agent, sizes, member.update, networks, member.kept)
                 )
-                member.record_point()
-                member.flush(sync=True)  # first, so that metrics.csv is never behind the checkpoint
-                member.folder.write_checkpoint(checkpoint)
         self._optimizers.after_checkpoint()
 
     @contextlib.contextmanager
@@ -366,6 +370,7 @@ class Supervisor(Generic[ArgsT, TraineeT]):
         members = list(self.trainee.members)
         seeds = [member.seed for member in members]
         update = max(member.update for member in members)
+        has_scores = not self.problem.traits.continuing
 
         def score(played: list[Evaluation], scorer: Scorer) -> None:
             figures = self._scores.figures(seeds, played, scorer)
@@ -378,9 +383,12 @@ class Supervisor(Generic[ArgsT, TraineeT]):
             if policies is None or (played := self._scores.play(seeds, policies)) is None:
                 return
             for member, own in zip(members, played, strict=True):
-                if member.summary is None:
+                if member.summary is None and self.args.keep_best:
+                    self._keeper.meet(member, own.mean)
+                if member.summary is None and has_scores:
                     member.record_point(own.mean)
-            self._judge.when_ready(partial(score, played))
+            if has_scores:
+                self._judge.when_ready(partial(score, played))
 
     def _is_cut_short(self, log: SeedLog) -> bool:
         return log.has_used(self.args.cpu_limit) and log.episodes < (self.args.episodes or math.inf)
@@ -391,24 +399,39 @@ class Supervisor(Generic[ArgsT, TraineeT]):
             summary = self._unscored(log, "finished")
             summary["notes"].append("There is no return and no score, as there is no policy.")
             return log.conclude(summary)
-        self.film(log, policy)
         try:
-            with waiting(f"Scoring seed {log.seed}") as show:
-
-                def watch(share: float) -> None:
-                    show(f"{share:.0%}")
-                    if self.stop.is_set():
-                        raise InterruptedError
-
-                summary = self._scorer.scored(log.seed, *self._effort(log), policy, watch)
+            self._score_the_choice(log, policy, "finished")
         except DivergenceError as error:
             self.diverge(log, f"in the evaluation, {error}")
         except InterruptedError:
             pass
-        else:
-            if self._is_cut_short(log):
-                summary["notes"].append(f"Training ended at --cpu-limit {self.args.cpu_limit:g}.")
-            log.conclude(summary)
+
+    def _score_the_choice(self, log: SeedLog, last: Policy | None, status: Status) -> None:
+        def go_on() -> None:
+            if self.stop.is_set():
+                raise InterruptedError
+
+        with waiting(f"Scoring seed {log.seed}") as show:
+
+            def watch(share: float) -> None:
+                show(f"{share:.0%}")
+                go_on()
+
+            choice = self._keeper.choose(log, last, go_on) if self.args.keep_best else Choice(last)
+            if choice.policy is None:
+                return
+            self.film(log, choice.policy)
+            summary = self._scorer.scored(log.seed, *self._effort(log), choice.policy, watch)
+        summary["status"] = status
+        if self._is_cut_short(log):
+            summary["notes"].append(f"Training ended at --cpu-limit {self.args.cpu_limit:g}.")
+        if choice.name:
+            summary["notes"].append(
+                f"Seed {log.seed} hands back not its last policy, but {choice.name}."
+            )
+        log.hand_back(choice.stored)
+        log.conclude(summary)
+        self.trainee.policy = choice.policy
 
     def _charts(self, discounted: float | None) -> dict[str, float]:
         charts = {"charts/SPS": self._steps_taken / (wall_time() - self._clock)}

@@ -1,18 +1,21 @@
 """What a `Supervisor` needs from whatever trains."""
 
+import copy
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from ct_core.flags import Sizes
 from ct_core.record.progress import Policies
 from ct_core.record.seed_log import SeedLog
-from ct_core.storage import Checkpoint
-from ct_core.support import warn
+from ct_core.storage import Checkpoint, has_finite_weights, make_checkpoint
+from ct_core.support import BadInputError, warn
 from custom_envs import Policy
 
 
@@ -23,12 +26,14 @@ class Trainee:
         updates: The number of updates that completes a seed, or None if the loop decides.
         members: The seeds that are training now.
         policy: The loop's policy, once it has named one.
+        make_spare: Builds another actor, for a loop whose own cannot be copied.
     """
 
     def __init__(self) -> None:
         self.updates: int | None = None
         self.members: list[SeedLog] = []
         self.policy: Policy | None = None
+        self.make_spare: Callable[[], nn.Module] | None = None
 
     def names(self) -> set[str]:
         """Of the networks, and of all that is kept."""
@@ -47,6 +52,21 @@ class Trainee:
     def networks_of(self, member: SeedLog) -> dict[str, Any]:
         """On their own, as they are now."""
         return {}
+
+    def actor_alone(
+        self, member: SeedLog, agent: str, sizes: Sizes, flag: str
+    ) -> Checkpoint | None:
+        """A checkpoint of the present actor, for this `flag`. None if a weight is not finite."""
+        actor = (self.networks_of(member) | member.kept).get("actor")
+        if not isinstance(actor, nn.Module):
+            raise BadInputError(f'{flag}: {agent} keeps no torch module as "actor"')
+        if not has_finite_weights(actor):
+            return None
+        return make_checkpoint(agent, sizes, member.update, {"actor": actor}, {})
+
+    def spare_actor(self, log: SeedLog) -> nn.Module:
+        """One into which other weights may be loaded."""
+        return self.make_spare() if self.make_spare else copy.deepcopy(log.kept["actor"])
 
     def present_policies(self) -> Policies | None:
         """The members' policies as they are now. Calling them changes nothing."""

@@ -38,6 +38,5 @@ from ct_core.storage.summary import (
     Status,
     Summary,
     blank_summary,
-    fair_score,
     read_summary,
 )

@@ -2,6 +2,9 @@
 
 The probe is the actor's and the critic's outputs at a few states. It shows whether an agent file
 that loads the weights still computes the same function with them.
+
+Under --keep-best, "best" has the nominee. If the run hands back another policy than its last,
+"chosen" is a checkpoint of that actor alone, or has only the "action" that it holds.
 """
 
 from collections import OrderedDict

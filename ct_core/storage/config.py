@@ -19,7 +19,7 @@ Config = dict[str, Any]
 # What a resumed run may change: how long and where it runs, but not what it computes.
 _HOW_LONG = ("episodes", "cpu_limit", "eval_episodes", "score_episodes", "yardstick")
 _WHERE = ("backend", "cuda", "threads")
-_WHAT_IS_KEPT = ("checkpoint_seconds", "snapshots", "capture_video", "track")
+_WHAT_IS_KEPT = ("checkpoint_seconds", "snapshots", "keep_best", "capture_video", "track")
 ADJUSTABLE = (*_HOW_LONG, *_WHERE, *_WHAT_IS_KEPT, "wandb_project_name", "wandb_entity")
 # What may differ between the folders of one batch.
 _PER_FOLDER = {"seed", "num_seeds", "seed_loop", "exp_name", "runs_dir", "resume"}

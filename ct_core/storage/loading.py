@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from torch import nn
 
 from ct_core.flags import CommonArgs, Sizes
-from ct_core.nets import Builder, Network, StateFunction, as_function, build, tangent_kernel
+from ct_core.nets import Builder, Held, Network, StateFunction, as_function, build, tangent_kernel
 from ct_core.nets.fused import attach_kernels
 from ct_core.storage.checkpoint import Checkpoint, output_count, restore, states_in
 from ct_core.storage.config import Config, stored_args
@@ -117,6 +117,8 @@ class _Stored(NamedTuple):
         """For the network `name`. What else the run kept, such as a replay buffer, may be large."""
         folder = RunFolder(path)
         checkpoint = folder.read_checkpoint(snapshot, of_kept=[name])
+        if name == "actor" and "chosen" in checkpoint:
+            checkpoint |= checkpoint["chosen"]
         return cls(folder, checkpoint, folder.read_json(folder.config))
 
 
@@ -156,6 +158,8 @@ def _build(name: str, run: _Stored, agent: AgentSource) -> tuple[nn.Module, Comm
         )
     args, builder = stored_args(agent.args_class, folder, config), agent.builders[name]
     sizes = Sizes(checkpoint["state_dim"], checkpoint["action_dim"])
+    if "action" in checkpoint:
+        return Held(checkpoint["action"]), args, sizes
     builder = copy.deepcopy(builder) if isinstance(builder, nn.Module) else builder
     network = build(name, builder, args.with_defaults(sizes), sizes, args.seed).cpu()
     restore(checkpoint, {name: network}, path)

@@ -54,11 +54,6 @@ Summary = TypedDict(
 )
 
 
-def fair_score(score: float, cost_ratio: float | None) -> float:
-    """The score by which runs are ranked. For one that is far off it is at most 1 / cost ratio."""
-    return min(score, 1 / cost_ratio) if cost_ratio and cost_ratio >= FAR_OFF else score
-
-
 def blank_summary(seed: int, status: Status, episodes: int, seconds: float) -> Summary:
     """A summary without any figure."""
     known = {"seed": seed, "status": status, "episodes": episodes, "train_seconds": seconds}

@@ -9,10 +9,11 @@ from types import ModuleType
 from typing import NamedTuple, get_args
 
 from ct_core.support import BadInputError, as_bad_input, print_table, say
-from ct_studies import output
+from ct_studies import output, solve
 from ct_studies.leaderboard import overview, standings, suite
 from ct_studies.leaderboard.standings import Contest, Standing
 from ct_studies.leaderboard.suite import Entry, Part, Race
+from ct_studies.parts import check_workers
 from ct_studies.problems import plants
 from ct_studies.sweep.cell import Cell, load_agents, make_cells
 from ct_studies.sweep.grid import check_count
@@ -22,7 +23,8 @@ from custom_envs import checks
 LEGEND = (
     "Each figure is a mean over the problems, from 0 for the zero policy to 1 for the optimum, or "
     "on Gymnasium's envs for the best agent. A * marks an agent that the clock stopped, and that "
-    "may not have converged."
+    "may not have converged. Ten times the optimal cost counts as 0 too. The solver is given the "
+    "equations, and has no limit."
 )
 
 
@@ -127,7 +129,8 @@ class Leaderboard:
         return plan
 
     def _entrants(self, contest: Contest, entry: Entry, agent: ModuleType) -> Plan:
-        name = Path(str(agent.__file__)).stem
+        file = Path(str(agent.__file__))
+        name = suite.SOLVER if file.samefile(solve.__file__) else file.stem
         if entry.part == "gymnasium" and name in suite.FOR_OUR_ENVS:
             return {}
         settings = suite.settings(name, contest.problem, entry, contest.race)
@@ -148,8 +151,7 @@ class Leaderboard:
             checks.integer("--num-seeds", self.num_seeds, 1, 100)
         if self.cpu_limit is not None:
             checks.number("--cpu-limit", self.cpu_limit, positive=True, finite=False)
-        if self.workers is not None:
-            checks.integer("--workers", self.workers, 1, 2**16)
+        check_workers(self.workers)
 
     def _entries(self) -> dict[str, Entry]:
         own = {name: Entry("family", flags) for name, flags in plants(self.plants).items()}

@@ -49,13 +49,15 @@ def rank(standing: Standing) -> tuple[int, float]:
 def merits(agents: dict[str, Standing]) -> dict[str, float]:
     """The mean over each agent's seeds, in one contest. A refusal or a failure counts as 0."""
     results = {agent: own for agent, standing in agents.items() if (own := standing.results())}
+    shares = {agent: 0.0 for agent, standing in agents.items() if not standing.runs}
     if not results:
         return {}
     zero, best = 0.0, 1.0
     if next(iter(agents.values())).contest.part == "gymnasium":
+        if len(results) == 1:  # it would be the best, however bad
+            return shares
         zero = min((agents[agent].zero_return() for agent in results), key=np.isnan)
         best = max(float(np.median(own)) for own in results.values())
-    shares = {agent: 0.0 for agent, standing in agents.items() if not standing.runs}
     for agent, own in results.items():
         gains = (np.array(own) - zero) / (best - zero) if best > zero else np.zeros(1)
         shares[agent] = float(gains.clip(0, 1).mean())
@@ -112,8 +114,8 @@ def _cell(own: Merits | None, race: Race) -> str:
         return ""
     count = len(own.by_problem)
     if not count:
-        return "too slow" if own.unfinished else "no score"
-    mean = f"{np.mean(own.by_problem):.2f}"
+        return "too slow" if own.unfinished else "no merit"
+    mean = f"{np.mean(own.by_problem):.3f}"
     if race == "time":
         return mean + "*" * (2 * own.stopped > count)
     return f"{mean} on {count} of {count + own.unfinished}" if own.unfinished else mean

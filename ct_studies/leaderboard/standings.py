@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ct_core import Result
-from ct_core.storage import fair_score
 from ct_studies.intervals import Interval, median
 from ct_studies.leaderboard.suite import VERSION, Part, Race
 
@@ -48,12 +47,12 @@ class Standing(NamedTuple):
         return self.contest.race == "episodes" and self.is_stopped
 
     def results(self) -> list[float] | None:
-        """Each seed's `fair_score`, or on Gymnasium's envs its return. None if there are none."""
+        """Each seed's `merit`, or on Gymnasium's envs its return. None if there are none."""
         if self.contest.part == "gymnasium":
             return self._each("return")
         ratios = (run.summary["cost_ratio"] for run in self.runs)
         scores = self._each("score")
-        return scores and list(map(fair_score, scores, ratios))
+        return scores and list(map(merit, scores, ratios))
 
     def zero_return(self) -> float:
         """That of the zero policy, on one of Gymnasium's envs."""
@@ -81,6 +80,13 @@ class Standing(NamedTuple):
         return numbers if is_whole else None
 
 
+def merit(score: float, cost_ratio: float | None) -> float:
+    """Where resting is costly, any policy scores near 1. So ten times the optimal cost has 0."""
+    if cost_ratio is None or not cost_ratio > 0:
+        return score
+    return min(score, 1 - math.log10(cost_ratio))
+
+
 def effort(run: Result, goal: float, x: str) -> float:
     """The x at which the score reached `goal`, or inf.
 
@@ -89,8 +95,8 @@ def effort(run: Result, goal: float, x: str) -> float:
     """
     scores = run.scores
     is_known = ~np.isnan(scores["score"])
-    fair = np.array(list(map(fair_score, scores["score"], scores["cost_ratio"])))
-    there = fair[is_known] >= goal
+    merits = np.array(list(map(merit, scores["score"], scores["cost_ratio"])))
+    there = merits[is_known] >= goal
     confirmed = there & np.append(there[1:], run.status == "finished")[: len(there)]
     return float(scores[x][is_known][confirmed][0]) if confirmed.any() else math.inf
 

@@ -4,7 +4,7 @@ import math
 from typing import Literal, NamedTuple
 
 from ct_peers.zoo import PUBLISHED
-from ct_studies.problems import FIRST_UNSEEN, PROBLEMS, Flags, random_system
+from ct_studies.problems import FIRST_UNSEEN_SYSTEM, PROBLEMS, Flags, random_system
 from custom_envs import BUILT_IN_SYSTEMS
 
 VERSION = 3
@@ -14,8 +14,9 @@ Race = Literal["time", "episodes"]  # what the agents have an equal share of
 
 PEERS = ("ppo", "sac", "crossq")
 OURS = ("ct_ac_martingale", "ct_q_learning", "ct_ac_model_based", "ct_ac_linearized", "ct_td3")
-AGENTS = (*OURS, *PEERS)
-FOR_OUR_ENVS = frozenset(OURS) - {"ct_td3"}  # they sit out Gymnasium's
+SOLVER = "solver"  # no entrant, as it is given the equations, but a row to compare with
+AGENTS = (*OURS, *PEERS, SOLVER)
+FOR_OUR_ENVS = frozenset({*OURS, SOLVER}) - {"ct_td3"}  # they sit out Gymnasium's
 
 SEEDS: dict[Part, int] = {"family": 2, "unseen": 1, "gymnasium": 3}
 EVAL_EPISODES: dict[Part, int] = {"family": 200, "unseen": 200, "gymnasium": 20}
@@ -38,11 +39,11 @@ def _gymnasium(env_id: str, seconds: float, episodes: int, **flags: float) -> di
 _SYSTEMS = [env_id for env_id in BUILT_IN_SYSTEMS if env_id not in ("LQRd-v1", "RandomSystem-v0")]
 FAMILY = {
     name: Entry("family", PROBLEMS[name])
-    for name in ("paper", "d=8", "double-integrator", *_SYSTEMS)
+    for name in ("paper", "d=8", "double-integrator", "sensor", "delay", *_SYSTEMS)
 }
 UNSEEN = {
     f"random-{seed}": Entry("unseen", random_system(seed))
-    for seed in range(FIRST_UNSEEN, FIRST_UNSEEN + 10)
+    for seed in range(FIRST_UNSEEN_SYSTEM, FIRST_UNSEEN_SYSTEM + 10)
 }
 MUJOCO = (  # each has some 20,000 steps in its episodes
     _gymnasium("HalfCheetah-v5", 45, 20)
@@ -57,7 +58,7 @@ OTHERS = {  # not in the suite, but they can be named
     name: Entry("family", PROBLEMS[name]) for name in ("d=32", "dt=0.002", "RandomSystem-v0")
 }
 
-QUICK_PROBLEMS = ("paper", "DoubleWell-v0", f"random-{FIRST_UNSEEN}", "Pendulum-v1")
+QUICK_PROBLEMS = ("paper", "DoubleWell-v0", f"random-{FIRST_UNSEEN_SYSTEM}", "Pendulum-v1")
 QUICK_SEEDS = 1
 
 # An agent whose step falls to 0 at the end of its budget needs one that about fits the time.
@@ -79,8 +80,6 @@ def settings(agent: str, problem: str, entry: Entry, race: Race) -> dict[str, Fl
     """The flags of an agent's runs: its defaults, and for some peers also the Zoo's."""
     flags = entry.flags | budget(agent, entry, race)
     flags["eval_episodes"] = EVAL_EPISODES[entry.part]
-    if entry.part == "gymnasium":
-        flags["score_episodes"] = 0
     found = {"default": flags | _thrift(agent, entry, race)}
     # On MuJoCo the Zoo's SAC would play half of its steps at random, and its CrossQ take an hour.
     is_unfit = race == "episodes" and problem in MUJOCO and agent != "ppo"
@@ -99,6 +98,8 @@ def _thrift(agent: str, entry: Entry, race: Race) -> Flags:
 
 def budget(agent: str, entry: Entry, race: Race) -> Flags:
     """The flags that limit a run."""
+    if agent == SOLVER:
+        return {}
     if race == "episodes":
         episodes = MODEL_EPISODES if agent == "ct_ac_model_based" else entry.episodes
         return {"episodes": episodes, "cpu_limit": max(PATIENCE, entry.seconds)}

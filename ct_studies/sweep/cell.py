@@ -38,7 +38,7 @@ from ct_studies.sweep.oracle_store import shared_oracle
 # These say where and how a cell runs, and so may change when a sweep is run again.
 CIRCUMSTANCES = {*ADJUSTABLE} - {"episodes", "eval_episodes", "score_episodes", "cpu_limit"}
 CIRCUMSTANCES -= {"yardstick"}
-CIRCUMSTANCES -= {"snapshots"}  # a finished cell could not go back for them
+CIRCUMSTANCES -= {"snapshots", "keep_best"}  # a finished cell could not go back for them
 
 
 @dataclass(frozen=True)

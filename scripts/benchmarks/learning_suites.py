@@ -11,7 +11,14 @@ from benchmarks.linear_plants import hidden_plant, linear_plant
 from benchmarks.trials import Target, Trial
 from ct_peers.zoo import PUBLISHED
 from ct_studies.leaderboard.suite import ENTRIES, MOST_EPISODES, PEERS, Entry, Race, budget
-from ct_studies.problems import FIRST_UNSEEN, PROBLEMS, Flags, plants, random_system
+from ct_studies.problems import (
+    FIRST_UNSEEN,
+    FIRST_UNSEEN_SYSTEM,
+    PROBLEMS,
+    Flags,
+    plants,
+    random_system,
+)
 
 Trials = dict[str, Trial]
 Problems = Callable[[], list[Flags]]
@@ -131,7 +138,7 @@ def _on_plants(agent: str, folder: Path | None, episodes: int) -> Trials:
 
 
 def _random_systems(units: str) -> list[Flags]:
-    return [random_system(FIRST_UNSEEN + index, units) for index in range(30)]
+    return [random_system(FIRST_UNSEEN_SYSTEM + index, units) for index in range(30)]
 
 
 def _linear_plants() -> list[Flags]:
@@ -186,9 +193,9 @@ def _five_seeds(name: str) -> Problems:
 
 
 _FOR_RANDOM_SYSTEMS = {
-    "martingale": (6400, ratio(1.03, 1.2)),
+    "martingale": (6400, ratio(1.01, 1.5)),
     "model-based": (20, ratio(1.08, 1.5)),
-    "q-learning": (2000, ratio(1.1, 2)),
+    "q-learning": (2000, ratio(1.06, 3)),
 }
 _FOR_LINEAR_PLANTS = {
     "martingale": (20_000, score(0.98, 0.8)),
@@ -239,7 +246,7 @@ def _switches(*names: str) -> dict[str, Flags]:
 
 
 SAFEGUARDS: dict[str, dict[str, Flags]] = {  # the flags that turn each one off
-    "martingale": _switches("take_back", "adapt_pace", "forget", "dither", "restart_critic")
+    "martingale": _switches("take_back", "adapt_pace", "dither", "restart_critic")
     | _switches("weigh_steps", "whiten")
     | {"--probes 1": {"probes": 1}},
     "model-based": _switches("discount_runaways", "draw_models", "demand_clear_gain"),
@@ -315,15 +322,16 @@ def search() -> Trials:
 
 earning = partial(Target, "undiscounted_return")
 RACED = {  # the CPU seconds, and the return that they should buy
-    "HalfCheetah-v5": (300, 6000),
-    "Hopper-v5": (300, 2500),
-    "Walker2d-v5": (300, 2500),
+    "HalfCheetah-v5": (300, 7000),
+    "Hopper-v5": (300, 3000),
+    "Walker2d-v5": (300, 3000),
+    "Ant-v5": (300, 1500),
     "Swimmer-v5": (300, 150),
     "Reacher-v5": (120, -5),
     "Pendulum-v1": (5, -200),
     "MountainCarContinuous-v0": (60, 90),
 }
-WITH_RIVALS = ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5")
+WITH_RIVALS = ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5", "Ant-v5")
 LEAD = 5  # TD3 should need only a fifth of the best peer's time
 
 
@@ -331,11 +339,13 @@ def race(with_rivals: bool) -> Trials:
     """TD3 on Gymnasium's envs: the return that a CPU time buys, alone and beside the peers'."""
     trials = {}
     for env_id, (seconds, least) in RACED.items():
-        flags = ENTRIES[env_id].flags | {"cpu_limit": seconds}
-        trials[env_id] = _timed("ct_td3", flags, 3, earning(least))
+        flags = ENTRIES[env_id].flags if env_id in ENTRIES else {"env_id": env_id}
+        flags = flags | {"cpu_limit": seconds}
+        worst = least / 2 if env_id in WITH_RIVALS else None
+        trials[env_id] = _timed("ct_td3", flags, 3, earning(least, worst))
         if with_rivals and env_id in WITH_RIVALS:
-            rivals = {f"{env_id}/{peer}": _timed(peer, flags, 1) for peer in PEERS}
-            for peer in PEERS:
+            rivals = {f"{env_id}/{peer}": _timed(peer, flags, 3) for peer in PEERS}
+            for peer in (peer for peer in PEERS if env_id in PUBLISHED[peer]):
                 rivals[f"{env_id}/{peer} (Zoo)"] = _timed(peer, flags | PUBLISHED[peer][env_id], 1)
             early = flags | {"cpu_limit": seconds / LEAD}
             trials |= rivals

@@ -107,7 +107,7 @@ def _train(trials: Mapping[str, Trial], changes: Flags) -> dict[str, list[Run]]:
     with tempfile.TemporaryDirectory() as folder:
         cells = {}
         for name, trial in trials.items():
-            shared = trial.flags | changes | {"score_episodes": 0}
+            shared = trial.flags | changes
             flags = [problem | shared for problem in trial.problems()]
             cells[name] = make_cells(load_agent(trial.agent), flags, Path(folder), ["agent"])
         titles = {cell.folder: name for name, own in cells.items() for cell in own}

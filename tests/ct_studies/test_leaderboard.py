@@ -97,10 +97,26 @@ def test_a_high_score_at_many_times_the_optimal_cost_has_little_merit():
     found = [standing(contest, "ct_td3", 0.979), standing(contest, "ppo", 0.95)]
     for own, ratio in zip(found, (500, 1.5), strict=True):
         own.runs[0].summary["cost_ratio"] = ratio
-    assert overview.merits(overview.by_contest(found)[contest]) == {"ct_td3": 0.002, "ppo": 0.95}
+    merits = overview.merits(overview.by_contest(found)[contest])
+    assert merits == pytest.approx({"ct_td3": 0, "ppo": 0.8239}, abs=1e-4)  # log10(1.5) = 0.1761
     scores = {"score": np.full(2, 0.979), "cost_ratio": np.full(2, 500), "episode": np.ones(2)}
     run = types.SimpleNamespace(scores=scores, status="finished")
     assert standings.effort(run, 0.9, "episode") == math.inf
+
+
+def test_a_lone_entrant_has_no_merit_where_the_best_agent_sets_the_scale():
+    contest = Contest("gymnasium", "Hopper-v5", "time")
+    assert overview.merits(overview.by_contest([standing(contest, "ppo", 150)])[contest]) == {}
+
+
+@pytest.mark.slow
+def test_the_solver_is_a_row_on_our_own_envs(in_this_process, tmp_path):
+    board = Leaderboard(
+        usual_agents=("solver",), problems=("delay", "Pendulum-v1"), num_seeds=1, out=tmp_path
+    )
+    found = board.standings()
+    assert {(own.agent, own.contest.problem) for own in found} == {("solver", "delay")}
+    assert min(own.results()[0] for own in found) > 0.95
 
 
 def test_without_an_optimum_merit_runs_from_the_zero_policy_to_the_best_agent():
