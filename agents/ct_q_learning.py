@@ -39,18 +39,15 @@ AGENT = Path(globals().get("__file__", "notebook")).stem  # so a copy has its ow
 # The noise takes one of these values, a Gaussian's quantiles, so its clipped moments are exact.
 LEVELS = torch.special.ndtri((torch.arange(16) + 0.5) / 16)
 LAST_NOISE = 0.5  # the share of the first noise that is left at the end
-DRIFT = 0.3  # between bursts, the first share of the way from the peak to the held action
 RARER_BURSTS = 10  # where all of a batch has ended early, as a burst would end its episode too
 # An action's unit, over the push that matters if it is held for a whole episode. An exploring
 # action changes too often to have that effect.
 STRETCH = 15.0
-STATE_GAIN = 2.0  # on the scaled state, so that the early states have an RMS of 1
+SOFT_LIMIT = 3.0  # beyond it an input grows only as a logarithm, as a runaway would swamp the rest
 BUMPS = 32  # inputs that each respond around one time, so that a policy can turn often
 Q_RATE = 8.0  # the unit of q is that of v times this, over the usual length of an episode
 LEAST_CURVATURE = 1e-4
-FIRST_CAUTION = 1.0  # this and the next are curvatures, in the unit of q
-LAST_CAUTION = 0.05
-CAUTION_SHARE = 0.625  # of the budget, over which the caution falls
+LAST_CAUTION = 0.05  # a curvature, in the unit of q, for one action
 OFF_POLICY_DECAY = 20.0  # how much faster a trace fades where the behaviour was not the policy
 GOOD_QUANTILE = 0.98  # of a draw's rewards: a step's shortfall is measured from there
 RESCALING = 0.02  # the share of the way to each draw's values that the critic's scale moves
@@ -106,7 +103,7 @@ class Args(ct_core.CommonArgs):
     cap_values: bool = True
     """let no target of v exceed the best stored reward, kept up to the end"""
     cut_traces: bool = True
-    """fade the later increments faster where the stored action is far from the policy's"""
+    """trust a stored step less where its action is far from the policy's"""
 
     @property
     def episodes_per_update(self) -> int:
@@ -142,8 +139,12 @@ class Args(ct_core.CommonArgs):
         return f"--width {self.width}", 8 * self.width * (self.width + 2 * sum(sizes))
 
 
+def softened(x: Tensor) -> Tensor:
+    return SOFT_LIMIT * (x / SOFT_LIMIT).asinh()
+
+
 class Perceptron(nn.Module):
-    """Two hidden layers on (s, t), in the units that the probes find. It starts at 0."""
+    """Two hidden layers on (s, t), in the units that the first updates find. It starts at 0."""
 
     frequency: Tensor  # 2 pi / period for an angle, and else 0
 
@@ -165,15 +166,16 @@ class Perceptron(nn.Module):
         self.register_buffer("frequency", torch.zeros(d))
 
     def inputs(self, states: Tensor, times: Tensor) -> Tensor:
-        """asinh keeps a runaway's inputs small, and an angle becomes its sine and its cosine."""
+        """Each state and its square, as values are mostly bowls, or an angle's sine and cosine."""
         phases = states * self.frequency
         is_angle = self.frequency > 0
-        scaled = STATE_GAIN * self.units.scaled_states(states)
-        x = torch.where(is_angle, phases.sin(), scaled.asinh())
+        z = self.units.scaled_states(states)
+        odd = torch.where(is_angle, phases.sin(), softened(z))
+        even = torch.where(is_angle, phases.cos(), softened(z.double().square()).float())
         t = self.units.scaled_times(times)
         bumps = (1 - (t * (BUMPS - 1) - torch.arange(BUMPS)).abs()).relu()
         clock = torch.cat([3 * t - 1.5, bumps], dim=-1).expand(*states.shape[:-1], -1)
-        return torch.cat([x, phases.cos() * is_angle, clock], dim=-1)
+        return torch.cat([odd, even, clock], dim=-1)
 
 
 class Actor(Perceptron):
@@ -253,14 +255,15 @@ class Steps(NamedTuple):
 def plan_exploration(
     envs: ct_core.EnvBatch, args: Args, bounds: Tensor, durations: list[float], generator: Generator
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Random actions that are held, their pull, and the noise's levels: (steps, episodes, size).
+    """Random actions that are held, when they are taken, and the noise's levels: (steps, episodes, size).
 
     The noise shows q, but moves the state ever less as dt falls. Held actions take it elsewhere.
+    With many actions, most such places are of no use, so the bursts are rarer.
     """
     shape = len(envs.times), args.episodes_per_update, len(envs.bounds[0])
     remaining = 1 - envs.update / args.updates
     duration = durations[-1] if durations else envs.horizon
-    share = args.burst_share * remaining**2 if durations else 1
+    share = args.burst_share * remaining**2 / shape[2] if durations else 1
     if min(durations, default=duration) < envs.horizon - envs.dt / 2:
         share /= RARER_BURSTS
     change_draws, burst_draws = torch.rand(2, *shape[:2], 1, generator=generator)
@@ -271,9 +274,8 @@ def plan_exploration(
     low, high = bounds.clamp(-1, 1)
     held = low.lerp(high, uniform.gather(0, began.expand(shape)))
     is_burst = burst_draws.gather(0, began) < share
-    pulls = torch.where(is_burst, 1, DRIFT * remaining**2)
     levels = LEVELS[torch.randint(len(LEVELS), shape, generator=generator)]
-    return held, pulls, levels
+    return held, is_burst, levels
 
 
 @torch.no_grad()
@@ -286,15 +288,15 @@ def rollout(run: ct_core.Run[Args], durations: list[list[float]]) -> list[Steps]
     push = torch.stack([actor.units.push[None] for actor in actors])
     each = zip(run.actor.bounds, durations, run.generators, strict=True)
     plans = [plan_exploration(envs, run.args, *own) for own in each]
-    held, pulls, levels = (torch.stack(parts, dim=1) for parts in zip(*plans, strict=True))
+    held, bursts, levels = (torch.stack(parts, dim=1) for parts in zip(*plans, strict=True))
     spread = run.args.noise * (1 - (1 - LAST_NOISE) * envs.update / run.args.updates)
 
     states = [envs.reset()]
     aims = []  # the actions before their noise
     actions = []
-    for time, target, pull, noise in zip(envs.times, held, pulls, spread * levels, strict=True):
+    for time, target, burst, noise in zip(envs.times, held, bursts, spread * levels, strict=True):
         peaks = [a.peak(a.inputs(s, time)) for a, s in zip(actors, states[-1], strict=True)]
-        aims.append(torch.stack(peaks).lerp(target, pull))
+        aims.append(torch.where(burst, target, torch.stack(peaks)))
         actions.append((aims[-1] + noise).clamp(low, high))
         states.append(envs.advance(envs.clip(nominal + push * actions[-1])))
         if envs.ended:
@@ -337,16 +339,20 @@ def fading_sums(increments: Tensor, decays: Tensor) -> Tensor:
 def caution(envs: ct_core.EnvBatch, args: Args) -> float:
     """Safeguard: where the curvature is near 0, an error of the slope puts the peak anywhere.
 
-    A policy that jumps between the bounds misleads v, and may make the plant run away.
+    A policy that jumps between the bounds misleads v, and may make the plant run away. The
+    caution falls from 1, and ends higher where the noise of many actions blurs each one's slope.
     """
-    progress = (envs.update + 1) / args.updates
-    return max(FIRST_CAUTION * (1 - progress / CAUTION_SHARE), LAST_CAUTION)
+    last = LAST_CAUTION * math.sqrt(len(envs.u_nominal))
+    return math.pow(last, (envs.update + 1) / args.updates)
 
 
-def trace_cut(steps: Steps, peak: Tensor) -> Tensor:
-    """Safeguard: the factor on lambda. Far from the policy's action, q is least to be trusted."""
+def distrust(steps: Steps, peak: Tensor) -> Tensor:
+    """Safeguard: far from the policy's action q is least to be trusted, and so is that step's e.
+
+    It multiplies lambda on the way to such a step, and divides the step's say in the fit of v.
+    """
     astray = (steps.actions - steps.surprises - peak).square().mean(-1, keepdim=True)
-    return 1 + OFF_POLICY_DECAY * astray.roll(-1, dims=1)
+    return 1 + OFF_POLICY_DECAY * astray
 
 
 def value_cap(steps: Steps, best_reward: Tensor, envs: ct_core.EnvBatch, discount: float) -> Tensor:
@@ -404,11 +410,20 @@ class QLearner:
         if not self.buffer:
             decays = math.exp(-args.beta * envs.dt) * (1 - new.is_last)
             self.critic.rescale(fading_sums(new.rewards[None], decays[None]), share=1)
+            self.measure_states(new.states)
             self.buffer = [part[:0] for part in new]
         room = MAX_BUFFER_VALUES // sum(part.shape[1] for part in new)
         size = min(args.replay_episodes * len(envs.times), room)
         self.buffer = [torch.cat(parts)[-size:] for parts in zip(self.buffer, new, strict=True)]
         self.durations.append(new.times.max().item() + envs.dt)
+
+    def measure_states(self, states: Tensor) -> None:
+        """The first bursts go much farther than the probes did, and so will the policy."""
+        origin = states.median(dim=0).values
+        size = 2 * (states - origin).abs().median(dim=0).values
+        for units in (self.actor.units, self.critic.units):
+            units.origin.copy_(origin)
+            units.size.copy_(size.where(size > 0, units.size))
 
     def draw(self, envs: ct_core.EnvBatch, args: Args, generator: Generator) -> Steps:
         """Stretches of the buffer, each twice as long as it takes a trace to fade."""
@@ -436,8 +451,8 @@ class QLearner:
         q = q_unit * (slope * (u - peak) - curvature / 2 * (u**2 - peak**2)).sum(-1, keepdim=True)
 
         rate = args.trace_decay / self.durations[-1]
-        cut = trace_cut(steps, peak) if args.cut_traces else torch.ones_like(gains)
-        decays = discount * (1 - steps.is_last) * torch.exp(-rate * cut * dt)
+        cut = distrust(steps, peak) if args.cut_traces else torch.ones_like(gains)
+        decays = discount * (1 - steps.is_last) * torch.exp(-rate * cut.roll(-1, dims=1) * dt)
         wanted = values + fading_sums(gains - q * dt, decays)
         if args.cap_values:
             best_reward = Steps(*self.buffer).rewards.max()
@@ -454,7 +469,7 @@ class QLearner:
             rates=gains / dt / q_unit,
             rate_weights=counts * weights,
             values=(wanted - critic.mean) / critic.scale,
-            value_weights=weights,
+            value_weights=weights / cut,
         )
         return Examples(*(part.flatten(0, 1) for part in by_stretch))
 

@@ -31,6 +31,7 @@ from ct_core.nets import Backprop, Features, PlainArgs, ReplayBuffer, plant_acti
 AGENT = Path(globals().get("__file__", "notebook")).stem  # so a copy has its own name
 
 LARGEST_INPUT = 8.0  # in standard deviations
+ACTIVITY_SAMPLE = 2000  # stored steps that show how often an input is 0
 # Playing
 RANDOM_RESPONSES = 400  # the actions are random for so many response times,
 MOST_RANDOM_EPISODES = 40  # or for so many episodes if that is sooner
@@ -47,6 +48,8 @@ STEPS_PER_DRAW = 8  # Adam's steps whose targets are computed at once
 TARGET_SHARE = 0.12  # of the way to Q that Q' moves, after each draw
 ACTOR_EVERY = 2  # steps of the critic for each of the actor
 SATURATION_COST = 1e-3  # on the actor's outputs before the tanh, whose slope would else vanish
+FIRST_SATURATION_COST = 0.3  # which is added at first, and has fallen to a quarter after
+TIMID_STEPS = 5000  # so many of Adam's steps
 AVERAGED_SHARE = 0.03  # of all its steps so far, over which the stored policy averages the actor
 HALVING_STEPS = 30_000  # after so many of Adam's steps, the learning rate has halved
 
@@ -63,9 +66,9 @@ class Args(PlainArgs):
     """the name of this experiment, used in the names of its run folders"""
     keep_best: bool = field(default=True, kw_only=True)
     """hand back the best policy that the run met, by its own episodes, in place of the last"""
-    width: int = 96
+    width: int = 160
     """the units in each of the two hidden layers"""
-    learning_rate: float | None = 1.5e-3
+    learning_rate: float | None = 1e-3
     """Adam's first step"""
     threads: int | None = None
     """the most processes over which the seeds are spread; None means one per core"""
@@ -274,6 +277,11 @@ class TD3:
         return 1 / (1 + self.steps / HALVING_STEPS)
 
     @property
+    def saturation_cost(self) -> float:
+        """A young critic is nearly linear in u, and would send the actor to a corner for good."""
+        return SATURATION_COST + FIRST_SATURATION_COST / (1 + self.steps / TIMID_STEPS) ** 2
+
+    @property
     def is_warming_up(self) -> bool:
         """Whether it still plays random actions, and does not learn."""
         is_short = len(self.buffer) * self.hold <= RANDOM_RESPONSES * self.tau_steps
@@ -318,12 +326,18 @@ class TD3:
         self.episodes += len(episodes.lengths)
         self.hold = hold
 
-    def standardise(self) -> ValueScale:
-        """Set the inputs' units from the buffer, and find those of Q."""
+    def standardise(self, generator: Generator) -> ValueScale:
+        """Set the inputs' units from the buffer, and find those of Q.
+
+        An input that is mostly 0, such as a contact force, would become a rare and huge spike. So
+        each is scaled down by the share of the steps in which it is not 0.
+        """
         mean = Transitions(*self.buffer.mean.split(self.sizes))
         deviation = Transitions(*self.buffer.deviation.split(self.sizes))
         self.policy.mean.copy_(mean.features)
-        self.policy.deviation.copy_(deviation.features.where(deviation.features > 0, math.inf))
+        sample = self.buffer.sample(ACTIVITY_SAMPLE, generator)[:, : self.sizes[0]]
+        sizes = deviation.features / (sample != 0).float().mean(dim=0)
+        self.policy.deviation.copy_(sizes.where(sizes > 0, math.inf))
         fading = 1 - mean.discounts.item()
         level = mean.rewards.item() / fading if fading > 0 else 0.0  # the best constant Q
         unit = VALUE_UNIT * mean.rewards.hypot(deviation.rewards).item()
@@ -348,13 +362,13 @@ class TD3:
         return errors
 
     def step_actor(self, x: Tensor, learning_rate: float) -> None:
-        """With u = tanh(z), descend the sum of SATURATION_COST |z|^2 / m - Q(x, u)."""
+        """With u = tanh(z), descend the sum of saturation_cost |z|^2 / m - Q(x, u)."""
         z = self.actor(x)
         u = z.tanh()
         m = u.shape[1]
         values = self.critic(torch.cat([x, u], dim=1))
         dq_du = self.critic.input_slopes(torch.ones_like(values))[:, -m:]
-        self.actor.adam_step(2 * SATURATION_COST / m * z - dq_du * (1 - u * u), learning_rate)
+        self.actor.adam_step(2 * self.saturation_cost / m * z - dq_du * (1 - u * u), learning_rate)
 
     @torch.inference_mode()
     def update(self, played_steps: int, args: Args, generator: Generator) -> float:
@@ -362,7 +376,7 @@ class TD3:
         assert args.learning_rate is not None
         if self.is_warming_up:
             return 0.0
-        scale = self.standardise()
+        scale = self.standardise(generator)
         losses = []
         for _ in range(math.ceil(args.replay_ratio * played_steps / STEPS_PER_DRAW)):
             learning_rate = args.learning_rate * self.slowing

@@ -81,9 +81,20 @@ def checkpoint(content: Content, version: int) -> Content:
             content = content | _WITH_UNITS[agent](content)
         if agent == "ct_ac_martingale":
             content = content | {"critic": _as_wide_as(content["actor"], content["critic"])}
+        if version < 4 and agent == "ct_q_learning":
+            content = content | {role: _with_squares(content[role]) for role in content["roles"]}
         if version < 4 and agent == "ct_ac_model_based":
             content = content | {role: _as_controller(content, role) for role in content["roles"]}
     return content
+
+
+def _with_squares(state: Content) -> Content:
+    """q-learning read a scaled state z as asinh(2 z). Now it reads 3 asinh(z / 3), and a square."""
+    is_angle = state["frequency"] > 0
+    factors = torch.cat([torch.where(is_angle, 1, 1 / 3), is_angle])
+    weight = state["layers.0.weight"]
+    weight = weight * pad(factors, (0, weight.shape[1] - len(factors)), value=1)
+    return state | {"layers.0.weight": weight, "units.size": state["units.size"] / 6}
 
 
 def _as_controller(content: Content, role: str) -> Content:
