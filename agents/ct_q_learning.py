@@ -255,7 +255,7 @@ class Steps(NamedTuple):
 def plan_exploration(
     envs: ct_core.EnvBatch, args: Args, bounds: Tensor, durations: list[float], generator: Generator
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Random actions that are held, when they are taken, and the noise's levels: (steps, episodes, size).
+    """Held actions, the bursts that take them, and the noise levels: (steps, episodes, size).
 
     The noise shows q, but moves the state ever less as dt falls. Held actions take it elsewhere.
     With many actions, most such places are of no use, so the bursts are rarer.

@@ -80,9 +80,9 @@ def test_the_headline_counts_a_refusal_as_0_and_gives_no_result_to_an_unfinished
         found += [standing(first, "sac", 0.9, seconds=11), standing(second, "sac", 0.5)]
         found += [standing(own, "crossq", 0.1, seconds=11) for own in (first, second)]
     assert list(overview.headline(overview.overview(found)))[1:] == [
-        ("ct_td3", "0.20", "0.20"),
-        ("sac", "0.70", "0.50 on 1 of 2"),
-        ("crossq", "0.10*", "too slow"),
+        ("ct_td3", "0.200", "0.200"),
+        ("sac", "0.700", "0.500 on 1 of 2"),
+        ("crossq", "0.100*", "too slow"),
     ]
     wins = [sentence.partition(":")[0] for sentence in overview.wins_of_peers(found)]
     assert wins == [
