@@ -49,7 +49,9 @@ def test_a_change_of_units_and_origins_changes_nothing(train, name, seed):
 def test_a_stored_policy_acts_in_the_plants_units_and_after_T_as_at_T(train, name):
     plant = {"A": -1, "Q": 1, "R": 0.01, "T": 2, "dt": 0.1, "u_min": 290, "u_max": 310}
     plant |= {"u_nominal": 300, "setpoint": 351, "x0_mean": 350}
-    (result,) = train(name, env_kwargs=plant, keep_best=False)
+    # With fewer steps of Adam, the sign of q-learning's action would be luck.
+    budget = {"episodes": 240, "gradient_steps": 30, "probes": 6} if name == "ct_q_learning" else {}
+    (result,) = train(name, env_kwargs=plant, keep_best=False, **budget)
     policy = ct_core.load_policy(result.folder)
     first, last, later = (policy([[350.0]], t).item() for t in (0, 2, 200))
     assert later == last != first
