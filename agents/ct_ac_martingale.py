@@ -55,6 +55,7 @@ KEPT_SHARE = 0.5  # this share of the best gain
 ERROR_RENEWAL = 0.2  # the weight of each batch in the usual standard error
 MEMORY = 0.75  # the share of the recent steps that is still recent after an update
 SETBACK = 0.4  # the fall of the log of the pace after harm
+FORGOTTEN = 0.7  # after harm, the share of the way to the simplest actor that acts alike
 UNKNOWN = -1e38  # a return that any other beats
 # The pace, which multiplies the step
 PACE_RATE = 0.05  # the change of its log for each standard error of agreement
@@ -133,6 +134,8 @@ class Args(ct_core.CommonArgs):
     """shorten the step while the gradient is mostly noise"""
     dither: bool = True
     """add noise to the action where the env's own is weak"""
+    forget: bool = True
+    """after harm, if actions are clipped, drop weights that matter only in unvisited states"""
     restart_critic: bool = True
     """start the critic afresh once the rewards have shrunk severalfold"""
     weigh_steps: bool = True
@@ -263,6 +266,10 @@ class Actor(TangentNetwork):
         self.first_layer[:, -2, is_sharp] = sharpness
         self.first_layer[:, -1, is_sharp] = -sharpness * centres
         self.head[..., is_sharp] *= sharpness[:, None].sqrt()  # a brief unit has as much say
+
+    def was_harmed(self) -> Tensor:
+        """Whether the last batch was taken back."""
+        return (self.last_return < UNKNOWN / 2) & (self.setbacks > 0)
 
     def has_gained(self) -> Tensor:
         """Whether a batch has clearly beaten the first."""
@@ -514,6 +521,23 @@ def adapt_pace(actor: Actor, x: Tensor, slopes: Tensor) -> None:
     actor.log_pace.clamp_(math.log(SLOWEST), math.log(FASTEST))
 
 
+def forget_the_unseen(
+    actor: Actor, x: Tensor, is_due: Tensor, weights: Weights, args: Args
+) -> None:
+    """Safeguard: after harm, move towards the least weights that give the same actions at x.
+
+    The steps' noise adds up in rare states, until the actor pushes the wrong way there. No recent
+    step is then to blame, and beyond the clip no gradient leads back.
+    """
+    if not is_due.any():
+        return
+    (target,) = actor.weight_gradient(x, weights.times(actor.output(x)))
+    inverse = whitening(x, weights, args, outputs=actor.head.shape[1], least_ridge=LEAST_RIDGE)
+    least = least_squares(actor, x, target, 0.0, args.actor_iterations, weights, inverse)
+    simpler = actor.displacement.lerp(least, FORGOTTEN)
+    actor.displacement.copy_(torch.where(is_due, simpler, actor.displacement))
+
+
 def topped_up(actor: Actor, envs: ct_core.EnvBatch, mean_noise: Tensor | float) -> Tensor:
     """The dither with which all the noise has this RMS, as a mean over an episode."""
     return (mean_noise**2 * envs.horizon - env_noise(actor, envs) ** 2).clamp(min=0).sqrt()
@@ -627,6 +651,7 @@ def update(
     """One step of both networks. Returns the metrics to log."""
     _, episodes, steps, state_dim = batch.states.shape
     args = args.with_critic_defaults(state_dim, envs.continuing)
+    was_harmed = actor.was_harmed()
     verdict = judge(actor, batch, envs, args)
     if args.take_back:
         batch = take_back_harm(actor, batch, verdict)
@@ -665,6 +690,9 @@ def update(
     x = grid.pick(actor_x.unflatten(1, (episodes, steps))).flatten(1, 2)
     weights = actor_weights(scales, noise, pace)
     moves = step_actor(actor, x, gradient, share, scales, weights, args)
+    if args.forget:
+        is_clipped = batch.is_clipped.flatten(1).any(dim=1)[:, None, None]
+        forget_the_unseen(actor, x, was_harmed & is_clipped, weights, args)
     if args.dither:
         adapt_dither(actor, batch, advantage, envs, args)
     return {

@@ -48,7 +48,7 @@ STEPS_PER_DRAW = 8  # Adam's steps whose targets are computed at once
 TARGET_SHARE = 0.12  # of the way to Q that Q' moves, after each draw
 ACTOR_EVERY = 2  # steps of the critic for each of the actor
 SATURATION_COST = 1e-3  # on the actor's outputs before the tanh, whose slope would else vanish
-FIRST_SATURATION_COST = 0.3  # which is added at first, and has fallen to a quarter after
+TIMID_COST = 0.0375  # is added for each output at first, and has fallen to a quarter after
 TIMID_STEPS = 5000  # so many of Adam's steps
 AVERAGED_SHARE = 0.03  # of all its steps so far, over which the stored policy averages the actor
 HALVING_STEPS = 30_000  # after so many of Adam's steps, the learning rate has halved
@@ -279,7 +279,7 @@ class TD3:
     @property
     def saturation_cost(self) -> float:
         """A young critic is nearly linear in u, and would send the actor to a corner for good."""
-        return SATURATION_COST + FIRST_SATURATION_COST / (1 + self.steps / TIMID_STEPS) ** 2
+        return SATURATION_COST / self.sizes[1] + TIMID_COST / (1 + self.steps / TIMID_STEPS) ** 2
 
     @property
     def is_warming_up(self) -> bool:
@@ -362,13 +362,13 @@ class TD3:
         return errors
 
     def step_actor(self, x: Tensor, learning_rate: float) -> None:
-        """With u = tanh(z), descend the sum of saturation_cost |z|^2 / m - Q(x, u)."""
+        """With u = tanh(z), descend the sum of saturation_cost |z|^2 - Q(x, u)."""
         z = self.actor(x)
         u = z.tanh()
         m = u.shape[1]
         values = self.critic(torch.cat([x, u], dim=1))
         dq_du = self.critic.input_slopes(torch.ones_like(values))[:, -m:]
-        self.actor.adam_step(2 * self.saturation_cost / m * z - dq_du * (1 - u * u), learning_rate)
+        self.actor.adam_step(2 * self.saturation_cost * z - dq_du * (1 - u * u), learning_rate)
 
     @torch.inference_mode()
     def update(self, played_steps: int, args: Args, generator: Generator) -> float:

@@ -12,7 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from ct_core.nets.fused import plain
+
+def _kernels() -> Any:
+    from ct_core.nets.fused import plain  # only now, as LLVM takes a moment to load
+
+    return plain
 
 
 class _Linear:
@@ -36,7 +40,9 @@ class _Linear:
 
 
 class _Activation:
-    def __init__(self, shape: plain.Activation) -> None:
+    def __init__(self, width: int, norm_epsilon: float | None, has_relu: bool) -> None:
+        plain = _kernels()
+        shape = plain.Activation(width, norm_epsilon, has_relu)
         self._activate = plain.activate(shape)
         self._pull_back = plain.pull_back(shape)
 
@@ -62,11 +68,11 @@ def _layers(modules: nn.Sequential) -> Iterator[_Linear | _Activation]:
             width = module.out_features
             yield _Linear(module)
         elif type(module) is nn.ReLU:
-            yield _Activation(plain.Activation(width, None, has_relu=True))
+            yield _Activation(width, None, has_relu=True)
         elif type(module) is nn.LayerNorm and not module.elementwise_affine:
             has_relu = bool(left) and type(left[0]) is nn.ReLU
             left = left[has_relu:]
-            yield _Activation(plain.Activation(width, module.eps, has_relu))
+            yield _Activation(width, module.eps, has_relu)
         else:
             raise ValueError(
                 f"Backprop cannot take {module}: it knows Linear with a bias, ReLU, and LayerNorm "
@@ -98,7 +104,8 @@ class Backprop:
         for parameter, part in zip(parameters, parts, strict=True):
             parameter.grad = part.view_as(parameter)
         self._layers = list(_layers(layers))
-        self._adam = plain.adam(len(self.weights))
+        self._adam = _kernels().adam(len(self.weights))
+        self._betas = _kernels().ADAM_BETAS
         self._factors = torch.zeros(1, 2)
         self._mean = torch.zeros_like(self.weights)
         self._square = torch.zeros_like(self.weights)
@@ -127,7 +134,7 @@ class Backprop:
             if layer is not self._layers[0]:
                 slopes = layer.backward(slopes)
         self._steps += 1
-        first, second = (1 - beta**self._steps for beta in plain.ADAM_BETAS)
+        first, second = (1 - beta**self._steps for beta in self._betas)
         self._factors.numpy()[0] = learning_rate / first, 1 / second
         self._adam(self._factors, self.weights, self.gradient, self._mean, self._square)
 

@@ -246,7 +246,7 @@ def _switches(*names: str) -> dict[str, Flags]:
 
 
 SAFEGUARDS: dict[str, dict[str, Flags]] = {  # the flags that turn each one off
-    "martingale": _switches("take_back", "adapt_pace", "dither", "restart_critic")
+    "martingale": _switches("take_back", "adapt_pace", "forget", "dither", "restart_critic")
     | _switches("weigh_steps", "whiten")
     | {"--probes 1": {"probes": 1}},
     "model-based": _switches("discount_runaways", "draw_models", "demand_clear_gain"),
