@@ -23,7 +23,7 @@ TICK_EPISODES = {
     "ct_ac_model_based": 3,
 }
 PEER_TICK_EPISODES = {"ppo": 240, "sac": 240}
-TIME_STEPS = 0.05, 0.02, 0.005, 0.001
+TIME_STEPS = 0.05, 0.02, 0.01, 0.002
 PAPERS_DT = 0.02
 PUBLISHED = {"A": 1, "x0_mean": 2, "u_max": 5}  # section 7.2 as published; Listing 1 differs
 Layout = dict[str, dict[str, Cell]]  # by panel, then by curve
