@@ -171,7 +171,8 @@ class Perceptron(nn.Module):
         is_angle = self.frequency > 0
         z = self.units.scaled_states(states)
         odd = torch.where(is_angle, phases.sin(), softened(z))
-        even = torch.where(is_angle, phases.cos(), softened(z.double().square()).float())
+        squares = z.square().clamp(max=torch.finfo(z.dtype).max)
+        even = torch.where(is_angle, phases.cos(), softened(squares))
         t = self.units.scaled_times(times)
         bumps = (1 - (t * (BUMPS - 1) - torch.arange(BUMPS)).abs()).relu()
         clock = torch.cat([3 * t - 1.5, bumps], dim=-1).expand(*states.shape[:-1], -1)

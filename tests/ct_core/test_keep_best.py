@@ -112,4 +112,4 @@ def test_no_agent_ends_below_the_zero_policy_with_a_wild_step(agent, tmp_path):
     assert run.summary["return"] >= 1.02 * run.summary["zero_policy_return"]
     stored = ct_core.load_run(run.folder)
     assert stored.evaluate(episodes=50).mean == pytest.approx(run.summary["return"])
-    Export(run.folder, tmp_path / "policy.pt2").run()
+    Export(run.folder, tmp_path / "policy.onnx").run()

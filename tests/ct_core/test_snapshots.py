@@ -51,7 +51,7 @@ def test_a_damaged_snapshot_is_named(train):
 def test_every_agent_keeps_them(name, tmp_path):
     agent = import_agent(name)
     episodes = 3 if name == "ct_ac_model_based" else 200
-    flags = {"dt": 0.1, "width": 32, "eval_episodes": 2, "num_seeds": 2}
+    flags = {"dt": 0.1, "width": 32, "eval_episodes": 2, "num_seeds": 2, "keep_best": False}
     for run in agent.train(agent.Args(**flags, episodes=episodes, snapshots=3, runs_dir=tmp_path)):
         first, _, last = run.snapshots
         assert first.update == 0

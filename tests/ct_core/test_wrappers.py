@@ -69,7 +69,8 @@ def test_one_policy_in_training_evaluation_resume_and_export(name, wrapped, tick
         assert not (tmp_path / "runs").exists()
         return
 
-    (whole,), (run,) = (ct_td3.train(ct_td3.Args(**SMALL, episodes=count)) for count in (52, 44))
+    flags = SMALL | {"keep_best": False}  # or it might be the zero policy
+    (whole,), (run,) = (ct_td3.train(ct_td3.Args(**flags, episodes=count)) for count in (52, 44))
     (run,) = ct_td3.train(ct_td3.Args(resume=[run.folder], episodes=52))
     np.testing.assert_equal(run.curves, whole.curves)
     assert ticks("export", run.folder, "--out", "policy.pt2")[0] == 0

@@ -65,6 +65,7 @@ def test_onnx_runtime_alone_gives_each_agents_actions(name, ticks, tmp_path, mon
     flags = {"env_id": "StochasticPendulum-v0", "horizon": 0.4, "width": 32, "eval_episodes": 2}
     flags |= {"episodes": 3 if name == "ct_ac_model_based" else 240, "score_episodes": 0}
     flags |= {"env_kwargs": {"x0_std": 2}}  # far from its episodes, a policy may sit at a bound
+    flags |= {"keep_best": False}  # or it might be the nominal action
     (run,) = agent.train(agent.Args(**flags))
     status, _, err = ticks("export", run.folder)
     assert status == 0, err
