@@ -279,7 +279,10 @@ class TD3:
     @property
     def saturation_cost(self) -> float:
         """A young critic is nearly linear in u, and would send the actor to a corner for good."""
-        return SATURATION_COST / self.sizes[1] + TIMID_COST / (1 + self.steps / TIMID_STEPS) ** 2
+        return (
+            SATURATION_COST / self.policy.landmarks.shape[1]
+            + TIMID_COST / (1 + self.steps / TIMID_STEPS) ** 2
+        )
 
     @property
     def is_warming_up(self) -> bool:
