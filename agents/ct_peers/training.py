@@ -68,10 +68,9 @@ def _train_one_seed(
             return actor.predict(s, torch.as_tensor(time).to(s).expand(len(s))).numpy()
 
         try:
+            # Also if it is only scored again, as an actor with --sde cannot be copied.
+            recorder.follow(policy, partial(Actor.of_class, type(model.policy), args, seen.sizes))
             if recorder.training:
-                recorder.follow(
-                    policy, partial(Actor.of_class, type(model.policy), args, seen.sizes)
-                )
                 _find_the_actions(actor, recorder)
             if recorder.training:
                 record = RecordRun(policy=policy, recorder=recorder)

@@ -127,7 +127,7 @@ class Recorder(Generic[ArgsT]):
         Call this just before the loop: the seed's CPU time counts from here. `--keep-best` loads
         an earlier policy into a copy of the kept "actor", or else into what `make_actor` builds.
         """
-        self._loop.make_spare = make_actor
+        self._loop.make_spare = make_actor or self._loop.make_spare  # a callback follows again
         self._loop.policy = policy
         self._supervisor.take_snapshots()
         self._supervisor.start_cpu_clock()

@@ -113,3 +113,14 @@ def test_no_agent_ends_below_the_zero_policy_with_a_wild_step(agent, tmp_path):
     stored = ct_core.load_run(run.folder)
     assert stored.evaluate(episodes=50).mean == pytest.approx(run.summary["return"])
     Export(run.folder, tmp_path / "policy.onnx").run()
+
+
+@pytest.mark.slow
+def test_a_finished_peer_with_state_dependent_noise_is_scored_again(tmp_path):
+    ppo = ct_core.storage.import_agent("ppo")
+    flags = {"episodes": 32, "dt": 0.1, "num_envs": 2, "rollout_steps": 10, "eval_episodes": 8}
+    problem = {"env_kwargs": {"x0_mean": 0, "R": 1000}}  # so an early policy is the nominee
+    (run,) = ppo.train(ppo.Args(runs_dir=tmp_path, sde=True, learning_rate=0.1, **problem, **flags))
+    (again,) = ppo.train(ppo.Args(resume=[run.folder], eval_episodes=16))
+    assert again.status == "finished"
+    assert again.policy([[0.3]], 0.0) == run.policy([[0.3]], 0.0)
