@@ -268,7 +268,7 @@ class Scorer:
             is_earned = oracle is not None and oracle.kind != "upper_bound"
             with self._problem.envs_to_score(min(episodes, MOST_COPIES)) as envs:
                 same = SameEpisodes(envs, self._problem.beta, episodes, seed)
-                player = _Player(same, 3 * episodes * self._steps, watch)
+                player = Player(same, 3 * episodes * self._steps, watch)
                 return _Sample(
                     None if policy is None else player.play(policy),
                     player.try_to_play(oracle.policy) if oracle and is_earned else None,
@@ -407,7 +407,7 @@ def _less_luck(played: Evaluation, optimal: Evaluation, oracle: Oracle) -> Evalu
     return replace(played, luck=luck, luck_error=oracle.grid_error)
 
 
-class _Player:
+class Player:
     """Plays policies on the same episodes, and tells a watcher what share of `steps` is done."""
 
     def __init__(self, episodes: SameEpisodes, steps: int, watch: Watcher | None) -> None:

@@ -1,6 +1,6 @@
 """A plain network's gradients and Adam's step, without autograd.
 
-For two hidden layers of 96 units, autograd and `torch.optim` take longer to keep their books than
+For two small hidden layers, autograd and `torch.optim` take longer to keep their books than
 to do the arithmetic. Here all the weights are one vector, and the norms, the ReLUs and Adam are
 compiled.
 """

@@ -5,7 +5,6 @@ the end it plays fresh ones against the last policy and the nominal action.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,10 +15,10 @@ from ct_core.envs import Problem
 from ct_core.nets import Held, as_function
 from ct_core.record.seed_log import SeedLog
 from ct_core.record.trainee import Trainee
+from ct_core.scoring import Player, Watcher
 from ct_core.storage import Checkpoint, restore
 from ct_core.support import stream_seed
-from custom_envs import DivergenceError, Evaluation, Policy
-from custom_envs.checks import Array
+from custom_envs import Evaluation, Policy
 from custom_envs.interfaces import SameEpisodes, is_plain
 
 FINAL_EPISODES = 400
@@ -52,20 +51,22 @@ class Keeper:
                 log.best |= {"return": earned, "episodes": log.episodes, "checkpoint": stored}
         log.best["met_at"] = log.episodes
 
-    def choose(self, log: SeedLog, last: Policy | None, watch: Callable[[], None]) -> Choice:
+    @np.errstate(all="ignore")
+    def choose(self, log: SeedLog, last: Policy | None, watch: Watcher) -> Choice:
         """`last` is None after a divergence. `watch` is called at each step, and may raise."""
         problem = self._problem
         count = FINAL_EPISODES if is_plain(problem.env) else FINAL_EPISODES_IF_SLOW
         with problem.envs_to_score(count) as envs:
             episodes = SameEpisodes(envs, problem.beta, count, stream_seed(log.seed, "choice"))
+            player = Player(episodes, 3 * count * problem.steps, watch)
             choice = Choice(last)
-            returns = None if last is None else _returns(episodes, last, watch)
+            ours = None if last is None else player.try_to_play(last)
             for rival in self._rivals(log, has_last=last is not None):
                 assert rival.policy is not None
-                theirs = _returns(episodes, rival.policy, watch)
-                if theirs is not None and (returns is None or _is_clearly_more(theirs, returns)):
+                theirs = player.try_to_play(rival.policy)
+                if theirs is not None and (ours is None or _is_clearly_more(theirs, ours)):
                     choice = rival
-                    returns = theirs
+                    ours = theirs
         return choice
 
     def _rivals(self, log: SeedLog, has_last: bool) -> list[Choice]:
@@ -89,21 +90,6 @@ class Keeper:
         return as_function(actor, d, torch.device("cpu"), m)
 
 
-@np.errstate(all="ignore")
-def _returns(episodes: SameEpisodes, policy: Policy, watch: Callable[[], None]) -> Array | None:
-    """None if they overflow."""
-
-    def watched(states: Array, time: float) -> Any:
-        watch()
-        return policy(states, time)
-
-    try:
-        returns = episodes.evaluate(watched).returns
-    except DivergenceError:
-        return None
-    return returns if np.isfinite(returns.var()) else None
-
-
-def _is_clearly_more(theirs: Array, ours: Array) -> bool:
-    lead = Evaluation(theirs - ours)
-    return bool(lead.mean > min(CLEAR_ERRORS * lead.standard_error, CLEAR_SHARE * abs(ours.mean())))
+def _is_clearly_more(theirs: Evaluation, ours: Evaluation) -> bool:
+    lead = Evaluation(theirs.returns - ours.returns)
+    return bool(lead.mean > min(CLEAR_ERRORS * lead.standard_error, CLEAR_SHARE * abs(ours.mean)))

@@ -407,17 +407,14 @@ class Supervisor(Generic[ArgsT, TraineeT]):
             pass
 
     def _score_the_choice(self, log: SeedLog, last: Policy | None, status: Status) -> None:
-        def go_on() -> None:
-            if self.stop.is_set():
-                raise InterruptedError
-
         with waiting(f"Scoring seed {log.seed}") as show:
 
             def watch(share: float) -> None:
                 show(f"{share:.0%}")
-                go_on()
+                if self.stop.is_set():
+                    raise InterruptedError
 
-            choice = self._keeper.choose(log, last, go_on) if self.args.keep_best else Choice(last)
+            choice = self._keeper.choose(log, last, watch) if self.args.keep_best else Choice(last)
             if choice.policy is None:
                 return
             self.film(log, choice.policy)

@@ -11,12 +11,12 @@ import tyro
 from ct_core import parse_flags
 from ct_core.support import as_bad_input, flag, print_table, say
 from ct_studies import output
+from ct_studies.parts import check_workers
 from ct_studies.sweep import grid, results
 from ct_studies.sweep.cell import Cell, foreseen_refusals, load_agents, make_cells
 from ct_studies.sweep.running import train_cells
 from ct_studies.sweep.slurm import Slurm
 from ct_studies.sweep.sources import Sources
-from custom_envs import checks
 
 _AGENTS = tyro.constructors.PrimitiveConstructorSpec[str | tuple[str, ...]](
     nargs="*",
@@ -78,10 +78,9 @@ class Sweep:
 
     def plan(self) -> tuple[list[str], list[Cell]]:
         """The flags that vary, and the cells."""
-        with as_bad_input():
-            if self.workers is not None:
-                checks.integer("--workers", self.workers, 1, 2**16)
-            if self.slurm:
+        check_workers(self.workers)
+        if self.slurm:
+            with as_bad_input():
                 self._cluster.validate()
         with as_bad_input("--agent"):
             agents = load_agents([self.agent] if isinstance(self.agent, str | Path) else self.agent)
