@@ -47,20 +47,15 @@ LEAST_RIDGE = 1e-4  # this and the next are added to the correlations of the inp
 LEAST_CRITIC_RIDGE = 0.01
 RIDGE_BATCH = 4  # the batch size at which that ridge is 1, for up to four outputs
 # Taking back
-HARM_ERRORS = 6  # a return has collapsed if it falls by so many standard errors
-HARM_SHARE = 0.2  # and by this share of itself
-GAIN_ERRORS = 8  # a return has gained if it is so many above the first
-ASTRAY_ERRORS = 4  # it is astray if it is so many below the first, plus
-KEPT_SHARE = 0.5  # this share of the best gain
-ERROR_RENEWAL = 0.2  # the weight of each batch in the usual standard error
-MEMORY = 0.75  # the share of the recent steps that is still recent after an update
+CLEAR_ERRORS = 6  # two returns clearly differ if they are so many standard errors apart
+HARM_SHARE = 0.2  # a return has collapsed if it clearly falls by this share of itself
+KEPT_SHARE = 0.5  # it is astray if it clearly keeps less than this share of the best gain
+MEMORY = 0.75  # the share of the recent steps and errors that is still recent after an update
 SETBACK = 0.4  # the fall of the log of the pace after harm
 FORGOTTEN = 0.7  # after harm, the share of the way to the simplest actor that acts alike
 UNKNOWN = -1e38  # a return that any other beats
 # The pace, which multiplies the step
 PACE_RATE = 0.05  # the change of its log for each standard error of agreement
-PACE_DOUBT = 0.05  # the agreement, in standard errors, that keeps it level
-LARGEST_AGREEMENT = 3
 SLOWEST = 1e-3
 SLOWEST_AFTER_A_GAIN = 0.7
 FASTEST = 1.5
@@ -69,9 +64,7 @@ LEAST_PACE_RATIO = 0.1  # of the slower of its two parts to the faster
 LEAST_NOISE = 0.07  # as a share of the push; like the next, it is the noise's mean over an episode
 MOST_NOISE = 0.2  # as a share of the action
 CALM = 0.08  # advantages below this share of the return leave room for more noise
-DITHER_RISE = 1.1
-DITHER_FALL = 0.8
-DITHER_SEED = 0.01  # the share of its ceiling that a rise adds, so that it can leave 0
+NOISE_RISE = 1.1  # the factor on all the noise after a calm batch; it falls twice as fast
 # The critic
 TRACE_DECAY = 3.0
 TRUSTED_SHARE = 0.75  # of a continuing problem's episodes: enough follows to tell their values
@@ -468,19 +461,19 @@ def judge(actor: Actor, batch: Batch, envs: ct_core.EnvBatch, args: Args) -> Ver
     error = returns.double().std(dim=1, keepdim=True).to(mean) / math.sqrt(returns.shape[1])
     last = actor.last_return
     usual = actor.usual_error
-    lowest_harmless = last - HARM_ERRORS * usual - HARM_SHARE * last.abs()
+    lowest_harmless = last - CLEAR_ERRORS * usual - HARM_SHARE * last.abs()
     has_collapsed = (last > UNKNOWN / 2) & ~(mean >= lowest_harmless)  # so a NaN is harm
     gain = (actor.best_return - actor.first_return).clamp(min=0)
     expected = actor.first_return + KEPT_SHARE * gain
-    is_astray = mean < expected - ASTRAY_ERRORS * usual.maximum(error)
+    is_astray = mean < expected - CLEAR_ERRORS * usual.maximum(error)
 
     harmed = has_collapsed | is_astray
-    blended = torch.where(usual > 0, usual.lerp(error, ERROR_RENEWAL), error)
+    blended = torch.where(usual > 0, error.lerp(usual, MEMORY), error)
     usual.copy_(torch.where(harmed, usual, blended))
     last.copy_(torch.where(harmed, UNKNOWN, mean.clamp(min=UNKNOWN)))
     if envs.update == args.probes:
         actor.first_return.copy_(last)
-    is_best = last > actor.best_return.maximum(actor.first_return + GAIN_ERRORS * usual)
+    is_best = last > actor.best_return.maximum(actor.first_return + CLEAR_ERRORS * usual)
     actor.best_return.copy_(torch.where(is_best, last, actor.best_return))
     actor.best_displacement.copy_(torch.where(is_best, actor.displacement, actor.best_displacement))
     return Verdict(has_collapsed, is_astray)
@@ -512,8 +505,7 @@ def adapt_pace(actor: Actor, x: Tensor, slopes: Tensor) -> None:
     moves = actor.weight_derivative(x, [actor.recent_steps]).view_as(slopes)
     parts = moves.mean(dim=1, keepdim=True), centred(moves)
     gains = torch.stack([(part * slopes).sum(dim=(2, 3)) for part in parts], -1).double()
-    z = ratio(gains.sum(dim=1, keepdim=True), gains.norm(dim=1, keepdim=True)).nan_to_num()
-    agreement = z.clamp(-LARGEST_AGREEMENT, LARGEST_AGREEMENT) - PACE_DOUBT
+    agreement = ratio(gains.sum(dim=1, keepdim=True), gains.norm(dim=1, keepdim=True)).nan_to_num()
     # Near an optimum successive gradients disagree, and a learner that has gained must not stall.
     is_slow = actor.log_pace.amax(dim=-1, keepdim=True) < math.log(SLOWEST_AFTER_A_GAIN)
     hurry = is_slow & actor.has_gained()
@@ -553,12 +545,12 @@ def adapt_dither(
     """
     # Clipped actions do not count: the actor escapes a large dither by going beyond the clip.
     size = (batch.actions * ~batch.is_clipped).square().mean(dim=(1, 2))[:, None].sqrt()
-    ceiling = topped_up(actor, envs, MOST_NOISE * remaining(envs, args) * size)
+    ceiling = MOST_NOISE * remaining(envs, args) * size
     usual_return = batch.rewards.sum(dim=2).abs().mean(dim=1, keepdim=True)
     is_calm = advantage.abs().mean(dim=(1, 2))[:, None] < CALM * usual_return
-    raised = DITHER_RISE * actor.dither + DITHER_SEED * ceiling
-    dither = torch.where(is_calm & actor.has_gained(), raised, DITHER_FALL * actor.dither)
-    actor.dither.copy_(dither.minimum(ceiling).maximum(topped_up(actor, envs, LEAST_NOISE)))
+    factor = torch.where(is_calm & actor.has_gained(), NOISE_RISE, NOISE_RISE**-2)
+    noise = factor * (noise_variance(actor, envs) / envs.horizon).sqrt()
+    actor.dither.copy_(topped_up(actor, envs, noise.minimum(ceiling).clamp(min=LEAST_NOISE)))
 
 
 def restart_critic_if_stale(critic: Critic, batch: Batch) -> None:

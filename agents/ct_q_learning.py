@@ -47,7 +47,7 @@ SOFT_LIMIT = 3.0  # beyond it an input grows only as a logarithm, as a runaway w
 BUMPS = 32  # inputs that each respond around one time, so that a policy can turn often
 Q_RATE = 8.0  # the unit of q is that of v times this, over the usual length of an episode
 LEAST_CURVATURE = 1e-4
-LAST_CAUTION = 0.05  # a curvature, in the unit of q, for one action
+LAST_CAUTION = 0.15  # a curvature, in the unit of q, for one action
 OFF_POLICY_DECAY = 20.0  # how much faster a trace fades where the behaviour was not the policy
 GOOD_QUANTILE = 0.98  # of a draw's rewards: a step's shortfall is measured from there
 RESCALING = 0.02  # the share of the way to each draw's values that the critic's scale moves
@@ -83,7 +83,7 @@ class Args(ct_core.CommonArgs):
     minibatch: int | None = None
     """stored steps for each of Adam's; None means episodes / 40, between 128 and 1024"""
     replay_episodes: int | None = None
-    """the buffer holds as many steps as so many whole episodes; None means episodes / 4, or 100"""
+    """the buffer holds as many steps as so many whole episodes; None means episodes / 8, or 100"""
     noise: float = 0.5
     """the first spread of the noise on each action, in the action's unit"""
     burst_share: float = 0.5
@@ -97,7 +97,7 @@ class Args(ct_core.CommonArgs):
     probes: int | None = None
     """the first updates, which find the plant's units; None means updates / 10, from 1 to 6"""
     caution: bool = True
-    """keep the policy nearer to the nominal action than the peak of q is"""
+    """keep the policy nearer to the recent ones than the peak of q is"""
     weigh_steps: bool = True
     """give a step less say if its rewards are far worse than the usual ones"""
     cap_values: bool = True
@@ -132,7 +132,7 @@ class Args(ct_core.CommonArgs):
             probes=min(max(episodes // batch_size // 10, 1), 6),
             gradient_steps=min(max(2000 * batch_size // episodes, 60), 200),
             minibatch=min(max(episodes // 40, 128), 1024),
-            replay_episodes=max(episodes // 4, 100),
+            replay_episodes=max(episodes // 8, 100),
         )
 
     def weights_per_seed(self, sizes: ct_core.Sizes) -> tuple[str, int]:
@@ -179,25 +179,34 @@ class Perceptron(nn.Module):
         return torch.cat([odd, even, clock], dim=-1)
 
 
+class Outputs(NamedTuple):
+    """The actor's, at some states. All but `rest` have an entry for each action."""
+
+    slope: Tensor
+    curvature: Tensor
+    rest: Tensor  # the part of e that does not depend on the noise
+    anchor: Tensor  # the action of the recent policies
+
+
 class Actor(Perceptron):
     """q = slope.u - curvature.u^2 / 2, less its maximum, for u: the action in `units`."""
 
     bounds: Tensor  # of u, (2, m)
-    caution: Tensor  # added to the curvature when the peak is found
+    caution: Tensor  # the cost of (u - anchor)^2 / 2 when the peak is found
 
     def __init__(self, args: Args, sizes: ct_core.Sizes) -> None:
-        super().__init__(sizes, args.width, 2 * sizes.action_dim + 1)
+        super().__init__(sizes, args.width, 3 * sizes.action_dim + 1)
         self.register_buffer("bounds", torch.zeros(2, sizes.action_dim))
         self.register_buffer("caution", torch.zeros(()))
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The slope, the curvature, and the part of e that does not depend on the noise."""
-        slope, curvature, rest = self.layers(x).split(self.bounds.shape[1], dim=-1)
-        return slope, softplus(curvature) + LEAST_CURVATURE, rest
+    def forward(self, x: Tensor) -> Outputs:
+        m = self.bounds.shape[1]
+        slope, curvature, rest, anchor = self.layers(x).split([m, m, 1, m], dim=-1)
+        return Outputs(slope, softplus(curvature) + LEAST_CURVATURE, rest, anchor)
 
     def peak(self, x: Tensor) -> Tensor:
-        slope, curvature, _ = self.forward(x)
-        return (slope / (curvature + self.caution)).clamp(*self.bounds)
+        slope, curvature, _, anchor = self.forward(x)
+        return ((slope + self.caution * anchor) / (curvature + self.caution)).clamp(*self.bounds)
 
     def predict(self, states: Tensor, times: Tensor) -> Tensor:
         return self.units.plant_actions(self.peak(self.inputs(states, times[:, None])))
@@ -340,7 +349,8 @@ def fading_sums(increments: Tensor, decays: Tensor) -> Tensor:
 def caution(envs: ct_core.EnvBatch, args: Args) -> float:
     """Safeguard: where the curvature is near 0, an error of the slope puts the peak anywhere.
 
-    A policy that jumps between the bounds misleads v, and may make the plant run away. The
+    A policy that jumps between the bounds misleads v, and may make the plant run away. So it stays
+    near the recent policies; near a fixed action, it would never reach a large and cheap one. The
     caution falls from 1, and ends higher where the noise of many actions blurs each one's slope.
     """
     last = LAST_CAUTION * math.sqrt(len(envs.u_nominal))
@@ -383,6 +393,7 @@ class Examples(NamedTuple):
     rate_weights: Tensor
     values: Tensor  # in the critic's scale
     value_weights: Tensor
+    anchors: Tensor  # halfway from the stored aim to the present peak
 
 
 class QLearner:
@@ -447,7 +458,7 @@ class QLearner:
         values = critic(x)
         ahead = critic(critic.inputs(steps.next_states, steps.times + dt)) * (1 - steps.is_final)
         gains = steps.rewards + discount * ahead - values
-        slope, curvature, _ = self.actor(x)
+        slope, curvature, *_ = self.actor(x)
         peak = self.actor.peak(x)
         q = q_unit * (slope * (u - peak) - curvature / 2 * (u**2 - peak**2)).sum(-1, keepdim=True)
 
@@ -471,27 +482,30 @@ class QLearner:
             rate_weights=counts * weights,
             values=(wanted - critic.mean) / critic.scale,
             value_weights=weights / cut,
+            anchors=(u - steps.surprises + peak) / 2,
         )
         return Examples(*(part.flatten(0, 1) for part in by_stretch))
 
     def losses(self, examples: Examples) -> Tensor:
-        """Of q and of v."""
-        slope, curvature, rest = self.actor(examples.x)
+        """Of q, of v and of the anchor, whose error counts as the slope that it adds."""
+        slope, curvature, rest, anchor = self.actor(examples.x)
         by_action = slope * examples.surprises - curvature / 2 * examples.square_surprises
         rate_errors = examples.rates - by_action.sum(dim=-1, keepdim=True) - rest
         value_errors = self.critic.layers(examples.x) - examples.values
+        anchor_errors = self.actor.caution * (anchor - examples.anchors)
         q_loss = (examples.rate_weights * rate_errors.square()).mean()
         value_loss = (examples.value_weights * value_errors.square()).mean()
-        return torch.stack([q_loss, value_loss])
+        anchor_loss = (examples.rate_weights * anchor_errors.square()).mean()
+        return torch.stack([q_loss, value_loss, anchor_loss])
 
     def update(self, envs: ct_core.EnvBatch, args: Args, generator: Generator) -> Tensor:
-        """Adam's steps of one update. Returns the mean losses of q and of v."""
+        """Adam's steps of one update. Returns the mean of each of the `losses`."""
         assert args.learning_rate is not None
         assert args.gradient_steps is not None
         assert args.minibatch is not None
         self.optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - envs.update / args.updates)
         self.actor.caution.fill_(caution(envs, args) if args.caution else 0)
-        totals = torch.zeros(2)
+        totals = torch.zeros(3)
         for step in range(args.gradient_steps):
             if step % STEPS_PER_DRAW == 0:
                 drawn = self.targets(self.draw(envs, args, generator), envs, args)
@@ -532,7 +546,7 @@ def learn(run: ct_core.Run[Args]) -> None:
             for learner, steps, generator in zip(learners, batches, run.generators, strict=True):
                 learner.store(steps, run.envs, run.args)
                 losses.append(learner.update(run.envs, run.args, generator))
-            q_loss, value_loss = torch.stack(losses, dim=1)
+            q_loss, value_loss, _ = torch.stack(losses, dim=1)
             run.log(q_loss=q_loss, value_loss=value_loss)
 
 

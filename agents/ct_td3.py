@@ -40,7 +40,7 @@ BOLD_SHARE = 0.125  # of the later episodes, which are as noisy as the first and
 LONGEST_LOOK = 0.05  # as a share of an episode: the stored actions are not the policy's
 NOISES_PER_LOOK = 3  # with more, each one matters too little for the critic to tell how
 # Learning
-FORESEEN_RESPONSES = 150  # on a foreign env the foresight is so many response times,
+FORESEEN_RESPONSES = 75  # on a foreign env the foresight is so many response times,
 FORESEEN_LIVES = 8  # or so many episodes of random actions: with more, it learns only not to fall
 VALUE_UNIT = 2.0  # in RMS sums of the rewards over one look-ahead
 TARGET_NOISE = 0.15  # on the target's action, so that the actor cannot exploit a spike of Q
@@ -68,7 +68,7 @@ class Args(PlainArgs):
     """hand back the best policy that the run met, by its own episodes, in place of the last"""
     width: int = 160
     """the units in each of the two hidden layers"""
-    learning_rate: float | None = 1e-3
+    learning_rate: float | None = 6e-4
     """Adam's first step"""
     threads: int | None = None
     """the most processes over which the seeds are spread; None means one per core"""
@@ -333,13 +333,13 @@ class TD3:
         """Set the inputs' units from the buffer, and find those of Q.
 
         An input that is mostly 0, such as a contact force, would become a rare and huge spike. So
-        each is scaled down by the share of the steps in which it is not 0.
+        each is scaled down by the cube of the share of the steps in which it is not 0.
         """
         mean = Transitions(*self.buffer.mean.split(self.sizes))
         deviation = Transitions(*self.buffer.deviation.split(self.sizes))
         self.policy.mean.copy_(mean.features)
         sample = self.buffer.sample(ACTIVITY_SAMPLE, generator)[:, : self.sizes[0]]
-        sizes = deviation.features / (sample != 0).float().mean(dim=0)
+        sizes = deviation.features / (sample != 0).float().mean(dim=0) ** 3
         self.policy.deviation.copy_(sizes.where(sizes > 0, math.inf))
         fading = 1 - mean.discounts.item()
         level = mean.rewards.item() / fading if fading > 0 else 0.0  # the best constant Q

@@ -83,6 +83,7 @@ def checkpoint(content: Content, version: int) -> Content:
             content = content | {"critic": _as_wide_as(content["actor"], content["critic"])}
         if version < 4 and agent == "ct_q_learning":
             content = content | {role: _with_squares(content[role]) for role in content["roles"]}
+            _add_anchor(content)
         if version < 4 and agent == "ct_ac_model_based":
             content = content | {role: _as_controller(content, role) for role in content["roles"]}
     return content
@@ -95,6 +96,24 @@ def _with_squares(state: Content) -> Content:
     weight = state["layers.0.weight"]
     weight = weight * pad(factors, (0, weight.shape[1] - len(factors)), value=1)
     return state | {"layers.0.weight": weight, "units.size": state["units.size"] / 6}
+
+
+def _add_anchor(content: Content) -> None:
+    """q-learning's caution held the policy near 0. Now it is held near the actor's last outputs."""
+
+    def longer(rows: Tensor) -> Tensor:
+        return torch.cat([rows, rows.new_zeros(content["action_dim"], *rows.shape[1:])])
+
+    for index, name in ((4, "layers.4.weight"), (5, "layers.4.bias")):
+        content["actor"][name] = longer(content["actor"][name])
+        _change_moments(content, index, longer)
+
+
+def _change_moments(content: Content, index: int, change: Callable[[Tensor], Tensor]) -> None:
+    """What q-learning's Adam keeps for one tensor: the actor's are 0 to 5, the critic's 6 to 11."""
+    moments = content["kept"].get("learner", {}).get("adam", {}).get("state", {})
+    if index in moments:
+        moments[index] |= {name: change(moments[index][name]) for name in ("exp_avg", "exp_avg_sq")}
 
 
 def _as_controller(content: Content, role: str) -> Content:
@@ -193,10 +212,8 @@ def _q_learning_with_units(content: Content) -> Content:
         states = {"origin": state.pop("shift"), "size": 2 * state.pop("unit")}  # for its gain
         state |= _units(content, **states, **actions, **_time(1 / clock, clock))
         state["layers.0.weight"] = pad(state["layers.0.weight"], bumps)
-    moments = content["kept"].get("learner", {}).get("adam", {}).get("state", {})
-    for first_layer in moments.keys() & {0, 6}:  # each network has six tensors
-        for name in ("exp_avg", "exp_avg_sq"):
-            moments[first_layer][name] = pad(moments[first_layer][name], bumps)
+    for first_layer in (0, 6):
+        _change_moments(content, first_layer, lambda moments: pad(moments, bumps))
     return {"actor": actor, "critic": critic}
 
 

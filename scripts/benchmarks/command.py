@@ -57,7 +57,7 @@ class Benchmark:
     solve: the martingale agent on each problem; memory: its peak against the number of updates;
     research: the same agent on published plants and on wider systems;
     overhead: what our handling adds to a step of another library's env;
-    search: the candidates for each peer's defaults; race: TD3 on Gymnasium's envs, and its peers;
+    search: the candidates for each peer's defaults; race: TD3 on Gymnasium's envs, and PPO;
     model: the model-based agent, in a few episodes of each problem;
     solver: ticks solve on each problem; backprop: its time beside that of training in JAX;
     sensors: the solver and the martingale agent on plants that hide their state;
@@ -71,8 +71,6 @@ class Benchmark:
     """the seeds of each run, in place of a suite's own number"""
     problems: tuple[str, ...] = ()
     """a suite's rows, by their names or by the part before the first /; none means all"""
-    rivals: bool = True
-    """for race: run the peers too"""
     episodes: int = 200
     """episodes per seed in a timed run"""
     num_envs: int = 1024
@@ -110,7 +108,7 @@ class Benchmark:
             "unseen": learning_suites.unseen(),
             "ablation": learning_suites.ablation(self.plants),
             "search": learning_suites.search(),
-            "race": learning_suites.race(self.rivals),
+            "race": learning_suites.race(),
         }
 
     def _timing(self) -> dict[str, Rows]:

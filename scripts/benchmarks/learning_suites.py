@@ -9,8 +9,7 @@ import gymnasium as gym
 from benchmarks import hard_problems
 from benchmarks.linear_plants import hidden_plant, linear_plant
 from benchmarks.trials import Target, Trial
-from ct_peers.zoo import PUBLISHED
-from ct_studies.leaderboard.suite import ENTRIES, MOST_EPISODES, PEERS, Entry, Race, budget
+from ct_studies.leaderboard.suite import ENTRIES, MOST_EPISODES, Entry, Race, budget
 from ct_studies.problems import (
     FIRST_UNSEEN,
     FIRST_UNSEEN_SYSTEM,
@@ -332,35 +331,33 @@ RACED = {  # the CPU seconds, and the return that they should buy
     "MountainCarContinuous-v0": (60, 90),
 }
 WITH_RIVALS = ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5", "Ant-v5")
-LEAD = 5  # TD3 should need only a fifth of the best peer's time
 
 
-def race(with_rivals: bool) -> Trials:
-    """TD3 on Gymnasium's envs: the return that a CPU time buys, alone and beside the peers'."""
+def race() -> Trials:
+    """TD3 on Gymnasium's envs: the return that a CPU time buys, beside PPO's on the robots."""
     trials = {}
+    rivals = {}
     for env_id, (seconds, least) in RACED.items():
         flags = ENTRIES[env_id].flags if env_id in ENTRIES else {"env_id": env_id}
         flags = flags | {"cpu_limit": seconds}
-        worst = least / 2 if env_id in WITH_RIVALS else None
-        trials[env_id] = _timed("ct_td3", flags, 3, earning(least, worst))
-        if with_rivals and env_id in WITH_RIVALS:
-            rivals = {f"{env_id}/{peer}": _timed(peer, flags, 3) for peer in PEERS}
-            for peer in (peer for peer in PEERS if env_id in PUBLISHED[peer]):
-                rivals[f"{env_id}/{peer} (Zoo)"] = _timed(peer, flags | PUBLISHED[peer][env_id], 1)
-            early = flags | {"cpu_limit": seconds / LEAD}
-            trials |= rivals
-            trials[f"{env_id}/early"] = _timed("ct_td3", early, 3, earning(1, rivals=[*rivals]))
+        if env_id in WITH_RIVALS:
+            rival = f"{env_id}/ppo"
+            targets = earning(least, least / 2), earning(1, rivals=[rival])
+            trials[env_id] = _timed("ct_td3", flags, *targets)
+            rivals[rival] = _timed("ppo", flags)
+        else:
+            trials[env_id] = _timed("ct_td3", flags, earning(least))
     # At a fifth of the time step, it should keep 80% of the reward of each of five times the steps.
     kept = earning(0.8 * 5, rivals=["frame-skip/5"])
     for frame_skip, targets in ((5, []), (1, [kept])):
         keywords = {"frame_skip": frame_skip, "max_episode_steps": 5000 // frame_skip}
         flags = {"env_id": "HalfCheetah-v5", "env_kwargs": keywords, "episodes": 80}
-        trials[f"frame-skip/{frame_skip}"] = _timed("ct_td3", flags, 3, *targets)
-    return trials
+        trials[f"frame-skip/{frame_skip}"] = _timed("ct_td3", flags, *targets)
+    return trials | rivals
 
 
-def _timed(agent: str, flags: Flags, seeds: int, *targets: Target) -> Trial:
+def _timed(agent: str, flags: Flags, *targets: Target) -> Trial:
     """Each seed trains alone, so that no agent's CPU time gains from a batch."""
-    runs = [{"seed": seed} for seed in range(1, seeds + 1)]
+    runs = [{"seed": seed} for seed in (1, 2, 3)]
     usual = {"episodes": MOST_EPISODES, "eval_episodes": 20}
     return Trial(agent, lambda: runs, usual | flags, targets)

@@ -24,7 +24,8 @@ def test_fading_sums_against_a_loop():
 
 
 def test_the_surprises_have_mean_zero_even_at_the_clip(train):
-    (run,) = train(episodes=1024, batch_size=512, gradient_steps=1, noise=1.0, u_max=0.1)
+    flags = {"gradient_steps": 1, "replay_episodes": 256, "noise": 1.0, "u_max": 0.1}
+    (run,) = train(episodes=1024, batch_size=512, **flags)
     steps = agent.Steps(*run.state["learner"]["buffer"])
     near_the_clip = steps.actions - steps.surprises > 0.4
     assert (steps.actions[near_the_clip] == 1).float().mean() > 0.3

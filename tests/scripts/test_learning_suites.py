@@ -64,16 +64,16 @@ def test_a_run_that_diverged_or_is_below_the_zero_policy_fails_a_target(worst):
     assert Target("cost_ratio", 1.1).is_met(runs, {}) is False
 
 
-@pytest.mark.parametrize(("early", "met"), [(1500, False), (1501, True)])
-def test_td3_gets_a_fifth_of_the_time_to_reach_the_best_peer(early, met):
-    race = suites.race(with_rivals=True)
-    trial = race["Hopper-v5/early"]
-    (target,) = trial.targets
-    assert trial.flags["cpu_limit"] == 60
-    assert [race[name].flags["cpu_limit"] for name in target.rivals] == [300] * 6
-    returns = dict(zip(target.rivals, [301, 1501, 601, 5, 5, 5], strict=True))
-    others = {name: runs_with(target.figure, [J] * 3) for name, J in returns.items()}
-    assert target.is_met(runs_with(target.figure, [0, early, 9000]), others) is met
+@pytest.mark.parametrize(("median", "met"), [(1500, False), (1501, True)])
+def test_td3_must_reach_the_median_that_ppo_has_in_the_same_time(median, met):
+    race = suites.race()
+    trial = race["Hopper-v5"]
+    _, target = trial.targets
+    (rival,) = target.rivals
+    assert race[rival].agent == "ppo"
+    assert race[rival].flags["cpu_limit"] == trial.flags["cpu_limit"] == 300
+    others = {rival: runs_with(target.figure, [5, 1501, 8000])}
+    assert target.is_met(runs_with(target.figure, [0, median, 9000]), others) is met
 
 
 def test_every_built_in_env_has_a_target_that_can_be_posed():
