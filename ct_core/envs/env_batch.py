@@ -45,7 +45,7 @@ class EnvBatch:
         periods: Of each coordinate of the state, (d,). It is inf unless that is an angle.
         continuing: Whether the problem goes on for ever, so that an episode is only truncated.
         is_foreign: Whether the env is another library's.
-        may_depend_on_time: False if the env is known to be the same at all times.
+        may_depend_on_time: Whether the env names a function of the time.
         u_nominal: The action at the operating point, (m,).
         exp_noise: The strength of the env's exploration noise: a number, or (m,).
         noise_precedes_clip: Whether the env gets clip(a + b), and charges for it.
@@ -83,7 +83,7 @@ class EnvBatch:
         self.periods = self._tensor(traits.periods)
         self.continuing = traits.continuing
         self.is_foreign = problem.is_foreign
-        self.may_depend_on_time = traits.may_depend_on_time
+        self.may_depend_on_time = bool(traits.functions_of_time)
         self.u_nominal = self._tensor(traits.u_nominal)
         noise = np.asarray(
             0 if traits.exp_noise is None else problem.added_noise or traits.exp_noise

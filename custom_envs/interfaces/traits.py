@@ -28,7 +28,6 @@ class Traits:
         u_nominal: The (m,) action at the operating point.
         state_names: A label for each coordinate. `action_names` has those of the action.
         functions_of_time: The names of its functions that take a parameter `t`.
-        may_depend_on_time: False if it is continuing, or lists no such function.
         noise_precedes_clip: Whether the env gets clip(a + b), and charges for it.
         features: What sets one of our problems apart, from `custom_envs.sde.features`.
         is_logged: For a system that was fitted to a log: which (N, d) states that log showed.
@@ -50,7 +49,6 @@ class Traits:
     state_names: tuple[str, ...]
     action_names: tuple[str, ...]
     functions_of_time: frozenset[str]
-    may_depend_on_time: bool
     noise_precedes_clip: bool
     features: frozenset[str]
     substeps: int
@@ -118,7 +116,6 @@ class Traits:
             state_names=names("state", d, keeps_states),
             action_names=names("action", m, keeps_actions),
             functions_of_time=frozenset(timed or ()),
-            may_depend_on_time=(timed is None or bool(timed)) and not read("continuing"),
             noise_precedes_clip=bool(read("noise_precedes_clip")),
             features=ours.features if ours else frozenset(),
             substeps=read("substeps", 1),

@@ -438,7 +438,9 @@ def test_the_whitening_does_not_depend_on_the_origin_of_the_states():
     torch.testing.assert_close(*kernels)
 
 
-@pytest.mark.parametrize(("env_id", "is_sharp"), [("LQRd-v1", False), ("Tracking-v0", True)])
+@pytest.mark.parametrize(
+    ("env_id", "is_sharp"), [("LQRd-v1", False), ("Pendulum-v1", False), ("Tracking-v0", True)]
+)
 def test_only_a_problem_that_depends_on_the_time_gets_sharp_units(train, env_id, is_sharp):
     (result,) = train(env_id=env_id, episodes=4, eval_episodes=2)
     assert (result.state["actor"]["first_layer"][0, -2].max() > 10) == is_sharp
