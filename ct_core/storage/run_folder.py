@@ -110,7 +110,7 @@ class RunFolder:
                 if "Cannot allocate memory" in str(error):
                     raise ValueError("it is larger than the memory that is left") from None
                 raise ValueError("it is damaged, or not a checkpoint") from None
-            content = checked(migrations.checkpoint(*_of_known_format(mapped)))
+            content = _present_checkpoint(*_of_known_format(mapped))
         if of_kept is not None:
             kept = content["kept"].items()
             content["kept"] = {name: state if name in of_kept else None for name, state in kept}
@@ -211,6 +211,16 @@ def _of_known_format(content: object) -> tuple[dict[str, Any], int]:
             "upgrade ticks-to-flows"
         )
     return content, version
+
+
+def _present_checkpoint(stored: Checkpoint, version: int) -> Checkpoint:
+    """Migrated and checked, as are the checkpoints of the nominee and of the chosen actor in it."""
+    content = checked(migrations.checkpoint(stored, version))
+    if "checkpoint" in content.get("best", {}):
+        content["best"]["checkpoint"] = _present_checkpoint(content["best"]["checkpoint"], version)
+    if "chosen" in content and "action" not in content["chosen"]:
+        content["chosen"] = _present_checkpoint(content["chosen"], version)
+    return content
 
 
 def _update_of(row: Sequence[str], columns: int) -> float:

@@ -52,6 +52,19 @@ def test_a_new_scale_leaves_the_value_as_it_is():
         torch.testing.assert_close(critic(x), before)
 
 
+def test_caution_slows_the_policy_but_does_not_keep_it_from_the_peak():
+    actor = agent.Actor(agent.Args(), ct_core.Sizes(1, 1)).requires_grad_(False)
+    x = torch.zeros(3 + agent.BUMPS)
+    actor.bounds.copy_(torch.tensor([[-9], [9]]))
+    actor.caution.fill_(1)
+    outputs = actor.layers[-1].bias
+    outputs[:2] = torch.tensor([0.6, np.log(np.expm1(0.1))])  # so q peaks at 0.6 / 0.1
+    assert actor.peak(x).item() == pytest.approx(0.6 / 1.1, rel=1e-3)
+    for _ in range(100):
+        outputs[-1:] = actor.peak(x)
+    assert actor.peak(x).item() == pytest.approx(6, rel=0.01)
+
+
 def test_a_steps_weight_ignores_its_own_reward_and_the_rewards_units():
     rewards = -torch.rand(4, 30, 1, generator=torch.Generator().manual_seed(0))
     rewards[0, 10] = -1e4

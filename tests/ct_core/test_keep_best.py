@@ -55,6 +55,15 @@ def test_a_collapse_does_not_lose_the_best_policy(tmp_path, capsys):
     assert run.summary["return"] == unspoilt.summary["return"]
 
 
+def test_damage_to_the_chosen_actor_is_named(tmp_path):
+    (run,) = train(scripted(tmp_path, POOR, GOOD, HARMFUL))
+    stored = torch.load(run.folder / "checkpoint.pt")
+    del stored["chosen"]["probe"]
+    torch.save(stored, run.folder / "checkpoint.pt")
+    with pytest.raises(ct_core.BadInputError, match=r"checkpoint\.pt.*has no 'probe'"):
+        ct_core.load_run(run.folder).state  # noqa: B018
+
+
 def test_a_last_policy_that_is_the_best_needs_no_note(tmp_path):
     (run,) = train(scripted(tmp_path, POOR, GOOD))
     assert action_of(run) == GOOD
