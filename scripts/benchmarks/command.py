@@ -26,6 +26,7 @@ Suite = Literal[
     "limits",
     "solve",
     "research",
+    "q_learning",
     "model",
     "solver",
     "backprop",
@@ -58,6 +59,7 @@ class Benchmark:
     research: the same agent on published plants and on wider systems;
     overhead: what our handling adds to a step of another library's env;
     search: the candidates for each peer's defaults; race: TD3 on Gymnasium's envs, and PPO;
+    q_learning: that agent, on the problems of its page;
     model: the model-based agent, in a few episodes of each problem;
     solver: ticks solve on each problem; backprop: its time beside that of training in JAX;
     sensors: the solver and the martingale agent on plants that hide their state;
@@ -102,6 +104,7 @@ class Benchmark:
             "limits": learning_suites.limits(),
             "solve": learning_suites.solve(),
             "research": learning_suites.research(self.plants),
+            "q_learning": learning_suites.q_learning(),
             "model": learning_suites.model(self.plants),
             "solver": learning_suites.solver(),
             "sensors": learning_suites.sensors(),

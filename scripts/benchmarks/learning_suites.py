@@ -30,6 +30,7 @@ AGENTS = {
 UNSEEN_BY_THE_SOLVER = range(2000, 2030)  # the problem seeds
 ratio = partial(Target, "cost_ratio")
 score = partial(Target, "score")
+earning = partial(Target, "undiscounted_return")
 NO_HARM = Target("over_zero", 1.01)
 
 
@@ -118,6 +119,20 @@ def research(folder: Path | None) -> Trials:
 def model(folder: Path | None) -> Trials:
     agent = "ct_ac_model_based"
     return _on_plants(agent, folder, 10) | _on_named_problems(agent, MODELLED)
+
+
+def q_learning() -> Trials:
+    cases: dict[str, tuple[Flags, Target]] = {
+        "paper": ({"num_seeds": 5}, score(0.95)),
+        "dt=0.002": ({"dt": 0.002, "num_seeds": 5}, score(0.95)),
+        **{f"d={d}": ({"data_dim": d, "episodes": 2000}, score(0.95)) for d in range(2, 9)},
+        "Merton-v0": ({"env_id": "Merton-v0", "episodes": 20_000, "num_seeds": 5}, score(0.95)),
+        "Pendulum-v1": ({"env_id": "Pendulum-v1", "episodes": 100, "num_seeds": 5}, earning(-200)),
+    }
+    return {
+        name: Trial("ct_q_learning", _only(flags), {}, [target])
+        for name, (flags, target) in cases.items()
+    }
 
 
 def _on_named_problems(agent: str, goals: dict[str, tuple[int, Target]]) -> Trials:
@@ -319,7 +334,6 @@ def search() -> Trials:
     return trials
 
 
-earning = partial(Target, "undiscounted_return")
 RACED = {  # the CPU seconds, and the return that they should buy
     "HalfCheetah-v5": (300, 7000),
     "Hopper-v5": (300, 3000),
