@@ -268,7 +268,7 @@ SAFEGUARDS: dict[str, dict[str, Flags]] = {  # the flags that turn each one off
     | {"--burst-share 0": {"burst_share": 0.0}, "--probes 1": {"probes": 1}},
 }
 ABLATED = {  # the episodes of each problem; ac10 and lah count if their files are given
-    "martingale": {"random-start": 8000, "random-52": 3200, "weak-noise": 3200, "radial": 3200}
+    "martingale": {"random-start": 8000, "random-52": 3200, "weak-noise": 3200}
     | {"Tracking-v0": 6400, "ac10": 20_000},
     "model-based": {"random-100": 6, "DoubleWell-v0": 10, "CartPoleSwingUp-v0": 6, "lah": 10},
     "q-learning": {"paper": 1000, "random-0": 2000, "random-43": 2000, "weak-noise": 2000},
