@@ -93,8 +93,8 @@ def test_a_value_follows_a_time_limit_but_not_the_end_of_a_problem(train, env_id
 def test_the_foresight_on_a_foreign_env_ends_with_an_episode_unless_it_is_given(
     train, flags, steps
 ):
-    """A step lasts 0.05, so 150 response times of 0.005 are 15 steps, and an episode has 20."""
-    flags = SMALL | {"env_id": "Pendulum-v1", "horizon": 1.0, "response_time": 0.005} | flags
+    """A step lasts 0.05, so 75 response times of 0.01 are 15 steps, and an episode has 20."""
+    flags = SMALL | {"env_id": "Pendulum-v1", "horizon": 1.0, "response_time": 0.01} | flags
     (run,) = train(episodes=4, **flags)
     discounts = run.state["learner"]["buffer"]["rows"][:, -1]
     assert discounts.tolist() == pytest.approx([math.exp(-1 / steps)] * 80)
