@@ -56,6 +56,7 @@ FORGOTTEN = 0.7  # after harm, the share of the way to the simplest actor that a
 UNKNOWN = -1e38  # a return that any other beats
 # The pace, which multiplies the step
 PACE_RATE = 0.05  # the change of its log for each standard error of agreement
+PACE_DOUBT = 0.1  # the agreement, in standard errors, that keeps it level
 SLOWEST = 1e-3
 SLOWEST_AFTER_A_GAIN = 0.7
 FASTEST = 1.5
@@ -509,7 +510,7 @@ def adapt_pace(actor: Actor, x: Tensor, slopes: Tensor) -> None:
     # Near an optimum successive gradients disagree, and a learner that has gained must not stall.
     is_slow = actor.log_pace.amax(dim=-1, keepdim=True) < math.log(SLOWEST_AFTER_A_GAIN)
     hurry = is_slow & actor.has_gained()
-    actor.log_pace.add_(PACE_RATE * (agreement + hurry))
+    actor.log_pace.add_(PACE_RATE * (agreement - PACE_DOUBT + hurry))
     actor.log_pace.clamp_(math.log(SLOWEST), math.log(FASTEST))
 
 

@@ -79,7 +79,7 @@ class Args(ct_core.CommonArgs):
     batch_size: int | None = None
     """episodes per seed for each update; None means episodes / 80, between 4 and 512"""
     gradient_steps: int | None = None
-    """Adam's steps in each update; None means 2000 / updates, between 60 and 200"""
+    """Adam's steps in each update; None means 4000 / updates, between 60 and 200"""
     minibatch: int | None = None
     """stored steps for each of Adam's; None means episodes / 40, between 128 and 1024"""
     replay_episodes: int | None = None
@@ -130,7 +130,7 @@ class Args(ct_core.CommonArgs):
             episodes=episodes,
             batch_size=batch_size,
             probes=min(max(episodes // batch_size // 10, 1), 6),
-            gradient_steps=min(max(2000 * batch_size // episodes, 60), 200),
+            gradient_steps=min(max(4000 * batch_size // episodes, 60), 200),
             minibatch=min(max(episodes // 40, 128), 1024),
             replay_episodes=max(episodes // 8, 100),
         )
