@@ -356,7 +356,7 @@ def race() -> Trials:
         flags = flags | {"cpu_limit": seconds}
         if env_id in WITH_RIVALS:
             rival = f"{env_id}/ppo"
-            targets = earning(least, least / 2), earning(1, rivals=[rival])
+            targets = [earning(least, least / 2), earning(1, rivals=[rival])]
             trials[env_id] = _timed("ct_td3", flags, *targets)
             rivals[rival] = _timed("ppo", flags)
         else:
