@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d
 
 import ct_core
-from ct_core.envs import check_white_noise
+from ct_core.envs import check_white_noise, is_taming, runaway_excess
 from ct_core.nets import Weights, least_squares, ratio
 from custom_envs.sde.features import OF_PLAIN_NOISE, OF_REAL_PLANTS
 
@@ -54,6 +54,8 @@ MEMORY = 0.75  # the share of the recent steps and errors that is still recent a
 SETBACK = 0.4  # the fall of the log of the pace after harm
 FORGOTTEN = 0.7  # after harm, the share of the way to the simplest actor that acts alike
 UNKNOWN = -1e38  # a return that any other beats
+# An unstable plant
+RUNAWAY_POWER = 1.5  # a step's say falls with this power of its costs, once they have run away
 # The pace, which multiplies the step
 PACE_RATE = 0.05  # the change of its log for each standard error of agreement
 PACE_DOUBT = 0.1  # the agreement, in standard errors, that keeps it level
@@ -124,6 +126,8 @@ class Args(ct_core.CommonArgs):
     """the first updates, which find the plant's units; None means updates / 10, from 1 to 6"""
     take_back: bool = True
     """undo the recent steps if the return collapses, or return to the best actor if it sinks"""
+    discount_runaways: bool = True
+    """if the plant is unstable, give little say to the steps at which its costs explode"""
     adapt_pace: bool = True
     """shorten the step while the gradient is mostly noise"""
     dither: bool = True
@@ -234,6 +238,7 @@ class Actor(TangentNetwork):
     first_return: Tensor
     best_return: Tensor  # UNKNOWN until a batch has clearly beaten the first
     setbacks: Tensor
+    is_unstable: Tensor  # the plant, by the probes
 
     def __init__(self, args: Args, sizes: ct_core.Sizes, seeds: Sequence[int]) -> None:
         super().__init__(args, "actor", sizes, sizes.action_dim, seeds)
@@ -248,6 +253,7 @@ class Actor(TangentNetwork):
         self.register_buffer("first_return", zeros + UNKNOWN)
         self.register_buffer("best_return", zeros + UNKNOWN)
         self.register_buffer("setbacks", zeros.clone())
+        self.register_buffer("is_unstable", zeros.bool())
 
     def sharpen(self) -> None:
         """Let some units respond around a time of their own, so that the policy can turn often.
@@ -350,6 +356,11 @@ def noise_variance(actor: Actor, envs: ct_core.EnvBatch) -> Tensor:
     return env_noise(actor, envs) ** 2 + actor.dither**2
 
 
+def mean_noise(actor: Actor, envs: ct_core.EnvBatch) -> Tensor:
+    """The RMS of all the noise's mean over an episode."""
+    return (noise_variance(actor, envs) / envs.horizon).sqrt()
+
+
 def advantages(batch: Batch, values: Tensor, dt: float, args: Args) -> Tensor:
     """A, from v at each of the batch's states. Both are (seeds, episodes, steps, 1)."""
     assert args.trace_decay is not None
@@ -428,6 +439,7 @@ def step_actor(
     share: Tensor,
     scales: Weights,
     weights: Weights,
+    inverse: Tensor | None,
     args: Args,
 ) -> Tensor:
     """Move along (F'WF + mu)^-1 gradient, until the actions times `scales` have moved by `share`.
@@ -437,7 +449,6 @@ def step_actor(
     assert args.momentum is not None
     gradient = actor.gradient_sum.mul_(args.momentum).add_(gradient)
     gradient = ratio(gradient, gradient.abs().amax(dim=(1, 2), keepdim=True))
-    inverse = whitening(x, weights, args, outputs=actor.head.shape[1], least_ridge=LEAST_RIDGE)
     natural = least_squares(
         actor, x, gradient, args.damping, args.actor_iterations, weights, inverse
     )
@@ -498,6 +509,18 @@ def take_back_harm(actor: Actor, batch: Batch, verdict: Verdict) -> Batch:
     return Batch(*(part.masked_fill(harmed[..., None], 0) for part in batch))
 
 
+def discount_runaways(batch: Batch, envs: ct_core.EnvBatch, is_wild: Tensor) -> Tensor:
+    """Safeguard: shrink the rewards of the steps at which an unstable plant's costs have exploded.
+
+    Returns each step's say, (seeds, 1, steps, 1). It scales an action, and its square a reward.
+    """
+    excess = runaway_excess(envs)[:, None]
+    say = torch.where(is_wild, excess**-RUNAWAY_POWER, 1)[..., None]
+    batch.rewards.mul_(say**2)
+    batch.cost_of_noise.mul_(say**2)
+    return say
+
+
 def adapt_pace(actor: Actor, x: Tensor, slopes: Tensor) -> None:
     """Safeguard: speed up if the gradient agrees with the recent steps, and else slow down.
 
@@ -515,7 +538,7 @@ def adapt_pace(actor: Actor, x: Tensor, slopes: Tensor) -> None:
 
 
 def forget_the_unseen(
-    actor: Actor, x: Tensor, is_due: Tensor, weights: Weights, args: Args
+    actor: Actor, x: Tensor, is_due: Tensor, weights: Weights, inverse: Tensor | None, args: Args
 ) -> None:
     """Safeguard: after harm, move towards the least weights that give the same actions at x.
 
@@ -525,15 +548,14 @@ def forget_the_unseen(
     if not is_due.any():
         return
     (target,) = actor.weight_gradient(x, weights.times(actor.output(x)))
-    inverse = whitening(x, weights, args, outputs=actor.head.shape[1], least_ridge=LEAST_RIDGE)
     least = least_squares(actor, x, target, 0.0, args.actor_iterations, weights, inverse)
     simpler = actor.displacement.lerp(least, FORGOTTEN)
     actor.displacement.copy_(torch.where(is_due, simpler, actor.displacement))
 
 
-def topped_up(actor: Actor, envs: ct_core.EnvBatch, mean_noise: Tensor | float) -> Tensor:
-    """The dither with which all the noise has this RMS, as a mean over an episode."""
-    return (mean_noise**2 * envs.horizon - env_noise(actor, envs) ** 2).clamp(min=0).sqrt()
+def topped_up(actor: Actor, envs: ct_core.EnvBatch, wanted: Tensor | float) -> Tensor:
+    """The dither with which `mean_noise` is at least `wanted`."""
+    return (wanted**2 * envs.horizon - env_noise(actor, envs) ** 2).clamp(min=0).sqrt()
 
 
 def adapt_dither(
@@ -550,7 +572,7 @@ def adapt_dither(
     usual_return = batch.rewards.sum(dim=2).abs().mean(dim=1, keepdim=True)
     is_calm = advantage.abs().mean(dim=(1, 2))[:, None] < CALM * usual_return
     factor = torch.where(is_calm & actor.has_gained(), NOISE_RISE, NOISE_RISE**-2)
-    noise = factor * (noise_variance(actor, envs) / envs.horizon).sqrt()
+    noise = factor * mean_noise(actor, envs)
     actor.dither.copy_(topped_up(actor, envs, noise.minimum(ceiling).clamp(min=LEAST_NOISE)))
 
 
@@ -603,6 +625,17 @@ def whitening(
     return centring @ (scale * inverse * scale.mT) @ centring.mT
 
 
+def actor_whitening(
+    actor: Actor, x: Tensor, weights: Weights, is_wild: Tensor, args: Args
+) -> Tensor | None:
+    """Not while taming: a runaway has one strong direction, and the others would get huge gains."""
+    inverse = whitening(x, weights, args, outputs=actor.head.shape[1], least_ridge=LEAST_RIDGE)
+    if inverse is None:
+        return None
+    identity = torch.eye(x.shape[-1], dtype=inverse.dtype, device=x.device)
+    return torch.where(is_wild, identity, inverse)
+
+
 def relative_noise(advantage: Tensor, played: Tensor, args: Args) -> Tensor:
     """How much A differs between the episodes at each step, beside the other steps."""
     largest = advantage.abs().amax(dim=(1, 2), keepdim=True)  # or the squares might overflow
@@ -618,7 +651,7 @@ def action_scales(actor: Actor, batch: Batch, envs: ct_core.EnvBatch, args: Args
         return ((squares + squares.mean(dim=2, keepdim=True)) / 2).sqrt()
 
     # While the policy is zero, the noise's mean over an episode gives an action its size.
-    least = (noise_variance(actor, envs) / envs.horizon).sqrt()[:, None]
+    least = mean_noise(actor, envs)[:, None]
     size = size_of(batch.actions)
     # Where the episodes hardly differ, a difference in their actions would be a huge gain.
     difference = size_of(centred(batch.actions)) + LEAST_SHARE * size
@@ -648,6 +681,8 @@ def update(
     verdict = judge(actor, batch, envs, args)
     if args.take_back:
         batch = take_back_harm(actor, batch, verdict)
+    is_wild = actor.is_unstable & (args.discount_runaways and is_taming(envs, args.updates))
+    say = discount_runaways(batch, envs, is_wild)
     if args.restart_critic:
         restart_critic_if_stale(critic, batch)
 
@@ -679,13 +714,14 @@ def update(
     pace = actor.log_pace.exp()
     fastest = pace.amax(dim=-1, keepdim=True)
     share = args.learning_rate * remaining(envs, args) * fastest
-    scales = Weights(*map(grid.pick, action_scales(actor, batch, envs, args)))
+    scales = Weights(*(grid.pick(say * own) for own in action_scales(actor, batch, envs, args)))
     x = grid.pick(actor_x.unflatten(1, (episodes, steps))).flatten(1, 2)
     weights = actor_weights(scales, noise, pace)
-    moves = step_actor(actor, x, gradient, share, scales, weights, args)
+    inverse = actor_whitening(actor, x, weights, is_wild, args)
+    moves = step_actor(actor, x, gradient, share, scales, weights, inverse, args)
     if args.forget:
         is_clipped = batch.is_clipped.flatten(1).any(dim=1)[:, None, None]
-        forget_the_unseen(actor, x, was_harmed & is_clipped, weights, args)
+        forget_the_unseen(actor, x, was_harmed & is_clipped, weights, inverse, args)
     if args.dither:
         adapt_dither(actor, batch, advantage, envs, args)
     return {
@@ -700,7 +736,8 @@ def update(
 def probe(run: ct_core.Run[Args]) -> None:
     """One of the first updates, which find the plant's units, and so the least useful noise."""
     assert run.args.probes is not None
-    ct_core.probe(run.networks, run.envs, run.generators, run.args.probes)
+    is_unstable = ct_core.probe(run.networks, run.envs, run.generators, run.args.probes)
+    run.actor.is_unstable.copy_(is_unstable[:, None, None])
     if run.envs.update == 0 and run.envs.may_depend_on_time:
         run.actor.sharpen()
     if run.args.dither:

@@ -24,7 +24,7 @@ from torch import Generator, Tensor, nn
 from torch.nn.functional import pad, softplus
 
 import ct_core
-from ct_core.envs import finite_bounds
+from ct_core.envs import finite_bounds, is_taming, runaway_excess
 from ct_core.nets import ratio
 from custom_envs.sde.features import (
     CONTROLLED_DIFFUSION,
@@ -98,6 +98,8 @@ class Args(ct_core.CommonArgs):
     """the first updates, which find the plant's units; None means updates / 10, from 1 to 6"""
     caution: bool = True
     """keep the policy nearer to the recent ones than the peak of q is"""
+    discount_runaways: bool = True
+    """if the plant is unstable, store only the steps before its costs explode"""
     weigh_steps: bool = True
     """give a step less say if its rewards are far worse than the usual ones"""
     cap_values: bool = True
@@ -193,23 +195,28 @@ class Actor(Perceptron):
 
     bounds: Tensor  # of u, (2, m)
     caution: Tensor  # the cost of (u - anchor)^2 / 2 when the peak is found
+    is_unstable: Tensor  # the plant, by the probes
 
     def __init__(self, args: Args, sizes: ct_core.Sizes) -> None:
         super().__init__(sizes, args.width, 3 * sizes.action_dim + 1)
         self.register_buffer("bounds", torch.zeros(2, sizes.action_dim))
         self.register_buffer("caution", torch.zeros(()))
+        self.register_buffer("is_unstable", torch.tensor(False))
 
     def forward(self, x: Tensor) -> Outputs:
         m = self.bounds.shape[1]
         slope, curvature, rest, anchor = self.layers(x).split([m, m, 1, m], dim=-1)
         return Outputs(slope, softplus(curvature) + LEAST_CURVATURE, rest, anchor)
 
-    def peak(self, x: Tensor) -> Tensor:
-        slope, curvature, _, anchor = self.forward(x)
+    def peak(self, outputs: Outputs) -> Tensor:
+        slope, curvature, _, anchor = outputs
         return ((slope + self.caution * anchor) / (curvature + self.caution)).clamp(*self.bounds)
 
+    def policy(self, states: Tensor, times: Tensor) -> Tensor:
+        return self.peak(self.forward(self.inputs(states, times)))
+
     def predict(self, states: Tensor, times: Tensor) -> Tensor:
-        return self.units.plant_actions(self.peak(self.inputs(states, times[:, None])))
+        return self.units.plant_actions(self.policy(states, times[:, None]))
 
 
 class Critic(Perceptron):
@@ -261,6 +268,11 @@ class Steps(NamedTuple):
     is_last: Tensor  # of its episode
     is_final: Tensor  # no value follows
 
+    @property
+    def aims(self) -> Tensor:
+        """The mean of u over the noise."""
+        return self.actions - self.surprises
+
 
 def plan_exploration(
     envs: ct_core.EnvBatch, args: Args, bounds: Tensor, durations: list[float], generator: Generator
@@ -288,6 +300,20 @@ def plan_exploration(
     return held, is_burst, levels
 
 
+def runaways(run: ct_core.Run[Args]) -> Tensor:
+    """Safeguard: where an unstable plant's costs have exploded, as (seeds, 1, steps) booleans.
+
+    Those steps are not stored, and v stands in for them.
+    """
+    is_wild = run.actor.is_unstable & is_taming(run.envs, run.args.updates)
+    return (is_wild[:, None] & (runaway_excess(run.envs) > 1))[:, None]
+
+
+def last_of(steps: Tensor) -> Tensor:
+    """Of booleans that mark each episode's first steps, only the last."""
+    return steps & ~pad(steps[..., 1:], (0, 1))
+
+
 @torch.no_grad()
 def rollout(run: ct_core.Run[Args], durations: list[list[float]]) -> list[Steps]:
     """Play a batch of episodes. Returns each seed's steps."""
@@ -305,7 +331,7 @@ def rollout(run: ct_core.Run[Args], durations: list[list[float]]) -> list[Steps]
     aims = []  # the actions before their noise
     actions = []
     for time, target, burst, noise in zip(envs.times, held, bursts, spread * levels, strict=True):
-        peaks = [a.peak(a.inputs(s, time)) for a, s in zip(actors, states[-1], strict=True)]
+        peaks = [actor.policy(s, time) for actor, s in zip(actors, states[-1], strict=True)]
         aims.append(torch.where(burst, target, torch.stack(peaks)))
         actions.append((aims[-1] + noise).clamp(low, high))
         states.append(envs.advance(envs.clip(nominal + push * actions[-1])))
@@ -318,8 +344,8 @@ def rollout(run: ct_core.Run[Args], durations: list[list[float]]) -> list[Steps]
     possible = possible.clamp(low[:, None, ..., None], high[:, None, ..., None])
     reward_unit = torch.stack([actor.units.reward[None, None] for actor in actors])
     played = envs.played().bool()
-    is_last = played & ~pad(played[..., 1:], (0, 1))
-    is_final = is_last & (envs.terminated[..., None] | (not envs.continuing))
+    is_final = last_of(played) & (envs.terminated[..., None] | (not envs.continuing))
+    kept = played & ~runaways(run) if run.args.discount_runaways else played
     steps = Steps(
         states=s[:, :, :-1],
         next_states=s[:, :, 1:],
@@ -328,10 +354,10 @@ def rollout(run: ct_core.Run[Args], durations: list[list[float]]) -> list[Steps]
         square_surprises=u**2 - (possible**2).mean(-1),
         times=envs.times[: u.shape[2]].expand_as(played)[..., None],
         rewards=envs.rewards()[..., None] / reward_unit,
-        is_last=is_last[..., None].float(),
+        is_last=last_of(kept)[..., None].float(),
         is_final=is_final[..., None].float(),
     )
-    return [Steps(*(part[i][played[i]] for part in steps)) for i in range(len(actors))]
+    return [Steps(*(part[i][kept[i]] for part in steps)) for i in range(len(actors))]
 
 
 def fading_sums(increments: Tensor, decays: Tensor) -> Tensor:
@@ -362,7 +388,7 @@ def distrust(steps: Steps, peak: Tensor) -> Tensor:
 
     It multiplies lambda on the way to such a step, and divides the step's say in the fit of v.
     """
-    astray = (steps.actions - steps.surprises - peak).square().mean(-1, keepdim=True)
+    astray = (steps.aims - peak).square().mean(-1, keepdim=True)
     return 1 + OFF_POLICY_DECAY * astray
 
 
@@ -458,9 +484,10 @@ class QLearner:
         values = critic(x)
         ahead = critic(critic.inputs(steps.next_states, steps.times + dt)) * (1 - steps.is_final)
         gains = steps.rewards + discount * ahead - values
-        slope, curvature, *_ = self.actor(x)
-        peak = self.actor.peak(x)
-        q = q_unit * (slope * (u - peak) - curvature / 2 * (u**2 - peak**2)).sum(-1, keepdim=True)
+        outputs = self.actor(x)
+        peak = self.actor.peak(outputs)
+        by_action = outputs.slope * (u - peak) - outputs.curvature / 2 * (u**2 - peak**2)
+        q = q_unit * by_action.sum(dim=-1, keepdim=True)
 
         rate = args.trace_decay / self.durations[-1]
         cut = distrust(steps, peak) if args.cut_traces else torch.ones_like(gains)
@@ -482,7 +509,7 @@ class QLearner:
             rate_weights=counts * weights,
             values=(wanted - critic.mean) / critic.scale,
             value_weights=weights / cut,
-            anchors=(u - steps.surprises + peak) / 2,
+            anchors=(steps.aims + peak) / 2,
         )
         return Examples(*(part.flatten(0, 1) for part in by_stretch))
 
@@ -499,13 +526,13 @@ class QLearner:
         return torch.stack([q_loss, value_loss, anchor_loss])
 
     def update(self, envs: ct_core.EnvBatch, args: Args, generator: Generator) -> Tensor:
-        """Adam's steps of one update. Returns the mean of each of the `losses`."""
+        """Adam's steps of one update. Returns the mean losses of q and of v."""
         assert args.learning_rate is not None
         assert args.gradient_steps is not None
         assert args.minibatch is not None
         self.optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - envs.update / args.updates)
         self.actor.caution.fill_(caution(envs, args) if args.caution else 0)
-        totals = torch.zeros(3)
+        totals = torch.zeros(2)
         for step in range(args.gradient_steps):
             if step % STEPS_PER_DRAW == 0:
                 drawn = self.targets(self.draw(envs, args, generator), envs, args)
@@ -514,7 +541,7 @@ class QLearner:
             self.optimizer.zero_grad()
             losses.sum().backward()
             self.optimizer.step()
-            totals += losses.detach()
+            totals += losses[:2].detach()
         return totals / args.gradient_steps
 
 
@@ -522,12 +549,13 @@ def probe(run: ct_core.Run[Args]) -> None:
     """One of the first updates, which tell the networks about the plant's units."""
     envs = run.envs
     assert run.args.probes is not None
-    ct_core.probe(run.networks, envs, run.generators, run.args.probes, STRETCH)
+    is_unstable = ct_core.probe(run.networks, envs, run.generators, run.args.probes, STRETCH)
     bounds = torch.stack(envs.bounds)
     if run.args.action_limit < math.inf:
         bounds = torch.from_numpy(finite_bounds(*envs.bounds, run.args.action_limit))
-    for actor in run.actor:
+    for actor, flag in zip(run.actor, is_unstable, strict=True):
         actor.bounds.copy_(actor.units.scaled_actions(bounds))
+        actor.is_unstable.copy_(flag)
     for network in (*run.actor, *run.critic):
         network.frequency.copy_(2 * math.pi / envs.periods)
 
@@ -546,7 +574,7 @@ def learn(run: ct_core.Run[Args]) -> None:
             for learner, steps, generator in zip(learners, batches, run.generators, strict=True):
                 learner.store(steps, run.envs, run.args)
                 losses.append(learner.update(run.envs, run.args, generator))
-            q_loss, value_loss, _ = torch.stack(losses, dim=1)
+            q_loss, value_loss = torch.stack(losses, dim=1)
             run.log(q_loss=q_loss, value_loss=value_loss)
 
 

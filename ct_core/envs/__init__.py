@@ -13,6 +13,7 @@ from ct_core.envs.reopening import (
     stored_problem,
     with_a_fresh_step,
 )
+from ct_core.envs.runaway import is_taming, runaway_excess
 from ct_core.envs.trusted_code import note_as_named, trust
 from ct_core.envs.white_noise import check_white_noise
 from ct_core.envs.wrappers import check_wrappers

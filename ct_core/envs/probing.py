@@ -24,6 +24,7 @@ FIRST_SHARE = 0.01  # of the room between the bounds, for a push where the env h
 EARLY_SHARE = 0.33  # of an episode: before an unstable plant has run away
 REACH = 2.0  # a state's size, over its RMS distance from the start in that part
 ANGLE = 0.25  # an angle's size, as a share of its period
+FAR = 10.0  # a plant is unstable if most episodes of the last probe end so many sizes away
 
 
 def probe(
@@ -32,21 +33,26 @@ def probe(
     generators: Sequence[Generator],
     probes: int,
     stretch: float = 1.0,
-) -> None:
+) -> Tensor:
     """Play one of a run's first `probes` updates, and set the networks' units from it.
 
     All but the last correct the pushes. The last moves every action at random by its push, and
     measures the states and the rewards. It then multiplies the pushes by `stretch`, within the
     bounds, for an agent whose actions change too often to have a held one's effect.
+
+    Returns, for each seed, whether the plant has proved unstable. Only the last probe can tell.
     """
     push = first_push(envs).expand(len(generators), 1, -1) if envs.update == 0 else _push(networks)
     if envs.update < probes - 1:
         _store(networks, push=_corrected(push, envs), nominal=envs.u_nominal)
-        return
+        return push.new_zeros(len(push), dtype=torch.bool)
     shape = envs.copies, push.shape[-1]
     draws = torch.stack([torch.randn(shape, generator=g, device=g.device) for g in generators])
     states = _hold(envs, envs.reset(), envs.u_nominal + push * draws)
     set_units(networks, envs, states, _within(stretch * push, _room(envs)))
+    origin, size = _origin_and_size(states.double(), envs)
+    distances = ((states[:, :, -1] - origin) / size).square().mean(dim=-1).sqrt()
+    return distances.median(dim=1).values > FAR
 
 
 def action_landmarks(envs: EnvBatch, push: Tensor, args: PlainArgs) -> Tensor:

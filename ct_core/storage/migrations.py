@@ -84,6 +84,9 @@ def checkpoint(content: Content, version: int) -> Content:
         if version < 4 and agent == "ct_q_learning":
             content = content | {role: _with_squares(content[role]) for role in content["roles"]}
             _add_anchor(content)
+        if version < 4 and agent in ("ct_ac_martingale", "ct_q_learning"):
+            shape = (1, 1, 1) if agent == "ct_ac_martingale" else ()
+            content["actor"]["is_unstable"] = torch.zeros(shape, dtype=torch.bool, device="cpu")
         if version < 4 and agent == "ct_ac_model_based":
             content = content | {role: _as_controller(content, role) for role in content["roles"]}
     return content

@@ -261,10 +261,11 @@ def _switches(*names: str) -> dict[str, Flags]:
 
 SAFEGUARDS: dict[str, dict[str, Flags]] = {  # the flags that turn each one off
     "martingale": _switches("take_back", "adapt_pace", "forget", "dither", "restart_critic")
-    | _switches("weigh_steps", "whiten")
+    | _switches("weigh_steps", "whiten", "discount_runaways")
     | {"--probes 1": {"probes": 1}},
     "model-based": _switches("discount_runaways", "draw_models", "demand_clear_gain"),
     "q-learning": _switches("caution", "weigh_steps", "cap_values", "cut_traces")
+    | _switches("discount_runaways")
     | {"--burst-share 0": {"burst_share": 0.0}, "--probes 1": {"probes": 1}},
 }
 ABLATED = {  # the episodes of each problem; ac10 and lah count if their files are given
@@ -350,7 +351,6 @@ WITH_RIVALS = ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5", "Ant-v5")
 def race() -> Trials:
     """TD3 on Gymnasium's envs: the return that a CPU time buys, beside PPO's on the robots."""
     trials = {}
-    rivals = {}
     for env_id, (seconds, least) in RACED.items():
         flags = ENTRIES[env_id].flags if env_id in ENTRIES else {"env_id": env_id}
         flags = flags | {"cpu_limit": seconds}
@@ -358,7 +358,7 @@ def race() -> Trials:
             rival = f"{env_id}/ppo"
             targets = [earning(least, least / 2), earning(1, rivals=[rival])]
             trials[env_id] = _timed("ct_td3", flags, *targets)
-            rivals[rival] = _timed("ppo", flags)
+            trials[rival] = _timed("ppo", flags)
         else:
             trials[env_id] = _timed("ct_td3", flags, earning(least))
     # At a fifth of the time step, it should keep 80% of the reward of each of five times the steps.
@@ -367,7 +367,7 @@ def race() -> Trials:
         keywords = {"frame_skip": frame_skip, "max_episode_steps": 5000 // frame_skip}
         flags = {"env_id": "HalfCheetah-v5", "env_kwargs": keywords, "episodes": 80}
         trials[f"frame-skip/{frame_skip}"] = _timed("ct_td3", flags, *targets)
-    return trials | rivals
+    return trials
 
 
 def _timed(agent: str, flags: Flags, *targets: Target) -> Trial:

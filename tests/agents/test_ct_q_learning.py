@@ -27,7 +27,7 @@ def test_the_surprises_have_mean_zero_even_at_the_clip(train):
     flags = {"gradient_steps": 1, "replay_episodes": 256, "noise": 1.0, "u_max": 0.1}
     (run,) = train(episodes=1024, batch_size=512, **flags)
     steps = agent.Steps(*run.state["learner"]["buffer"])
-    near_the_clip = steps.actions - steps.surprises > 0.4
+    near_the_clip = steps.aims > 0.4
     assert (steps.actions[near_the_clip] == 1).float().mean() > 0.3
     for surprises in (steps.surprises, steps.square_surprises):
         assert surprises[near_the_clip].mean() == pytest.approx(0, abs=0.02)
@@ -59,10 +59,10 @@ def test_caution_slows_the_policy_but_does_not_keep_it_from_the_peak():
     actor.caution.fill_(1)
     outputs = actor.layers[-1].bias
     outputs[:2] = torch.tensor([0.6, np.log(np.expm1(0.1))])  # so q peaks at 0.6 / 0.1
-    assert actor.peak(x).item() == pytest.approx(0.6 / 1.1, rel=1e-3)
+    assert actor.peak(actor(x)).item() == pytest.approx(0.6 / 1.1, rel=1e-3)
     for _ in range(100):
-        outputs[-1:] = actor.peak(x)
-    assert actor.peak(x).item() == pytest.approx(6, rel=0.01)
+        outputs[-1:] = actor.peak(actor(x))
+    assert actor.peak(actor(x)).item() == pytest.approx(6, rel=0.01)
 
 
 def test_a_steps_weight_ignores_its_own_reward_and_the_rewards_units():
