@@ -303,9 +303,9 @@ def plan_exploration(
 def runaways(run: ct_core.Run[Args]) -> Tensor:
     """Safeguard: where an unstable plant's costs have exploded, as (seeds, 1, steps) booleans.
 
-    Those steps are not stored, and v stands in for them.
+    Those steps are not stored, and v stands in for them. Bursts then become rarer, as at an exit.
     """
-    is_wild = run.actor.is_unstable & is_taming(run.envs, run.args.updates)
+    is_wild: Tensor = run.actor.is_unstable & is_taming(run.envs, run.args.updates)
     return (is_wild[:, None] & (runaway_excess(run.envs) > 1))[:, None]
 
 
