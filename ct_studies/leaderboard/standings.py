@@ -72,12 +72,22 @@ class Standing(NamedTuple):
     def _each(self, figure: str) -> list[float] | None:
         if figure == "return" and self.contest.part == "gymnasium":
             figure = "undiscounted_return"
-        values = [
-            -math.inf if run.status == "diverged" else run.summary.get(figure) for run in self.runs
-        ]
+        values = [_figure(run, figure) for run in self.runs]
         numbers = [value for value in values if isinstance(value, int | float)]
         is_whole = values and len(numbers) == len(values) and not self.is_unfinished
         return numbers if is_whole else None
+
+
+def _figure(run: Result, name: str) -> object:
+    """A run that is denied a score must not drop out of a mean, which that would raise."""
+    if run.status == "diverged" or (name == "score" and _breaks_limits(run)):
+        return -math.inf
+    return run.summary.get(name)
+
+
+def _breaks_limits(run: Result) -> bool:
+    """Whether it does so too often to get a score."""
+    return run.summary["score"] is None and bool(run.summary["breach_share"])
 
 
 def merit(score: float, cost_ratio: float | None) -> float:
@@ -112,6 +122,8 @@ def as_numbers(standings: Sequence[Standing]) -> list[Sequence[object]]:
         played = [run.summary["episodes"] for run in standing.runs]
         counts = len(played), round(np.median(played)) if played else None
         remark = "it reached the CPU limit" if standing.is_stopped else standing.remark
+        if any(map(_breaks_limits, standing.runs)):
+            remark = "it broke the plant's limits too often"
         who = standing.agent, standing.settings
         rows.append((*standing.contest, *who, *counts, *figures, remark, VERSION))
     return rows

@@ -62,6 +62,7 @@ def standing(contest, agent, *results, seconds=1.0, settings="default"):
             summary={
                 "score": result,
                 "cost_ratio": None,
+                "breach_share": None,
                 "undiscounted_return": result,
                 "zero_policy_undiscounted": -100,
                 "episodes": 100 if seconds < 10 else 40,
@@ -102,6 +103,15 @@ def test_a_high_score_at_many_times_the_optimal_cost_has_little_merit():
     scores = {"score": np.full(2, 0.979), "cost_ratio": np.full(2, 500), "episode": np.ones(2)}
     run = types.SimpleNamespace(scores=scores, status="finished")
     assert standings.effort(run, 0.9, "episode") == math.inf
+
+
+def test_a_seed_that_breaks_the_limits_counts_as_0_and_does_not_drop_out_of_the_mean():
+    contest = Contest("family", "heater", "time")
+    found = [standing(contest, "ct_td3", 0.9, 0.8), standing(contest, "sac", 0.7, 0.5)]
+    found[0].runs[0].summary |= {"score": None, "breach_share": 0.19}
+    found[1].runs[0].summary |= {"breach_share": 0.005}
+    merits = overview.merits(overview.by_contest(found)[contest])
+    assert merits == pytest.approx({"ct_td3": 0.4, "sac": 0.6})
 
 
 def test_a_lone_entrant_has_no_merit_where_the_best_agent_sets_the_scale():
