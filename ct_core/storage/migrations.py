@@ -79,7 +79,7 @@ def checkpoint(content: Content, version: int) -> Content:
             content |= _with_newer_buffers(content["actor"], content["critic"])
         if version < 3 and agent in _WITH_UNITS:
             content = content | _WITH_UNITS[agent](content)
-        if agent == "ct_ac_martingale":
+        if agent == "ct_ac_martingale" and "critic" in content:  # a snapshot has the actor alone
             content = content | {"critic": _as_wide_as(content["actor"], content["critic"])}
         if version < 4 and agent == "ct_q_learning":
             content = content | {role: _with_squares(content[role]) for role in content["roles"]}
