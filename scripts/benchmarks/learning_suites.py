@@ -122,11 +122,14 @@ def model(folder: Path | None) -> Trials:
 
 
 def q_learning() -> Trials:
+    # With fewer episodes to score it, luck would move a score by several hundredths.
+    merton = {"env_id": "Merton-v0", "episodes": 20_000, "eval_episodes": 40_000, "num_seeds": 5}
     cases: dict[str, tuple[Flags, Target]] = {
         "paper": ({"num_seeds": 5}, score(0.95)),
         "dt=0.002": ({"dt": 0.002, "num_seeds": 5}, score(0.95)),
         **{f"d={d}": ({"data_dim": d, "episodes": 2000}, score(0.95)) for d in range(2, 9)},
-        "Merton-v0": ({"env_id": "Merton-v0", "episodes": 20_000, "num_seeds": 5}, score(0.95)),
+        "Merton-v0": (merton, score(0.95)),
+        "Merton-v0/long-buffer": (merton | {"replay_episodes": 10_000}, score(0.95)),
         "Pendulum-v1": ({"env_id": "Pendulum-v1", "episodes": 100, "num_seeds": 5}, earning(-200)),
     }
     return {
