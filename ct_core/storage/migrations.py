@@ -74,7 +74,7 @@ def checkpoint(content: Content, version: int) -> Content:
     if version == 1:
         content = content | {"roles": ["actor", "critic"], "kept": {}}  # it had nothing else
     with contextlib.suppress(KeyError, TypeError, AttributeError, IndexError, RuntimeError):
-        # Its reader reports any damage.
+        # A user's own agent may bear one of these names. The reader reports any damage.
         if version == 1 and agent == "ct_ac_martingale":
             content |= _with_newer_buffers(content["actor"], content["critic"])
         if version < 3 and agent in _WITH_UNITS:
