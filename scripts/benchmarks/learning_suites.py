@@ -273,15 +273,18 @@ SAFEGUARDS: dict[str, dict[str, Flags]] = {  # the flags that turn each one off
 }
 ABLATED = {  # the episodes of each problem; ac10 and lah count if their files are given
     "martingale": {"random-start": 8000, "random-52": 3200, "weak-noise": 3200}
-    | {"Tracking-v0": 6400, "ac10": 20_000},
-    "model-based": {"random-100": 6, "DoubleWell-v0": 10, "CartPoleSwingUp-v0": 6, "lah": 10},
-    "q-learning": {"paper": 1000, "random-0": 2000, "random-43": 2000, "weak-noise": 2000},
+    | {"linear-1": 6400, "Tracking-v0": 6400, "ac10": 20_000},
+    "model-based": {"random-52": 6, "random-100": 6}
+    | {"DoubleWell-v0": 10, "CartPoleSwingUp-v0": 6, "lah": 3},
+    "q-learning": {"paper": 1000, "d=8": 2000}
+    | {"random-0": 2000, "random-43": 2000, "weak-noise": 2000},
 }
 
 
 def ablation(folder: Path | None) -> Trials:
     """Each agent without each of its safeguards, on the tuning problems."""
     drawn = {f"random-{seed}": random_system(seed) for seed in (0, 43, 52, 100)}
+    drawn["linear-1"] = {"env_kwargs": linear_plant(1)}
     known = {name: _only(flags) for name, flags in (PROBLEMS | drawn | plants(folder)).items()}
     known["weak-noise"] = _weak_noise
     return {
@@ -327,7 +330,7 @@ def _tuning_problems() -> list[Flags]:
 
 
 def search() -> Trials:
-    """The peers' defaults have the best mean score here, on problems that ours were tuned on."""
+    """The candidates for the peers' defaults, on problems that ours were tuned on."""
     trials = {}
     for peer, candidates in CANDIDATES.items():
         limits = budget(peer, Entry("family", {}), RACES[peer]) | {"eval_episodes": 200}
