@@ -51,7 +51,7 @@ def draw(
                 rows.append((title, group.label, *map(float, point), *counts, *slope))
         low, high = axes.dataLim.intervalx
         if low > 0 and (fit or high >= 4 * low):
-            axes.set_xscale("log")
+            style.log_x_scale(axes)
         low, high = axes.dataLim.intervaly
         style.choose_scale(
             axes, "log" if fit and scale == "auto" and low * high > 0 else scale, metric

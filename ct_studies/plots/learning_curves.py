@@ -84,7 +84,7 @@ def draw(
         style.choose_scale(axes, scale, metric)
         ends = [drawn.x[-1] for drawn in curves if len(drawn.x)]
         if ends and max(ends) > 10 * min(ends):  # or the quick learners would be squeezed out
-            axes.set_xscale("log")
+            style.log_x_scale(axes)
         for group, drawn in zip(groups, curves, strict=True):
             _draw_divergence(axes, group, drawn, x_column, colours[group.label])
         axes.set(

@@ -84,6 +84,17 @@ def choose_scale(axes: Axes, scale: Scale, metric: str) -> None:
     axes.set_ylim(axes.get_ylim())
 
 
+def log_x_scale(axes: Axes) -> None:
+    """On a short axis Matplotlib would label the minor ticks too, one on top of another."""
+    axes.set_xscale("log")
+    low, high = axes.get_xlim()
+    if high < 100 * low:
+        round_numbers = ticker.LogLocator(subs=(1, 2, 5))  # any fivefold range holds two
+        axes.xaxis.set_major_locator(round_numbers if high > 5 * low else ticker.MaxNLocator(4))
+        axes.xaxis.set_major_formatter("{x:,g}")
+        axes.xaxis.set_minor_formatter(ticker.NullFormatter())
+
+
 def cost_scale(axes: Axes) -> None:
     """A logarithmic scale for negative values, with the best on top."""
     tiny = np.finfo(np.float64).tiny

@@ -1,9 +1,11 @@
 import csv
+import itertools
 
 import numpy as np
 import pytest
 
 from ct_studies.intervals import log_slope
+from ct_studies.plots import style
 
 
 def test_the_slope_of_a_power_law_and_its_interval():
@@ -43,3 +45,17 @@ def test_final_results_against_a_flag_keep_what_follows_from_it_on_one_curve(
     ):
         status, _, error = ticks("plot", "runs", *flags)
         assert (status, message in error) == (2, True)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_labels_of_a_logarithmic_x_axis_stand_apart(seed):
+    rng = np.random.default_rng(seed)
+    figure, (axes,) = style.panels(1)
+    axes.plot(10 ** (rng.uniform(-4, 4) + np.array([0, rng.uniform(0.1, 3)])), [0, 1])
+    style.log_x_scale(axes)
+    figure.draw_without_rendering()
+    low, high = axes.get_xlim()
+    labels = [label for label in axes.get_xticklabels(which="both") if label.get_text()]
+    boxes = [own.get_window_extent() for own in labels if low <= own.get_position()[0] <= high]
+    assert len(boxes) >= 2
+    assert not any(one.overlaps(other) for one, other in itertools.combinations(boxes, 2))
