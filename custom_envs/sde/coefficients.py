@@ -39,6 +39,11 @@ class Checked:
     state_dim: int
     action_dim: int
 
+    @property
+    def __wrapped__(self) -> Callable[..., ArrayLike]:
+        """Where `inspect.signature` finds the parameters, such as `t`, under all the checks."""
+        return self.unchecked
+
     def __call__(self, *arguments: Array, **time: Array) -> Any:
         name, count = self.name, len(arguments[0])
         if not count and AXES[name] == ["N"]:

@@ -20,7 +20,7 @@ MAY_TAKE_TIME = frozenset((*OF_THE_DYNAMICS, *OF_THE_ACTION, *AFTER_A_STEP))
 def argument_names(function: Callable[..., Any]) -> list[str]:
     """Without any **keywords."""
     try:
-        arguments = inspect.signature(getattr(function, "unchecked", function)).parameters.values()
+        arguments = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):  # some built-in functions have no signature
         return []
     return [own.name for own in arguments if own.kind is not own.VAR_KEYWORD]

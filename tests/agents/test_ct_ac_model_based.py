@@ -11,6 +11,7 @@ import torch
 import ct_ac_model_based as agent
 import ct_core
 from ct_studies.plots.command import Plot
+from custom_envs import ControlAffineSDEEnv
 
 SMALL = {"width": 64, "features": 60, "effort": 0.3}
 
@@ -196,6 +197,16 @@ def test_it_follows_a_moving_reference_with_a_noise_for_each_action(tmp_path):
     small = {"episodes": 3, "eval_episodes": 100, "width": 64, "features": 20, "runs_dir": tmp_path}
     (run,) = agent.train(agent.Args(env_id="Tracking-v0", env_kwargs=keywords, **small))
     assert run.summary["score"] > 0.95
+
+
+def test_it_learns_a_users_system_whose_rewards_depend_on_the_time(train, monkeypatch):
+    keywords = {"drift": lambda s: -s, "control_matrix": 1, "diffusion": 0.05, "dt": 0.05}
+    keywords["reward_rate"] = lambda s, a, t: -((s[:, 0] - 2 * t) ** 2) - 0.1 * a[:, 0] ** 2
+    keywords["terminal_reward"] = lambda s, t: -((s[:, 0] - 3 * t) ** 2)
+    spec = gym.envs.registration.EnvSpec("Ramp-v0", ControlAffineSDEEnv, kwargs=keywords)
+    monkeypatch.setitem(gym.registry, "Ramp-v0", spec)
+    (result,) = train(env_id="Ramp-v0", episodes=3)
+    assert result.summary["score"] > 0.95
 
 
 @pytest.mark.slow
